@@ -1,0 +1,86 @@
+"""The `crewwatch` command. Each subcommand is a module with `configure` and `run`."""
+
+import argparse
+import importlib
+import os
+import sqlite3
+import sys
+from collections.abc import Sequence
+
+from crewwatch import __version__
+from crewwatch.core.errors import UsageError
+from crewwatch.core.text import printable
+
+# Only the chosen command's module is imported, which keeps the daemon small and the rest quick.
+COMMANDS = {
+    "watch": (
+        "Watch runs and announce alerts: the daemon",
+        "watch --root ~/work/shop --mqtt mqtt://localhost",
+    ),
+    "demo": ("Watch a small staged crew go wrong, for under a minute", "demo"),
+    "status": ("Show live runs, tasks and active alerts", "status --json"),
+    "top": ("Show live runs, tasks and alerts, refreshing", "top --fleet"),
+    "alerts": ("List alerts", "alerts --all --since 12h"),
+    "silence": ("Set, list or remove expiring silences", "silence --rule stalled --task 02_execute --for 2h"),
+    "rules": ("List every rule with the limits in force", "rules --root ~/work/shop"),
+    "report": ("Write a report on one run", "report latest --out reports --events"),
+    "digest": ("Index many runs, and group their errors", "digest ~/work/shop/.crew --out digest"),
+    "replay": (
+        "Show which alerts other settings would have raised",
+        "replay --since 24h --config stricter.toml",
+    ),
+    "subscribe": (
+        "Follow every host's alerts from the broker",
+        "subscribe --mqtt mqtt://broker --min-severity high",
+    ),
+    "doctor": ("Check what crewwatch can see and reach", "doctor --send-test"),
+    "install": ("Write the systemd unit and a starter settings file", "install --system"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="crewwatch",
+        description="A monitor for hosts that run AI coding agents unattended.",
+        epilog="example: crewwatch demo",
+    )
+    parser.add_argument("--version", action="version", version=f"crewwatch {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (purpose, example) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose}.",
+            epilog=f"example:\n  crewwatch {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if words[:1] == [name]:
+            module = importlib.import_module(f"crewwatch.cli.{name}")
+            module.configure(command)
+            command.add_argument("--config", metavar="FILE", help="the settings file")
+            command.add_argument("--state-dir", metavar="DIR", help="the folder of the daemon's store")
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status: int = args.run(args) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except UsageError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except sqlite3.Error as error:
+        return _fail(f"The store cannot be read: {error}. `crewwatch doctor` says more.")
+    return status
+
+
+def _fail(message: str) -> int:
+    print(f"crewwatch: {printable(message)}", file=sys.stderr)
+    return 2

@@ -1,0 +1,73 @@
+"""Options and output that several commands share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from crewwatch import config
+from crewwatch.config import Settings
+from crewwatch.core.errors import UsageError
+from crewwatch.core.units import parse_duration
+from crewwatch.store.database import Store
+
+
+def duration_option(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_mqtt(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mqtt", metavar="URL", help="the broker, as mqtt://host:port or mqtts://host:port")
+
+
+def add_roots(parser: argparse.ArgumentParser, *aliases: str) -> None:
+    parser.add_argument(
+        "--root",
+        *aliases,
+        metavar="PATH",
+        action="append",
+        help="a crew root, a project, a rummy database or a folder of them; may be repeated",
+    )
+
+
+def add_since(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--since", metavar="TIME", type=duration_option, help=f"{what} (default: 24h)")
+
+
+def settings_of(args: argparse.Namespace) -> Settings:
+    options = {("watch", "roots"): "root", ("mqtt", "url"): "mqtt"}
+    flags = {key: (f"--{name}", value) for key, name in options.items() if (value := getattr(args, name, None))}
+    return config.load(config.config_path(args.config), flags)
+
+
+def state_of(args: argparse.Namespace) -> Path:
+    return config.state_dir(args.state_dir, reading=True)
+
+
+@contextlib.contextmanager
+def stored(folder: Path) -> Iterator[Store | None]:
+    """The store, read-only; None if there is none."""
+    try:
+        store = Store.for_reading(folder)
+    except PermissionError:
+        raise UsageError(f"No permission to read {folder}. Run this as the daemon's user, or with sudo.") from None
+    try:
+        yield store
+    finally:
+        if store:
+            store.close()
+
+
+def print_json(value: object) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")

@@ -1,0 +1,23 @@
+"""`crewwatch watch`."""
+
+import argparse
+
+from crewwatch import config
+from crewwatch.cli.common import add_mqtt, add_roots, settings_of
+from crewwatch.daemon import service
+from crewwatch.sinks.log import choose_format
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_roots(parser)
+    add_mqtt(parser)
+    parser.add_argument(
+        "--log-format",
+        choices=["auto", "console", "json", "journal"],
+        default="auto",
+        help="auto is journal under systemd, console on a terminal, and else json",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    service.run(lambda: settings_of(args), config.state_dir(args.state_dir), choose_format(args.log_format))

@@ -1,0 +1,128 @@
+"""Reading settings: flags beat `CREWWATCH_*` variables, which beat the file."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from crewwatch.config import values
+from crewwatch.config.model import Settings
+from crewwatch.core.errors import UsageError
+from crewwatch.core.policy import PARSERS, Overrides, parse_severity
+from crewwatch.core.rules.table import RULES
+
+SYSTEM_CONFIG = Path("/etc/crewwatch/config.toml")
+SYSTEM_STATE = Path("/var/lib/crewwatch")
+_SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Settings) if is_dataclass(item.type)}
+_SECRET_KEYS = {"url", "urls", "password"}
+
+# The section and key, then the flag's name and its value.
+Flags = Mapping[tuple[str, str], tuple[str, object]]
+
+
+def user_config() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "crewwatch/config.toml")
+
+
+def config_path(given: str | None = None) -> Path | None:
+    """The settings file in force. One that was named need not exist; loading it then fails."""
+    if named := given or os.environ.get("CREWWATCH_CONFIG"):
+        return Path(named).expanduser().absolute()
+    return next((path for path in (user_config(), SYSTEM_CONFIG) if os.path.exists(path)), None)
+
+
+def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
+    """Where the store lives. A reader with no state of its own gets the system daemon's."""
+    env = os.environ
+    if named := given or env.get("CREWWATCH_STATE_DIR") or env.get("STATE_DIRECTORY", "").partition(":")[0]:
+        return Path(named).expanduser().absolute()
+    own = Path(env.get("XDG_STATE_HOME") or Path.home() / ".local/state", "crewwatch")
+    return SYSTEM_STATE if reading and not own.exists() and SYSTEM_STATE.exists() else own
+
+
+def load(path: Path | None, flags: Flags | None = None) -> Settings:
+    """Raises UsageError, naming the file, the key and the fix."""
+    document = _read(path) if path else {}
+    origin, folder = str(path), path.parent if path else Path.cwd()
+    _check_keys(document, [*_SECTIONS, "rules", "roots"], origin, "")
+    sections = {}
+    for name, section in _SECTIONS.items():
+        table = _table(document.get(name, {}), origin, name)
+        parsers = {key: hint.__metadata__[0] for key, hint in get_type_hints(section, include_extras=True).items()}
+        _check_keys(table, parsers, origin, f"{name}.")
+        parsed = {}
+        for key, parse in parsers.items():
+            variable = f"CREWWATCH_{name}_{key}".upper()
+            if key in table:
+                parsed[key] = _parse(parse, table[key], origin, f"{name}.{key}", folder)
+            if os.environ.get(variable):
+                parsed[key] = _parse(parse, os.environ[variable], variable, f"{name}.{key}")
+            if flags and (name, key) in flags:
+                parsed[key] = _parse(parse, flags[name, key][1], flags[name, key][0], f"{name}.{key}")
+        sections[name] = section(**parsed)
+    roots = {}
+    for root, table in _table(document.get("roots", {}), origin, "roots").items():
+        at = f'roots."{root}"'
+        _check_keys(_table(table, origin, at), ["rules"], origin, f"{at}.")
+        folder_or_pattern = os.path.realpath(_parse(values.path, root, origin, at, folder))
+        roots[folder_or_pattern] = _rules(table.get("rules", {}), origin, f"{at}.rules")
+    return Settings(**sections, rules=_rules(document.get("rules", {}), origin, "rules"), roots=roots)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'{path}: not valid TOML: {error}. Text needs quotes, as in model = "2m".') from None
+
+
+def _table(value: object, origin: str, at: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(f"{origin}: {at} must be a section. Write [{at}] on a line of its own, above its keys.")
+    return value
+
+
+def _check_keys(table: Iterable[str], known: Iterable[str], origin: str, at: str) -> None:
+    for key in table:
+        if key not in known:
+            near = difflib.get_close_matches(key.lower(), list(known), 1)
+            fix = f"Did you mean {at}{near[0]}?" if near else f"Choose from: {', '.join(known)}."
+            raise UsageError(f"{origin}: unknown key {at}{key}. {fix}")
+
+
+def _parse(parse: Callable[[object], Any], value: object, origin: str, key: str, folder: Path | None = None) -> Any:
+    """Relative paths start at `folder`, which is the settings file's, or else the working directory."""
+    try:
+        parsed = parse(value)
+    except ValueError as error:
+        shown = "" if key.rpartition(".")[2] in _SECRET_KEYS else f" {value!r}"
+        raise UsageError(f"{origin}: bad value{shown} for {key}: {error}.") from None
+    if parse is values.path:
+        return os.path.abspath(os.path.join(folder or "", parsed))
+    if parse is values.paths:
+        return tuple(os.path.abspath(os.path.join(folder or "", item)) for item in parsed)
+    return parsed
+
+
+def _rules(value: object, origin: str, at: str) -> Overrides:
+    rules = _table(value, origin, at)
+    _check_keys(rules, RULES, origin, f"{at}.")
+    checked = {}
+    for name, table in rules.items():
+        parsers: dict[str, Callable[[object], Any]] = {"enabled": values.flag, "severity": parse_severity}
+        parsers |= {key: PARSERS[limit.type] for key, limit in RULES[name].limits.items()}
+        _check_keys(_table(table, origin, f"{at}.{name}"), parsers, origin, f"{at}.{name}.")
+        checked[name] = {key: _parse(parsers[key], item, origin, f"{at}.{name}.{key}") for key, item in table.items()}
+    return checked

@@ -1,0 +1,96 @@
+"""Every setting, with its parser and default."""
+
+import re
+import socket
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from crewwatch.config import values as v
+from crewwatch.core.facts import Severity
+from crewwatch.core.policy import Overrides, Policy, parse_severity
+from crewwatch.core.units import parse_duration
+
+File = Annotated[str | None, v.path]
+Grade = Annotated[Severity, parse_severity]
+
+
+def _own_name() -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", socket.gethostname()) or "localhost"
+
+
+@dataclass(frozen=True)
+class Watch:
+    roots: Annotated[tuple[str, ...], v.paths] = ()
+    discover: Annotated[bool, v.flag] = True
+    host: Annotated[str, v.host_name] = field(default_factory=_own_name)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    interval: Annotated[float, v.interval] = 1.0
+
+
+@dataclass(frozen=True)
+class Store:
+    max_age: Annotated[float, v.seconds] = 30 * 86400.0
+    max_size: Annotated[float, v.megabytes] = 1e9
+    outbox: Annotated[int, v.count] = 10_000
+
+
+@dataclass(frozen=True)
+class Mqtt:
+    url: Annotated[v.Broker | None, v.broker] = None
+    prefix: Annotated[str, v.topic] = "crewwatch"
+    username: Annotated[str | None, v.text] = None
+    password: Annotated[str | None, v.text] = field(default=None, repr=False)
+    password_file: File = None
+    ca_file: File = None
+    cert_file: File = None
+    key_file: File = None
+    timeout: Annotated[float, v.seconds] = 10.0
+    min_severity: Grade = "low"
+    home_assistant: Annotated[bool, v.flag] = False
+    home_assistant_prefix: Annotated[str, v.topic] = "homeassistant"
+
+
+@dataclass(frozen=True)
+class Metrics:
+    listen: Annotated[tuple[str, int] | None, v.address] = None
+
+
+@dataclass(frozen=True)
+class Alertmanager:
+    url: Annotated[str | None, v.http_url] = field(default=None, repr=False)
+    repeat: Annotated[float, v.seconds] = 60.0
+    min_severity: Grade = "medium"
+
+
+@dataclass(frozen=True)
+class Notify:
+    urls: Annotated[tuple[str, ...], v.texts] = field(default=(), repr=False)
+    group_wait: Annotated[float, parse_duration] = 2.0
+    interval: Annotated[float, parse_duration] = 30.0
+    min_severity: Grade = "high"
+
+
+@dataclass(frozen=True)
+class AlertFile:
+    path: File = None
+    min_severity: Grade = "low"
+
+
+@dataclass(frozen=True)
+class Settings:
+    watch: Watch = field(default_factory=Watch)
+    sampler: Sampler = field(default_factory=Sampler)
+    store: Store = field(default_factory=Store)
+    mqtt: Mqtt = field(default_factory=Mqtt)
+    metrics: Metrics = field(default_factory=Metrics)
+    alertmanager: Alertmanager = field(default_factory=Alertmanager)
+    notify: Notify = field(default_factory=Notify)
+    alert_file: AlertFile = field(default_factory=AlertFile)
+    rules: Overrides = field(default_factory=dict)
+    roots: dict[str, Overrides] = field(default_factory=dict)
+
+    def policy(self) -> Policy:
+        return Policy(self.rules, roots=self.roots)

@@ -1,0 +1,115 @@
+"""Parsers for single settings. Each raises ValueError, saying what to write instead."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from crewwatch.core.units import parse_duration, parse_number, parse_size
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Broker(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+    username: str | None
+    password: str | None
+
+    def __repr__(self) -> str:
+        """Without the login, so that it is safe to log."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ValueError("write text in quotes, not empty")
+    return value.strip()
+
+
+def flag(value: object) -> bool:
+    truth = value if isinstance(value, bool) else _TRUTH.get(str(value).lower())
+    if truth is None:
+        raise ValueError("write true or false")
+    return truth
+
+
+def path(value: object) -> str:
+    """A path with `~` and `$VARIABLES` expanded. The loader anchors it if it is relative."""
+    return os.path.expanduser(os.path.expandvars(text(value)))
+
+
+def texts(value: object) -> tuple[str, ...]:
+    """A list, or the words of one string, as an environment variable gives it."""
+    if isinstance(value, str):
+        value = value.split()
+    if not isinstance(value, list):
+        raise ValueError('write a list such as ["one", "two"]')
+    return tuple(map(text, value))
+
+
+def paths(value: object) -> tuple[str, ...]:
+    """A list, or one string parted by colons."""
+    return tuple(map(path, texts(value.split(":") if isinstance(value, str) else value)))
+
+
+def at_least(parse: Callable[[object], float], least: float, words: str) -> Callable[[object], float]:
+    def check(value: object) -> float:
+        if (number := parse(value)) < least:
+            raise ValueError(f"write at least {words}")
+        return number
+
+    return check
+
+
+interval = at_least(parse_duration, 0.05, '"50ms"')
+seconds = at_least(parse_duration, 1, '"1s"')
+megabytes = at_least(parse_size, 1e6, '"1MB"')
+
+
+def count(value: object) -> int:
+    return int(at_least(parse_number, 1, "1")(value))
+
+
+def topic(value: object) -> str:
+    if re.search(r"[+#]|^\$|^/|/$|//", text(value)):
+        raise ValueError('write topic levels such as "crewwatch" or "site/agents", without + or #')
+    return text(value)
+
+
+def host_name(value: object) -> str:
+    if not re.fullmatch(r"[\w.-]{1,100}", text(value), re.ASCII):
+        raise ValueError("use only letters, digits, dots, dashes and underscores")
+    return text(value)
+
+
+def broker(value: object) -> Broker:
+    try:
+        url = urlsplit(text(value))
+        if url.scheme in {"mqtt", "mqtts"} and url.hostname and url.path in {"", "/"} and url.port != 0:
+            tls = url.scheme == "mqtts"
+            login = (unquote(part) if part else None for part in (url.username, url.password))
+            return Broker(url.hostname, url.port or (8883 if tls else 1883), tls, *login)
+    except ValueError:
+        pass
+    raise ValueError('write a URL such as "mqtt://localhost:1883" or "mqtts://broker.example:8883"')
+
+
+def http_url(value: object) -> str:
+    try:
+        url = urlsplit(text(value))
+        if url.scheme in {"http", "https"} and url.hostname and url.port != 0 and " " not in url.geturl():
+            return url.geturl().rstrip("/")
+    except ValueError:
+        pass
+    raise ValueError('write a URL such as "http://localhost:9093"')
+
+
+def address(value: object) -> tuple[str, int]:
+    host, _, port = text(value).rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError('write an address and a port, such as "127.0.0.1:9464"')
+    return host.strip("[]"), int(port)

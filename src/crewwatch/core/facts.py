@@ -1,0 +1,383 @@
+"""What sources tell the engine.
+
+Facts are the store's lasting format: they are kept as arrays, tagged with their number.
+Never renumber or reorder; add fields last, with a default. They carry counts, ids, hashes and
+redacted excerpts, never prompts or tool output. `at` is the source's own time, in epoch seconds.
+"""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+Severity = Literal["low", "medium", "high"]
+RANK: dict[Severity, int] = {"low": 0, "medium": 1, "high": 2}
+Role = Literal["leader", "worker", "child"]
+
+
+class RunKey(NamedTuple):
+    source: str
+    root: str
+    run: str
+
+
+class Now(NamedTuple):
+    """`t` never steps and stands still in a suspend: it measures silence. `wall` is for display."""
+
+    t: float
+    wall: float
+
+
+class Record(Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+# The monitor's own
+
+
+class Opened(Record, frozen=True, tag=1):
+    """Reading begins or goes on. What was over by `since` is history; until `unwatched_until`, late."""
+
+    since: float
+    unwatched_until: float = 0.0
+
+
+class Behind(Record, frozen=True, tag=2):
+    """Whether unread bytes remain. A run that is behind is folded, not judged."""
+
+    behind: bool
+
+
+class Closed(Record, frozen=True, tag=3):
+    """The run leaves memory."""
+
+
+class Tick(Record, frozen=True, tag=4):
+    """Time passed."""
+
+
+class Blind(Record, frozen=True, tag=5):
+    """Something cannot be read or written; an empty reason says that it can again."""
+
+    where: str
+    reason: str
+
+
+class Skipped(Record, frozen=True, tag=6):
+    lines: int
+
+
+class Gap(Record, frozen=True, tag=7):
+    """Records were lost, so totals are lower bounds."""
+
+
+# Runs
+
+
+class RunStatus(Record, frozen=True, tag=10):
+    status: str
+    at: float
+    detail: str = ""
+    name: str = ""
+    created_at: float | None = None
+    workflow: str = ""
+    model: str = ""
+    runtime: str = ""
+    has_graph: bool = True
+    goal_met: bool | None = None
+    awaits: str = ""  # what the whole run needs from a person
+    asker: str = ""  # the task with an open question
+    asked_at: float | None = None
+
+
+class Resumed(Record, frozen=True, tag=11):
+    at: float
+
+
+class StopRequested(Record, frozen=True, tag=12):
+    by_person: bool
+
+
+class Leader(Record, frozen=True, tag=13):
+    """A `shared` leader does the run's work itself, and may serve other runs before and after."""
+
+    pid: int
+    at: float
+    background: bool = False
+    shared: bool = False
+
+
+class LeaderLost(Record, frozen=True, tag=14):
+    """The framework itself reports that the leader died."""
+
+    at: float
+
+
+class Vanished(Record, frozen=True, tag=15):
+    gone: bool
+
+
+class Logged(Record, frozen=True, tag=16):
+    """One line of the run's event log. `progress` marks a sign of life from the task."""
+
+    at: float
+    event: str
+    task: str = ""
+    seq: int | None = None
+    progress: bool = False
+    tool: str = ""
+
+
+class Problem(Record, frozen=True, tag=17):
+    """Trouble that the framework logged. `kind` selects the severity."""
+
+    at: float
+    event: str
+    kind: str
+    task: str = ""
+    detail: str = ""
+
+
+class Mark(Record, frozen=True, tag=18):
+    """Evidence for the rule of the same name, which only the source can recognise."""
+
+    at: float
+    rule: str
+    detail: str = ""
+    value: float | None = None
+
+
+# Tasks
+
+
+class Attempt(Record, frozen=True):
+    model: str
+    success: bool | None  # None while in flight
+    exit_code: int | None = None
+    error: str = ""
+
+
+class TaskStatus(Record, frozen=True, tag=20):
+    task: str
+    status: str
+    role: str = ""
+    step: str = ""
+    needs: tuple[str, ...] = ()
+    started_at: float | None = None
+    finished_at: float | None = None
+    error: str = ""
+    cause: str = ""  # "disk" or "timeout", where the error is one
+    exit_code: int | None = None
+    pid: int | None = None
+    pid_at: float | None = None
+    attempts: tuple[Attempt, ...] = ()
+    tries: int = 0
+    routing: str = ""
+    verified: bool | None = None
+    result_bytes: int | None = None
+    stopped: bool = False  # the framework ended the last worker
+    signalled: bool = False  # the last worker ended by a signal
+    opaque: bool = False  # keeps no log of its own
+
+
+class Unlisted(Record, frozen=True, tag=21):
+    """The task list cannot be read: statuses follow the event log until it can."""
+
+
+class TaskStarted(Record, frozen=True, tag=22):
+    task: str
+    at: float
+    role: str = ""
+    runtime: str = ""
+    opaque: bool = False
+    parent: str = ""
+
+
+class TaskEnded(Record, frozen=True, tag=23):
+    task: str
+    at: float
+    status: str
+    error: str = ""
+    cause: str = ""
+
+
+class EmptyResult(Record, frozen=True, tag=19):
+    """The task's result holds nothing but noise."""
+
+    task: str
+
+
+class RetryPlanned(Record, frozen=True, tag=24):
+    task: str
+    delay: float
+
+
+class Spawned(Record, frozen=True, tag=25):
+    task: str
+    at: float
+    pid: int
+    opaque: bool = False
+
+
+class Exited(Record, frozen=True, tag=26):
+    task: str
+    at: float
+    pid: int | None
+    code: int | None = None
+    signal: str = ""
+    stopped: bool = False
+
+
+class Stopping(Record, frozen=True, tag=27):
+    """The framework is ending a worker itself."""
+
+    task: str
+    at: float
+    pid: int | None = None
+
+
+class SpawnFailed(Record, frozen=True, tag=28):
+    task: str
+    at: float
+    error: str
+
+
+class Asked(Record, frozen=True, tag=29):
+    """A question to a person was opened or closed."""
+
+    task: str
+    at: float
+    open: bool
+
+
+# What a worker does
+
+
+class Heard(Record, frozen=True, tag=30):
+    """A record of no other interest. `new_turn` means that no tool is running."""
+
+    task: str
+    at: float
+    new_turn: bool = False
+
+
+class Reply(Record, frozen=True, tag=31):
+    """One model reply. `tokens` is input, output, cache read, cache write; `cost` adds the total."""
+
+    task: str
+    at: float
+    model: str = ""
+    tokens: tuple[int, int, int, int] = (0, 0, 0, 0)
+    cost: tuple[float, float, float, float, float] = (0, 0, 0, 0, 0)
+    tool_calls: int = 0
+    outcome: Literal["ok", "empty", "error", "aborted"] = "ok"
+    error: str = ""
+
+
+class ToolStarted(Record, frozen=True, tag=32):
+    task: str
+    at: float
+    name: str
+    digest: int
+
+
+class ToolEnded(Record, frozen=True, tag=33):
+    task: str
+    at: float
+
+
+class ToolResult(Record, frozen=True, tag=34):
+    task: str
+    at: float
+    digest: int
+
+
+# Processes
+
+
+class Proc(Record, frozen=True):
+    """`own` and `reaped` are CPU seconds so far: the process's, and its waited-for children's."""
+
+    pid: int
+    ppid: int
+    start: int
+    name: str
+    task: str  # empty for the leader
+    role: Role
+    rss: int
+    own: float
+    reaped: float = 0.0
+    zombie: bool = False
+    old: bool = False  # first seen long after it began, so its CPU time is no rate
+
+
+class Sample(Record, frozen=True, tag=40):
+    """What changed among the run's processes. `heard` lists tasks whose worker received bytes."""
+
+    changed: tuple[Proc, ...] = ()
+    gone: tuple[int, ...] = ()
+    heard: tuple[str, ...] = ()
+    leader_alive: bool | None = None
+
+
+class Nested(Record, frozen=True, tag=41):
+    task: str
+    depth: int
+    limit: int
+
+
+class Booted(Record, frozen=True, tag=42):
+    """The boot that the run's pids belong to."""
+
+    boot: str
+
+
+# The host
+
+
+class Started(Record, frozen=True, tag=50):
+    host: str
+
+
+class Pool(Record, frozen=True):
+    """Memory or a file system. `roots` are the crew roots that it holds."""
+
+    name: str
+    free: int
+    total: int
+    roots: tuple[str, ...] = ()
+
+
+class HostSample(Record, frozen=True, tag=51):
+    memory: tuple[Pool, ...] = ()
+    disks: tuple[Pool, ...] = ()
+
+
+class Silence(Struct, frozen=True):
+    id: str
+    until: float
+    rule: str | None = None
+    run: str | None = None
+    task: str | None = None
+    comment: str | None = None
+
+
+class Silenced(Record, frozen=True, tag=52):
+    silences: tuple[Silence, ...]
+
+
+Fact = (
+    Opened | Behind | Closed | Tick | Blind | Skipped | Gap
+    | RunStatus | Resumed | StopRequested | Leader | LeaderLost | Vanished | Logged | Problem | Mark
+    | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
+    | Spawned | Exited | Stopping | SpawnFailed | Asked
+    | Heard | Reply | ToolStarted | ToolEnded | ToolResult
+    | Sample | Nested | Booted | Started | HostSample | Silenced
+)  # fmt: skip
+
+
+class Step(Record, frozen=True):
+    """One call of the engine. `order` places it among the steps of other runs in its batch."""
+
+    order: int
+    now: Now
+    facts: list[Fact]

@@ -1,0 +1,1 @@
+"""The rules: pure functions of state, limits and time. `table` lists them all."""

@@ -1,0 +1,88 @@
+"""Making text from runs safe to store, publish and print."""
+
+import re
+import signal
+
+EXCERPT_CHARS = 160
+MASK = "***"
+
+# Controls, line separators, direction overrides and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_KEYED_SECRET = re.compile(
+    r"""(?ix)
+    ( (?: key | token | secret | passw(?:or)?d | pwd | pass | credentials? | auth(?:orization)? | cookie )
+      \\?["']? \s* [=:] \s* (?: (?:bearer|basic|token) \s+ )?
+    | \b bearer \s+ | \b password \s+ (?:is\s+)? | --(?:password|token|api-key|secret) \s+ )
+    ( \\?"[^"]*"? | '[^']*'? | [^\s,;&]+ )
+    """
+)
+_URL_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=[^\s\"']+")
+_WORD = re.compile(r"[\w+=-]{8,}")
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,19}|(?:[A-Z][a-z]{2,}){1,4}|[A-Z]{1,12}|\d{1,9}(?:ms|s)?|")
+_ERROR_CODE = re.compile(r"[a-z_]+_(?:error|exceeded|found|quota)|ERR_[A-Z_]+|empty-or-stderr-only-result")
+_KNOWN_FIELD = re.compile(r"failureCause|errorMessage|exitCode|stopReason")
+_VARIABLE = re.compile(r"\b[0-9a-f]{8,}\b|(?<![a-z\d])(?![45]\d\d\b)\d+(?:\.\d+)?", re.IGNORECASE)
+
+
+def printable(text: str) -> str:
+    """The text with nothing that a terminal would act on. Tabs and line feeds stay."""
+    return _UNPRINTABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", text.replace("\r\n", "\n")))
+
+
+def flat(text: str, limit: int = 200) -> str:
+    """One printable line of at most `limit` characters and an ellipsis."""
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= limit else line[:limit] + "…"
+
+
+def label(value: object, limit: int = 128) -> str:
+    """A name from a run file; empty if it is not text."""
+    if not isinstance(value, str):
+        return ""
+    return value if len(value) <= limit and value.isprintable() else flat(value[: 4 * limit], limit)
+
+
+def _mask_unless_plain(match: re.Match[str]) -> str:
+    word = match[0]
+    if _ERROR_CODE.fullmatch(word) or _KNOWN_FIELD.fullmatch(word):
+        return word
+    parts = re.split(r"[_=-]", word)
+    plain = len(parts) <= 2 and all(map(_PLAIN_WORD.fullmatch, parts))
+    return word if plain else MASK
+
+
+def excerpt(value: object, limit: int = EXCERPT_CHARS) -> str:
+    """The first line of an error, short and redacted.
+
+    Secrets have no fixed shape, so any long word that does not read as prose is masked.
+    """
+    if not isinstance(value, str):
+        return ""
+    line = printable(value[:2000].strip().partition("\n")[0].replace("\r", " "))[: 4 * limit]
+    line = _KEYED_SECRET.sub(rf"\1{MASK}", _URL_SECRET.sub(MASK, line))
+    return flat(_WORD.sub(_mask_unless_plain, line), limit)
+
+
+def signature(error: str) -> str:
+    """What stays the same when one error recurs: numbers and ids go, HTTP statuses stay."""
+    return flat(_VARIABLE.sub("N", error[:1000]), 80)
+
+
+def signal_of(code: int | None) -> str:
+    """The signal that a shell-style exit code stands for, if any."""
+    if code is None or code - 128 not in set(signal.Signals):
+        return ""
+    return signal.Signals(code - 128).name
+
+
+def exit_meaning(code: int | None, signal_name: str = "") -> str:
+    """How a process ended, in words; empty for a clean or unknown end."""
+    name = signal_name or signal_of(code)
+    if name:
+        reason = {"SIGKILL": "a kill or the OOM killer", "SIGTERM": "asked to stop"}.get(name)
+        return f"{name}, {reason}" if reason else name
+    if not code:
+        return ""
+    reason = {1: "an error", 124: "timed out", 126: "not executable", 127: "command not found"}.get(code)
+    return f"exit {code}, {reason}" if reason else f"exit {code}"

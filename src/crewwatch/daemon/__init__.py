@@ -1,0 +1,1 @@
+"""The daemon: its loop, file watching, recording and delivery."""

@@ -1,0 +1,71 @@
+"""The host's own facts: its headroom, its silences and crewwatch's blind spots."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import structlog
+
+from crewwatch.core import facts as f
+from crewwatch.core.errors import UsageError
+from crewwatch.core.facts import Now
+from crewwatch.core.host import Host
+from crewwatch.core.text import label
+from crewwatch.daemon.recorder import Recorder
+from crewwatch.sources.files import Stamp, stamp_of, why
+from crewwatch.store import silences
+
+_HEADROOM_EVERY = 2.0
+_MAX_BLIND_SPOTS = 50
+log = structlog.get_logger()
+
+
+class HostWatch:
+    def __init__(self, folder: Path, headroom: Callable[[Iterable[str], Iterable[int]], f.HostSample]) -> None:
+        self.sampling_problem = ""
+        self._folder, self._headroom = folder, headroom
+        self._silences = str(folder / silences.FILE)
+        self._silences_stamp: Stamp | None = None
+        self._headroom_t = float("-inf")
+
+    def silences(self, now: Now) -> list[f.Fact]:
+        """The silences, if their file has changed."""
+        stamp = stamp_of(os.stat(self._silences)) if os.access(self._silences, os.F_OK, effective_ids=True) else None
+        if stamp == self._silences_stamp:
+            return []
+        self._silences_stamp = stamp
+        try:
+            return [f.Silenced(tuple(silences.read(self._folder, now.wall)))]
+        except UsageError as error:
+            log.warning("silences_unreadable", reason=str(error))
+            return []
+
+    def tick(
+        self, host: Host, problems: dict[str, str], recorder: Recorder, now: Now, *, watching: bool
+    ) -> list[f.Fact]:
+        """Nothing at all while the host is idle, so that an idle daemon writes nothing."""
+        problems = {label(where, 300): label(problems[where], 300) for where in sorted(problems)[:_MAX_BLIND_SPOTS]}
+        problems |= {str(self._folder): recorder.trouble(), "/proc": self.sampling_problem}
+        facts: list[f.Fact] = [
+            f.Blind(where, problems.get(where, ""))
+            for where in sorted(problems.keys() | host.blind.keys() - {"crewwatch"})
+            if problems.get(where, "") != host.blind.get(where, "")
+        ]
+        if not (facts or host.runs or watching or recorder.problem):
+            return []
+        if now.t - self._headroom_t >= _HEADROOM_EVERY - 0.1:
+            self._headroom_t = now.t
+            roots = {
+                key.root for key, run in host.runs.items() if not run.abandoned and run.written_at >= run.since - 3600
+            }
+            # A disk that has been reported is followed until it recovers, even after its runs have failed.
+            if watching and host.sample:
+                roots.update(root for pool in host.sample.disks for root in pool.roots)
+            if recorder.problem:
+                roots.add(str(self._folder))
+            pids = [max(run.owners) for run in host.runs.values() if run.owners]
+            try:
+                facts.append(self._headroom(roots, pids))
+            except OSError as error:
+                self.sampling_problem = f"memory and disks cannot be sampled: {why(error)}"
+        return facts or [f.Tick()]

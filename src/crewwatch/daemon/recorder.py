@@ -1,0 +1,249 @@
+"""Writing the store in batches, and carrying on from memory when it cannot be written."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import structlog
+
+from crewwatch.config.model import Store as Limits
+from crewwatch.core.alerts import Alert, Change
+from crewwatch.core.facts import Fact, Now, RunKey, Step
+from crewwatch.core.messages import Message
+from crewwatch.store import schema
+from crewwatch.store.database import HOST, Store
+from crewwatch.store.records import Batch, RunBatch, is_corruption
+
+T = TypeVar("T")
+
+# How long a batch may wait: facts from files, samples, and steps in which nothing happened.
+SOON, LATER, IDLE = 1.0, 5.0, 60.0
+_RETRY = 2.0
+_PRUNE_EVERY = 60.0
+_MAX_BATCH_FACTS = 4000
+_MAX_UNSAVED_FACTS = 200_000
+_CORRUPTION_SHOWN = 600.0
+log = structlog.get_logger()
+
+
+class Past(NamedTuple):
+    """What is stored of a run. With no cursor there are no steps, and it is read from its start."""
+
+    steps: Iterable[Step]
+    alerts: list[Alert]
+    cursor: bytes | None
+
+
+class Recorder:
+    def __init__(self, folder: Path, limits: Limits, wall: float) -> None:
+        """Raises UsageError for a store of a newer version."""
+        self.limits = limits
+        self.batch = Batch()
+        self.due_t = float("inf")
+        self.problem = ""  # why the store cannot be written
+        self.replaced = False  # a corrupt store was set aside, so what is in memory needs saving again
+        self._folder = folder
+        self._store: Store | None = None
+        self._order = self._facts = 0
+        self._retry_t = self._prune_t = 0.0
+        self._unrecorded: set[RunKey] = set()
+        self._corruption: tuple[str, float] = ("", 0.0)
+        self._now = Now(wall, wall)
+        self._connect()
+        self._roots: dict[str, tuple[float, str | None]] = self._ask(Store.roots, {})
+        self._horizon: float = self.meta("horizon", 0.0)
+        # A root that is new at start-up counts from the last daemon's end; on a first start, from now.
+        self._unwatched_since: float = min(self.meta("written_at", wall), wall)
+        self._started = wall
+
+    # Reading
+
+    def meta(self, key: str, default: T) -> T:
+        return self._ask(lambda store: store.meta(key, default), default)
+
+    def since(self, root: str) -> float:
+        if root not in self._roots:
+            starting = self._now.wall - self._started < 5
+            since = self._unwatched_since if starting else max(self._started, self._now.wall - 60)
+            self._set_root(root, since, None)
+        return max(self._roots[root][0], self._horizon)
+
+    def roots(self, source: str) -> list[str]:
+        return [root for root, (_, found_by) in self._roots.items() if found_by == source]
+
+    def remember(self, source: str, root: str) -> None:
+        self._set_root(root, self.since(root), source)
+
+    def stamp(self, key: RunKey) -> str | None:
+        if key in self.batch.runs:
+            return self.batch.runs[key].stamp
+        stored = self._ask(lambda store: store.run(key), None)
+        return stored.stamp if stored else None
+
+    def open_runs(self) -> list[RunKey]:
+        return self._ask(lambda store: [run.key for run in store.runs(only_open=True)], [])
+
+    def host_alerts(self) -> list[Alert]:
+        return self._ask(lambda store: store.alerts_of(HOST), [])
+
+    def outbox(self, sink: str) -> dict[int, Message]:
+        return self._ask(lambda store: store.outbox(sink), {})
+
+    def recall(self, key: RunKey, restore: Callable[[Past], T]) -> T:
+        """Hand a run's past to `restore`, and prepare to record more of it."""
+        unsaved = self.batch.runs.get(key)
+
+        def from_store(store: Store) -> tuple[T, bool]:
+            stored = store.run(key)
+            cursor = unsaved.cursor if unsaved else stored.cursor if stored else None
+            steps = store.steps(stored.id) if stored and not (unsaved and unsaved.fresh) else ()
+            return from_memory(steps, store.alerts_of(stored.id) if stored else [], cursor)
+
+        def from_memory(steps: Iterable[Step], alerts: list[Alert], cursor: bytes | None) -> tuple[T, bool]:
+            if unsaved:
+                steps, alerts = chain(steps, unsaved.steps), [*alerts, *unsaved.alerts.values()]
+            return restore(Past(steps if cursor else (), alerts, cursor)), cursor is None
+
+        restored, fresh = self._ask(from_store, None) or from_memory((), [], None)
+        self._unrecorded.discard(key)
+        if fresh:
+            part = self.part(key)
+            part.steps, part.fresh = [], True
+        return restored
+
+    # Writing
+
+    def advance(self, now: Now) -> None:
+        self._now = now
+
+    def part(self, key: RunKey | None) -> RunBatch:
+        return self.batch.runs.get(key) or self.batch.runs.setdefault(key, RunBatch())
+
+    def note(self, key: RunKey | None, facts: Sequence[Fact], changes: list[Change], wait: float) -> None:
+        """Add a step and its outcome to the batch, to be written within `wait` seconds."""
+        part = self.part(key)
+        if key not in self._unrecorded:
+            self._order += 1
+            self._facts += len(facts)
+            part.steps.append(Step(self._order, self._now, list(facts)))
+        part.alerts.update((alert.message.id, alert) for alert, _ in changes)
+        self.within(0.0 if changes or self._facts > _MAX_BATCH_FACTS else wait)
+
+    def within(self, seconds: float) -> None:
+        self.due_t = min(self.due_t, self._now.t + seconds)
+
+    def flush(self, *, last_chance: bool = False) -> None:
+        """Write the batch. If that fails it is kept, and tried again shortly."""
+        now = self._now
+        if now.t < self._retry_t and not last_chance:
+            return
+        for key in self._unrecorded & self.batch.runs.keys():
+            part = self.batch.runs[key]
+            part.steps, part.cursor, part.fresh = [], None, True
+        self.batch.meta["t"] = now.t
+        if self._store is None:
+            self._connect()
+        if self._ask(self._write, False):
+            self._unrecorded -= {key for key, part in self.batch.runs.items() if not part.open}
+            self.batch, self.due_t, self._facts, self._order, self.problem = Batch(), float("inf"), 0, 0, ""
+            return
+        self.due_t = self._retry_t = now.t + _RETRY
+        if self._facts > _MAX_UNSAVED_FACTS:
+            # Alerts are kept. These runs' facts are not, so a restart reads their files again.
+            self._unrecorded.update(filter(None, self.batch.runs))
+            self.part(None).steps, self._facts = [], 0
+
+    def prune(self) -> bool:
+        """Keep the store within its limits, a little at a time. Returns whether there is more to do."""
+        if self._now.t < self._prune_t:
+            return False
+        more = self._ask(self._prune, False)
+        self._prune_t = self._now.t + (0.0 if more else _PRUNE_EVERY)
+        return more
+
+    def trouble(self) -> str:
+        """What the user should be told about the store."""
+        message, until_t = self._corruption
+        return self.problem or (message if self._now.t < until_t else "")
+
+    def close(self) -> None:
+        if self._store:
+            with contextlib.suppress(sqlite3.Error):
+                self._store.close()
+        self._store = None
+
+    def _write(self, store: Store) -> bool:
+        store.write(self.batch, self._now.wall)
+        if store.size() > self.limits.max_size:
+            self._prune_t = 0.0
+        return True
+
+    def _prune(self, store: Store) -> bool:
+        more = store.prune(self._now.wall - self.limits.max_age, self.limits.max_size)
+        self._horizon = store.meta("horizon", 0.0)
+        if not more and store.size() > self.limits.max_size and (key := store.largest_open_run()):
+            log.warning("run_too_large_to_store", run=key.run, fix="raise store.max_size")
+            self._unrecorded.add(key)
+            store.shed(key)
+            return True
+        return more
+
+    def _set_root(self, root: str, since: float, found_by: str | None) -> None:
+        self._roots[root] = self.batch.roots[root] = (since, found_by)
+        self.within(0.0)
+
+    # Failures
+
+    def _ask(self, question: Callable[[Store], T], fallback: T) -> T:
+        if self._store is None:
+            return fallback
+        try:
+            return question(self._store)
+        except sqlite3.Error as error:
+            self._failed(error)
+            return fallback
+
+    def _connect(self) -> None:
+        try:
+            self._store = Store.for_writing(self._folder)
+        except (sqlite3.Error, OSError) as error:
+            self._failed(error)
+
+    def _failed(self, error: Exception) -> None:
+        if is_corruption(error):
+            self._set_aside(error)
+            return
+        problem = f"its store cannot be written ({error}), so it works from memory"
+        if not self.problem:
+            log.error("store_failed", path=str(self._folder / schema.FILE), reason=str(error))
+        self.problem = problem
+
+    def _set_aside(self, error: Exception) -> None:
+        path = self._folder / schema.FILE
+        aside = f"{path}.corrupt-{int(self._now.wall)}"
+        try:
+            for suffix in ("-wal", "-shm", ""):
+                with contextlib.suppress(FileNotFoundError):
+                    Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+        except OSError as failure:
+            self._failed(failure)
+            return
+        log.error("store_corrupt", reason=str(error), moved_to=aside)
+        self._corruption = (
+            f"its store was corrupt, and was set aside as {aside}",
+            self._now.t + _CORRUPTION_SHOWN,
+        )
+        self.close()
+        self._connect()
+        self.replaced = True
+
+    def start_over(self, open_runs: Iterable[RunKey]) -> None:
+        """After a store was replaced: the open runs' earlier facts are gone, so later ones are no use."""
+        self.replaced = False
+        self._unrecorded.update(open_runs)
+        self._roots = {root: (max(since, self._now.wall), by) for root, (since, by) in self._roots.items()}
+        self.batch.roots.update(self._roots)
+        self.within(0.0)

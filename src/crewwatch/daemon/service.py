@@ -1,0 +1,177 @@
+"""The daemon's event loop: timers, file events, signals and outputs around the monitor."""
+
+import asyncio
+import faulthandler
+import gc
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable
+from copy import copy
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import structlog
+import uvloop
+
+from crewwatch import __version__
+from crewwatch.config import Settings
+from crewwatch.core.errors import UsageError
+from crewwatch.core.facts import Now
+from crewwatch.core.messages import DaemonView, Status
+from crewwatch.daemon import control, delivery
+from crewwatch.daemon.delivery import Delivery, Output
+from crewwatch.daemon.host_watch import HostWatch
+from crewwatch.daemon.inotify import Inotify
+from crewwatch.daemon.monitor import Monitor
+from crewwatch.daemon.recorder import Recorder
+from crewwatch.daemon.systemd import Notifier
+from crewwatch.sinks.log import Format, Log
+from crewwatch.sources.procs.headroom import Headroom
+
+if TYPE_CHECKING:
+    from crewwatch.sinks.metrics import MetricsServer
+
+# After a file event, further ones gather for this long. It bounds both wake-ups and added latency.
+_GATHER = 0.04
+_DRAIN_ON_EXIT = 3.0
+log = structlog.get_logger()
+
+
+def run(load: Callable[[], Settings], folder: Path, form: Format) -> None:
+    """Watch until SIGTERM or SIGINT. `load` is called again on SIGHUP. Raises UsageError at start-up."""
+    # Until the loop takes them over, a reload must not kill us.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # When systemd's watchdog aborts us, the stuck stack goes to the journal.
+    faulthandler.enable()
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 < hard < 65536 else 65536, hard))
+    own_log = Log(form)
+    own_log.install()
+    try:
+        settings = load()
+        outputs = delivery.configured(settings, str(folder))
+        uvloop.run(_Service(load, settings, folder, own_log).run(outputs))
+    finally:
+        own_log.close()
+
+
+class _Service:
+    def __init__(self, load: Callable[[], Settings], settings: Settings, folder: Path, own_log: Log) -> None:
+        self._load, self._settings, self._folder = load, settings, folder
+        self._log_output = Output(own_log, None)
+        self._lock = control.lock(folder)
+        wall = time.time()
+        recorder = Recorder(folder, settings.store, wall)
+        # Our clock goes on from where the last daemon's stopped, even if the wall clock was set back.
+        self._offset = max(wall, recorder.meta("t", 0.0)) - time.monotonic()
+        self._inotify, self._systemd = Inotify(), Notifier()
+        self._monitor = Monitor(settings, recorder, self._inotify, HostWatch(folder, Headroom().sample), self._now())
+        self._delivery = Delivery(self._monitor, self._monitor.new_queue, self._monitor.queues)
+        self._metrics: MetricsServer | None = None
+        self._wake = asyncio.Event()
+        self._stopping = False
+
+    def _now(self) -> Now:
+        return Now(time.monotonic() + self._offset, time.time())
+
+    async def run(self, outputs: list[Output]) -> None:
+        self._loop = loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        self._serve_metrics(self._settings)
+        try:
+            server = await control.serve(self._lock, self._status)
+        except OSError as error:
+            server = None
+            log.warning("no_status_socket", reason=error.strerror, effect="`status` reads the store instead")
+        self._delivery.apply([self._log_output, *outputs])
+        # One turn first, so that the roots are watched by the time anybody is told so.
+        self._monitor.turn(self._now())
+        log.info("ready", version=__version__, host=self._settings.watch.host, state_dir=str(self._folder))
+        self._systemd.send("READY=1")
+        gc.freeze()
+        self._listen()
+        await self._turns()
+        self._systemd.send("STOPPING=1")
+        await self._delivery.stop(_DRAIN_ON_EXIT)
+        if server:
+            server.close()
+        control.remove(self._lock)
+        self._monitor.close()
+        log.info("stopped")
+
+    async def _turns(self) -> None:
+        monitor = self._monitor
+        while not self._stopping:
+            if monitor.busy:
+                # Long enough for the outputs and the log's thread to get their turn.
+                await asyncio.sleep(0.002)
+                self._inotify.drain()
+            else:
+                timer = self._loop.call_later(max(0.0, monitor.tick_t - self._now().t) + 0.002, self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
+            self._wake.clear()
+            monitor.turn(now := self._now())
+            self._systemd.feed(now.t, len(monitor.engine.runs))
+
+    def _listen(self) -> None:
+        if self._inotify.handle is not None:
+            self._loop.add_reader(self._inotify.handle, self._on_file_event)
+
+    def _on_file_event(self) -> None:
+        self._loop.remove_reader(self._inotify.handle or 0)
+        self._loop.call_later(_GATHER, self._listen)
+        if self._inotify.drain():
+            self._wake.set()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def _reload(self) -> None:
+        try:
+            settings = self._load()
+            if settings.watch.host != self._settings.watch.host:
+                raise UsageError("watch.host changes only on a restart.")
+            outputs = delivery.configured(settings, str(self._folder))
+            if settings.metrics != self._settings.metrics:
+                self._serve_metrics(settings)
+        except UsageError as error:
+            log.error("reload_failed", reason=str(error), effect="the old settings stay in force")
+            return
+        self._settings = settings
+        self._monitor.configure(settings)
+        self._delivery.apply([self._log_output, *outputs])
+        log.info("reloaded")
+
+    def _status(self) -> Status:
+        monitor = self._monitor
+        daemon = DaemonView(
+            running=True,
+            age_s=round(self._now().t - monitor.now.t, 2),
+            pid=os.getpid(),
+            lag_s=round(monitor.lag(), 3),
+            skipped_lines=monitor.skipped,
+            outputs={name: copy(queue.view()) for name, queue in monitor.queues.items()},
+        )
+        return Status(daemon=daemon, alerts=monitor.firing(), runs=monitor.run_views())
+
+    def _serve_metrics(self, settings: Settings) -> None:
+        before, address = self._metrics, settings.metrics.listen
+        if address:
+            from crewwatch.sinks.metrics import Figures, MetricsServer
+
+            async def figures() -> Figures:
+                return Figures(self._status(), copy(self._monitor.engine.host.usage), self._monitor.announced.copy())
+
+            self._metrics = MetricsServer(
+                address, lambda: asyncio.run_coroutine_threadsafe(figures(), self._loop).result(5)
+            )
+        else:
+            self._metrics = None
+        if before:
+            before.close()

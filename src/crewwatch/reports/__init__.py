@@ -1,0 +1,1 @@
+"""Reports: run state as JSON, Markdown, HTML, CSV and terminal views."""

@@ -1,0 +1,1 @@
+"""Where alerts go. Each output is one `Sink`, with a queue of its own."""

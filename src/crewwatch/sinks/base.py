@@ -1,0 +1,81 @@
+"""The protocol between the outbox and an output."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
+
+from crewwatch.core.facts import Severity
+from crewwatch.core.messages import Message, RunView
+
+T = TypeVar("T")
+
+
+class SinkError(Exception):
+    """An output is down. The message is safe to log."""
+
+
+class Feed(Protocol):
+    """One output's queue. A message stays in it, across restarts, until it is acknowledged."""
+
+    @property
+    def waiting(self) -> Mapping[int, Message]:
+        """By number, oldest first. Take a copy before awaiting anything."""
+
+    async def wait(self, seconds: float | None = None) -> None:
+        """Until something has been queued since the last call, or the time is up."""
+
+    def sent(self, number: int) -> None: ...
+
+    def drop(self, number: int, reason: str) -> None:
+        """Give up a message that can never be delivered."""
+
+    def report(self, problem: str | None) -> None:
+        """Say what is wrong with the output, or that nothing is. Only changes are logged."""
+
+
+class Live(Protocol):
+    """The present, for outputs that mirror state."""
+
+    def firing(self) -> list[Message]:
+        """The announced conditions that have not resolved."""
+
+    def run_views(self) -> list[RunView]: ...
+
+    def cost_today(self) -> float: ...
+
+
+class Sink(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def min_severity(self) -> Severity: ...
+
+    async def serve(self, feed: Feed, live: Live) -> None:
+        """Deliver until cancelled. On an exception it is called again after a pause."""
+
+
+def settle(future: "asyncio.Future[T]", work: Callable[[], T]) -> None:
+    """Do blocking work on this thread, and hand its outcome to a future of another thread's loop."""
+
+    def finish(action: Callable[[], None]) -> None:
+        # The loop may have closed, or the waiter given up, while the work blocked.
+        with contextlib.suppress(RuntimeError):
+            future.get_loop().call_soon_threadsafe(lambda: None if future.done() else action())
+
+    try:
+        result = work()
+    except Exception as error:  # noqa: BLE001 - the waiter raises it
+        failure = error
+        finish(lambda: future.set_exception(failure))
+    else:
+        finish(lambda: future.set_result(result))
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """On a thread of its own: a hung output must neither fill a shared pool nor hold up the exit."""
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    threading.Thread(target=settle, args=(future, work), daemon=True).start()
+    return await future

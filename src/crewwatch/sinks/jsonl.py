@@ -1,0 +1,54 @@
+"""A JSON Lines file of alerts, for log shippers."""
+
+import asyncio
+import os
+from functools import partial
+
+import msgspec
+
+from crewwatch.core.errors import UsageError
+from crewwatch.core.facts import Severity
+from crewwatch.sinks.base import Feed, Live, SinkError, in_thread
+
+_BATCH = 0.05
+
+
+class JsonLines:
+    name = "alert_file"
+
+    def __init__(self, path: str, min_severity: Severity) -> None:
+        self._path, self.min_severity = path, min_severity
+        try:
+            self._append(b"")
+        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+            raise UsageError(f"alert_file.path: cannot write {path}: {error.strerror}. Check its folder.") from None
+        except OSError:
+            pass  # a full disk is an outage, not a bad setting
+
+    async def serve(self, feed: Feed, _: Live) -> None:
+        while True:
+            if not feed.waiting:
+                await feed.wait()
+            await asyncio.sleep(_BATCH)
+            if batch := dict(feed.waiting):
+                try:
+                    await in_thread(partial(self._append, msgspec.json.Encoder().encode_lines(batch.values())))
+                except OSError as error:
+                    raise SinkError(f"cannot write {self._path}: {error.strerror}") from None
+                for number in batch:
+                    feed.sent(number)
+                feed.report(None)
+
+    def _append(self, data: bytes) -> None:
+        """Opened anew each time, so that logrotate may move or truncate it without telling us."""
+        handle = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o640)
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(handle, data[written:])
+        except OSError:
+            if written:  # leave no half line
+                os.ftruncate(handle, max(0, os.fstat(handle).st_size - written))
+            raise
+        finally:
+            os.close(handle)

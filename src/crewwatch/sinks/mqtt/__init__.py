@@ -1,0 +1,1 @@
+"""MQTT: the connection, the output, and the fleet as subscribers see it."""

@@ -1,0 +1,1 @@
+"""Where facts come from. Each agent framework is one package behind the protocols in `base`."""

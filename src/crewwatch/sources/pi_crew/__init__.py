@@ -1,0 +1,1 @@
+"""pi-crew: run folders of JSON files and logs."""

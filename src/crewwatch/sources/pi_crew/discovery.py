@@ -1,0 +1,68 @@
+"""Where pi-crew keeps its runs, and how its workers are marked."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from crewwatch.core.facts import RunKey
+from crewwatch.sources.base import Marker
+from crewwatch.sources.files import read_whole
+from crewwatch.sources.pi_crew.documents import parse_any
+from crewwatch.sources.pi_crew.loose import ID, items, table
+
+NAME = "pi-crew"
+REGISTRY = "active-run-index.json"
+_USER_ROOT = ".pi/agent/extensions/pi-crew"
+_RUN_FOLDER = re.compile(r"(/.*)/state/runs/([A-Za-z0-9_-]{1,128})/?")
+# The same environment holds API keys, so nothing else is ever taken from it.
+_MARKER = re.compile(
+    rb"(?:^|\0)PI_CREW_(KIND|STATE_ROOT|EVENTS_PATH|TASK_ID|BROKER_TASK_ID|PARENT_PID|DEPTH|MAX_DEPTH|GUEST)=([^\0]*)"
+)
+
+
+def crew_roots(path: str) -> list[str]:
+    """The crew roots that a path may mean: itself, or those of a project."""
+    candidates = [path, f"{path}/.crew", f"{path}/.pi/teams"]
+    return [path] if path.endswith(("/.crew", "/.pi/teams")) else candidates
+
+
+def user_roots(homes: list[str]) -> Iterator[str]:
+    for home in homes:
+        yield f"{home}/{_USER_ROOT}"
+        yield f"{home}/{_USER_ROOT}/runs"
+
+
+def pi_homes(homes: list[str]) -> list[str]:
+    named = (os.environ.get(name, "") for name in ("PI_TEAMS_HOME", "PI_CREW_HOME"))
+    return [*(home for home in named if home.startswith("/")), *homes]
+
+
+def registered_roots(user_root: str) -> list[str]:
+    """The roots named by a user's registry. It says nothing reliable about which runs live."""
+    try:
+        entries = items(parse_any(read_whole(f"{user_root}/state/runs/{REGISTRY}", 2**20)))
+    except OSError:
+        return []
+    keys = (key_of(table(entry).get("stateRoot")) for entry in entries[:256])
+    return [key.root for key in keys if key]
+
+
+def key_of(folder: object) -> RunKey | None:
+    """The run that a state folder's path names."""
+    match = _RUN_FOLDER.fullmatch(folder) if isinstance(folder, str) and folder.isprintable() else None
+    return RunKey(NAME, os.path.realpath(match[1]), match[2]) if match else None
+
+
+def marker(environ: bytes) -> Marker | None:
+    if b"PI_CREW_KIND=subagent" not in environ:
+        return None
+    found = {name.decode(): os.fsdecode(value) for name, value in _MARKER.findall(environ)}
+    key = key_of(found.get("STATE_ROOT") or os.path.dirname(found.get("EVENTS_PATH", "")))
+    if key is None or found.get("KIND") != "subagent":
+        return None
+    task = found.get("TASK_ID") or found.get("BROKER_TASK_ID", "")
+    parent, depth, max_depth = (
+        int(value) if re.fullmatch(r"[0-9]{1,9}", value := found.get(name, "")) else 0
+        for name in ("PARENT_PID", "DEPTH", "MAX_DEPTH")
+    )
+    return Marker(key, task if ID.fullmatch(task) else "", None if "GUEST" in found else parent, depth, max_depth)

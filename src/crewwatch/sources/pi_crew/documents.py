@@ -1,0 +1,218 @@
+"""A run's JSON files as facts. pi-crew replaces each of them whole."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from crewwatch.core import facts as f
+from crewwatch.core.state import MAX_TASKS, RUN_ACTIVE, RUN_ENDED
+from crewwatch.core.text import label
+from crewwatch.core.units import epoch
+from crewwatch.sources.files import RefusedError, decode
+from crewwatch.sources.pi_crew.loose import failure_cause, items, pid, table, whole
+from crewwatch.sources.pi_crew.records import readable_error
+
+MAX_DOCUMENT = 32 * 2**20
+# Each value of a decoded list costs memory, however short it is in the file.
+_MAX_VALUES = 1_500_000
+# Half of the engine's limit: the rest is for tasks that only events name.
+_MAX_LISTED = MAX_TASKS // 2
+_MAX_ATTEMPTS = 200
+_STATUSES = {"ok": "completed", "done": "completed", "succeeded": "completed"}
+_GOAL_PAUSES = {"paused": "someone to resume its paused goal", "stuck": "help with its stuck goal"}
+_GOAL_LIMITS = {
+    "max_turns": "the goal loop used all its turns",
+    "budget_exceeded": "the goal loop spent its budget",
+}
+
+
+class Manifest(Struct, gc=False, rename="camel"):
+    schema_version: Any = None
+    status: Any = None
+    summary: Any = None
+    workflow: Any = None
+    created_at: Any = None
+    updated_at: Any = None
+    run_kind: Any = None
+    goal: Raw = Raw(b"null")
+    goal_achieved: Any = None
+    plan_approval: Any = None
+    wait_state: Any = None
+    runtime_resolution: Any = None
+    model_context: Any = None
+    surface: Any = None
+    background: Any = msgspec.field(default=None, name="async")
+
+
+class _Task(Struct, gc=False, rename="camel"):
+    id: Any = None
+    status: Any = None
+    step_id: Any = None
+    role: Any = None
+    agent: Any = None
+    depends_on: Any = None
+    started_at: Any = None
+    finished_at: Any = None
+    completed_at: Any = None
+    error: Any = None
+    failure_cause: Any = None
+    exit_code: Any = None
+    checkpoint: Any = None
+    attempts: Any = None
+    model_attempts: Any = None
+    model_routing: Any = None
+    verification: Any = None
+    result_artifact: Any = None
+    worker_exit_status: Any = None
+
+
+class _Envelope(Struct):
+    tasks: list[Raw]
+
+
+_MANIFEST = msgspec.json.Decoder(Manifest)
+_TASKS = msgspec.json.Decoder(list[Raw] | _Envelope)
+_TASK = msgspec.json.Decoder(_Task)
+_ANY = msgspec.json.Decoder()
+
+
+def _parse(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
+    if len(data) > _MAX_VALUES and data.count(b",") > _MAX_VALUES:
+        raise RefusedError(f"it holds over {_MAX_VALUES:,} values")
+    if (document := decode(decoder, data)) is None:
+        raise RefusedError("it is not valid JSON, or not in a format that crewwatch knows")
+    return document
+
+
+def parse_any(data: bytes) -> Any:
+    return _parse(_ANY, data)
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    manifest: Manifest = _parse(_MANIFEST, data)
+    if label(manifest.status) not in RUN_ACTIVE | RUN_ENDED:
+        raise RefusedError("its status is not one that crewwatch knows")
+    manifest.goal = manifest.goal.copy()  # or it would keep the whole file alive
+    return manifest
+
+
+def goal_of(manifest: Manifest) -> str | None:
+    goal = decode(_ANY, manifest.goal)
+    return goal if isinstance(goal, str) else None
+
+
+def manifest_facts(manifest: Manifest, written_at: float, goal_state: str = "") -> list[f.Fact]:
+    """`goal_state` is a goal loop's real state, which its manifest does not show."""
+    status, at = manifest.status, epoch(manifest.updated_at) or written_at
+    approval, question = table(manifest.plan_approval), table(manifest.wait_state)
+    awaits = ""
+    if status in RUN_ACTIVE | {"blocked"}:
+        if goal_state in _GOAL_PAUSES:
+            status, awaits = "blocked", _GOAL_PAUSES[goal_state]
+        elif approval.get("status") == "pending" and status == "blocked":
+            awaits = "approval of its plan"
+        elif approval.get("status") == "approved" and status == "blocked" and _blocked_for_approval(manifest):
+            awaits = "someone to resume it, now that its plan is approved"
+    if goal_state == "running" and status == "queued":
+        status = "running"
+    facts: list[f.Fact] = []
+    if goal_state in _GOAL_LIMITS:
+        facts.append(f.Problem(at, f"goal.{goal_state}", "abort", "", _GOAL_LIMITS[goal_state]))
+    background = table(manifest.background)
+    if leader := pid(background.get("pid")):
+        facts.append(f.Leader(leader, epoch(background.get("spawnedAt")) or at, background=True))
+    facts.append(
+        f.RunStatus(
+            status,
+            at,
+            detail=readable_error(manifest.summary) if status in RUN_ENDED - {"completed"} and not awaits else "",
+            created_at=epoch(manifest.created_at),
+            workflow=label(manifest.workflow),
+            model=label(table(manifest.model_context).get("parentModel")),
+            runtime=label(table(manifest.runtime_resolution).get("kind")),
+            has_graph=manifest.run_kind in (None, "team-run"),
+            goal_met=manifest.goal_achieved if isinstance(manifest.goal_achieved, bool) else None,
+            awaits=awaits,
+            asker=label(question.get("taskId")),
+            asked_at=epoch(question.get("askedAt") or (approval.get("requestedAt") if awaits else None)),
+        )
+    )
+    return facts
+
+
+def _blocked_for_approval(manifest: Manifest) -> bool:
+    summary = label(manifest.summary, 1000).lower()
+    return not summary or "approv" in summary
+
+
+def pane_pids(manifest: Manifest) -> dict[str, int]:
+    """Workers that run in terminal panes, which tasks.json does not name."""
+    named = table(table(manifest.surface).get("workerPids"))
+    return {task: worker for task, value in named.items() if (worker := pid(value))}
+
+
+def leader_facts(data: bytes, written_at: float, *, background: bool) -> list[f.Fact]:
+    """From heartbeat.json, or from async.pid, which only a background runner writes."""
+    beat = table(parse_any(data))
+    leader, at = pid(beat.get("pid")), epoch(beat.get("at") or beat.get("startedAt")) or written_at
+    return [f.Leader(leader, at, background or "memory" in beat)] if leader else []
+
+
+def task_facts(data: bytes, panes: dict[str, int]) -> tuple[list[f.TaskStatus], str]:
+    """The tasks, and what was wrong with the list if some had to be left out."""
+    document = _parse(_TASKS, data)
+    raws: list[Raw] = document.tasks if isinstance(document, _Envelope) else document
+    problem = ""
+    if len(raws) > _MAX_LISTED:
+        problem = f"it lists {len(raws):,} tasks, and only {_MAX_LISTED:,} are followed"
+        raws = sorted(raws, key=_urgency)[:_MAX_LISTED]
+    tasks = [task for raw in raws if (task := decode(_TASK, raw)) and label(task.id) and label(task.status)]
+    if len(tasks) < len(raws):
+        problem = problem or f"{len(raws) - len(tasks):,} of its entries are not tasks"
+    return [_status(task, panes) for task in tasks], problem
+
+
+def _urgency(raw: Raw) -> int:
+    text = bytes(raw)
+    return 0 if b'"failed"' in text else 1 if b'"running"' in text else 3 if b'"queued"' in text else 2
+
+
+def _status(task: _Task, panes: dict[str, int]) -> f.TaskStatus:
+    name, status = label(task.id), label(task.status, 32)
+    checkpoint, ending = table(task.checkpoint), table(task.worker_exit_status)
+    verified = table(task.verification).get("satisfied")
+    return f.TaskStatus(
+        name,
+        _STATUSES.get(status, status),
+        role=label(task.role),
+        step=label(task.step_id),
+        needs=tuple(map(label, items(task.depends_on)[:MAX_TASKS])),
+        started_at=epoch(task.started_at),
+        finished_at=epoch(task.finished_at or task.completed_at),
+        error=readable_error(task.error),
+        cause=failure_cause(task.failure_cause, task.error) if status == "failed" else "",
+        exit_code=whole(task.exit_code),
+        pid=(worker := pid(checkpoint.get("childPid")) or panes.get(name)),
+        pid_at=epoch(checkpoint.get("updatedAt")) if worker else None,
+        attempts=tuple(_attempt(table(item)) for item in items(task.model_attempts)[-_MAX_ATTEMPTS:]),
+        tries=len(items(task.attempts)),
+        routing=label(table(task.model_routing).get("resolved")),
+        verified=verified if isinstance(verified, bool) else None,
+        result_bytes=whole(table(task.result_artifact).get("sizeBytes")),
+        stopped=bool(ending.get("cancelled") or ending.get("timedOut") or ending.get("killed")),
+        signalled=ending.get("crashClass") == "signal_exit" and task.exit_code != 0,
+        opaque=task.agent == "delegate" or name in panes,
+    )
+
+
+def _attempt(attempt: dict[str, Any]) -> f.Attempt:
+    # The attempt in flight is listed as a failure with neither an exit code nor an error.
+    success = attempt.get("success") is True
+    finished = success or "exitCode" in attempt or "error" in attempt
+    return f.Attempt(
+        label(attempt.get("model")),
+        success if finished else None,
+        whole(attempt.get("exitCode")),
+        readable_error(attempt.get("error")),
+    )

@@ -1,0 +1,146 @@
+"""A run's event log as facts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from crewwatch.core import facts as f
+from crewwatch.core.text import label
+from crewwatch.sources.files import decode
+from crewwatch.sources.pi_crew.loose import amount, failure_cause, items, pid, table, whole
+from crewwatch.sources.pi_crew.records import RECORD, Record, readable_error
+
+_ENDINGS = {f"task.{status}": status for status in ("completed", "failed", "cancelled", "needs_attention")}
+_STOPPING = {"worker.final_drain", "worker.hard_kill", "worker.response_timeout", "worker.cancelled"}
+_STOPS_BY_PERSON = {
+    "async.kill_requested",
+    "async.interrupt_detected",
+    "foreground.interrupt_requested",
+    "plan.rejected",
+    "plan.cancelled",
+}
+_STOPS_FROM_OUTSIDE = {"async.sigterm_received_graceful_shutdown", "async.watchdog_fired"}
+_LEADER_LOST = {"async.died", "async.stale", "crew.run.reconciled_stale", "crew.run.orphan_cancelled"}
+_PROBLEMS = {
+    "timeout": ("worker.response_timeout", "crew.task.heartbeat_dead", "ask.timedout", "delegate.timed_out"),
+    "abort": ("run.budget_abort", "async.watchdog_fired", "goal.verification_compromised",
+              "goal.resume_spawn_failed", "goal.workspace_lock_failed", "dwf.trust_denied"),
+    "plan": ("adaptive.plan_missing", "adaptive.plan_repair_failed"),
+    "attention": ("task.needs_attention",),
+    "phase": ("workflow.phase_failed", "dwf.failed"),
+    "recovery": ("recovery.attempted", "recovery.escalated", "recovery.rerun_task"),
+    "guard": ("workflow.phase_guard_blocked",),
+    "note": ("run.deliverable_warning", "run.budget_warning", "goal.budget_warning", "plan.item.dropped",
+             "plan.item_dropped", "task.model_dropped", "hook.pre_step_failed", "surface.degraded",
+             "agent.group_join.ack_timeout", "async.failed"),
+}  # fmt: skip
+_PROBLEM_KINDS = {name: kind for kind, names in _PROBLEMS.items() for name in names}
+# Their messages quote a question, a plan or a command.
+_PRIVATE_MESSAGES = ("ask.", "delegate.", "plan.", "goal.", "hook.")
+
+
+class _Metadata(Struct, gc=False):
+    seq: Any = None
+
+
+class Event(Struct, gc=False, rename="camel"):
+    type: str
+    time: Any = None
+    run_id: Any = None
+    task_id: Any = None
+    message: Any = None
+    data: Raw = Raw(b"null")
+    metadata: _Metadata | None = None
+
+    @property
+    def seq(self) -> int | None:
+        return whole(self.metadata.seq) if self.metadata else None
+
+
+class _Progress(Struct, gc=False, rename="camel"):
+    current_tool: Any = None
+    event: Raw = Raw(b"")
+
+
+EVENT = msgspec.json.Decoder(Event)
+_PROGRESS = msgspec.json.Decoder(_Progress | None)
+_DATA = msgspec.json.Decoder()
+
+
+def progress(event: Event, task: str, at: float) -> tuple[f.Logged, Record | None]:
+    """A task's sign of life, and the worker's record that 0.1.x puts inside it."""
+    data = decode(_PROGRESS, event.data) or _Progress()
+    record = decode(RECORD, data.event) if len(data.event) else None
+    return f.Logged(at, event.type, task, event.seq, True, label(data.current_tool, 64)), record
+
+
+def event_facts(event: Event, task: str, at: float) -> Iterator[f.Fact]:
+    """The facts in any other event."""
+    name = label(event.type, 64)
+    yield f.Logged(at, name, task, event.seq)
+    data = table(decode(_DATA, event.data))
+    if kind := _PROBLEM_KINDS.get(name):
+        detail = "" if name.startswith(_PRIVATE_MESSAGES) else readable_error(data.get("error") or event.message)
+        yield f.Problem(at, name, kind, task, detail)
+    yield from _run_facts(name, data, at)
+    if task:
+        yield from _task_facts(name, task, event, data, at)
+        yield from _worker_facts(name, task, data, at)
+
+
+def _run_facts(name: str, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
+    if name == "run.resume_requested":
+        yield f.Resumed(at)
+    elif name in {"async.spawned", "async.started"} and (leader := pid(data.get("pid"))):
+        yield f.Leader(leader, at, background=True)
+    elif name in _LEADER_LOST:
+        yield f.LeaderLost(at)
+    elif name in _STOPS_BY_PERSON or name in _STOPS_FROM_OUTSIDE:
+        yield f.StopRequested(by_person=name in _STOPS_BY_PERSON)
+    elif name.startswith("task.coalesced_dispatch_"):
+        # The group shares one worker, which logs nothing about its tasks.
+        for member in filter(None, map(label, items(data.get("taskIds"))[:100])):
+            if name.endswith("_start"):
+                yield f.TaskStarted(member, at, opaque=True)
+            else:
+                yield f.TaskEnded(member, at, "failed" if data.get("success") is False else "completed")
+
+
+def _task_facts(name: str, task: str, event: Event, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
+    if name == "task.started":
+        yield f.TaskStarted(task, at, label(data.get("role")), label(data.get("runtime")))
+    elif status := _ENDINGS.get(name):
+        error = readable_error(event.message) if status == "failed" else ""
+        yield f.TaskEnded(task, at, status, error, failure_cause(data.get("failureCause"), event.message))
+    elif name == "crew.task.retry_attempt":
+        yield f.RetryPlanned(task, amount(data.get("delayMs")) / 1000)
+    elif name in {"ask.requested", "ask.answered", "ask.timedout", "task.resumed"}:
+        yield f.Asked(task, at, open=name == "ask.requested")
+    elif name == "task.attention" and data.get("reason") == "completion_guard":
+        yield f.Problem(at, name, "note", task, "an implementing task ended without editing anything")
+    elif name == "task.output_validation" and data.get("failureCause") == "empty-or-stderr-only-result":
+        yield f.EmptyResult(task)
+    elif name.startswith("delegate.") and (delegate := label(data.get("subId"))):
+        if name == "delegate.admitted":
+            yield f.TaskStarted(delegate, at, label(data.get("role")), opaque=True, parent=task)
+        elif name == "delegate.completed":
+            yield f.TaskEnded(delegate, at, "failed" if data.get("ok") is False else "completed")
+        elif name == "delegate.timed_out":
+            yield f.TaskEnded(delegate, at, "cancelled")
+
+
+def _worker_facts(name: str, task: str, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
+    worker = pid(data.get("pid"))
+    if name in {"worker.spawned", "worker.started"} and worker:
+        yield f.Spawned(task, at, worker, opaque=name == "worker.started")
+    elif name == "worker.surface_spawned":
+        yield f.Spawned(task, at, 0, opaque=True)
+    elif name in {"worker.exit", "worker.completed"}:
+        drained = table(data.get("diagnostic")).get("forcedFinalDrain") is True
+        yield f.Exited(task, at, worker, whole(data.get("exitCode")), label(data.get("signal"), 16), drained)
+    elif name == "worker.spawn_error":
+        yield f.SpawnFailed(task, at, readable_error(data.get("error")))
+    elif name in _STOPPING:
+        yield f.Stopping(task, at, worker)

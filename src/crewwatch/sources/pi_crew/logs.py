@@ -1,0 +1,178 @@
+"""A run's three kinds of log, each with its own way of telling repeats from news."""
+
+import bisect
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from crewwatch.core import facts as f
+from crewwatch.core.text import label
+from crewwatch.core.units import epoch
+from crewwatch.sources.files import decode
+from crewwatch.sources.pi_crew import events, records
+from crewwatch.sources.tail import MAX_LINE, Position, Restart, Tail
+
+# pi-crew keeps only this much of a transcript when it replaces it.
+_TRANSCRIPT_CUT = 5 * 2**20
+_LARGE_LOG = 40_000_000
+_MAX_RANGES = 128
+
+
+class Place(Struct, array_like=True):
+    """How far a log has been read. Below `repeat_until`, a replaced file may hold what was read before."""
+
+    position: Position
+    repeat_until: int = 0
+    repeats: int = 0  # in a transcript, lines to pass over; in an agent log, the last number read
+    last_at: float = 0.0
+    seen: list[int] = []  # numbers read, as the sorted starts and ends of ranges
+
+
+class Log:
+    def __init__(self, path: str, place: Place | None) -> None:
+        self.place = place or Place(Position())
+        self.tail = Tail(path, self.place.position)
+
+    def read(self, wall: float, budget: int) -> tuple[list[f.Fact], int, bool]:
+        """Facts, the bytes read, and whether there is more. Raises OSError."""
+        tail, place = self.tail, self.place
+        # Stop at the end of the repeats, so that no chunk holds both repeats and news.
+        left = place.repeat_until - tail.position.offset - len(tail.unfinished())
+        chunk = tail.read(min(budget, left) if left > 0 else budget)
+        place.position = tail.position
+        facts: list[f.Fact] = []
+        if chunk.restart:
+            place.repeat_until = chunk.restart.size
+            facts += self._restarted(chunk.restart)
+        lines = chunk.lines
+        if not chunk.more and tail.unfinished().rstrip().endswith(b"}") and self._is_whole(tail.unfinished()):
+            # An editor may leave the last line without its newline.
+            lines = [*lines, tail.unfinished()]
+            tail.accept_unfinished()
+        bad = chunk.too_long
+        if lines:
+            found, malformed = self._facts(lines, wall)
+            facts += found
+            bad += malformed
+        if tail.position.offset + len(tail.unfinished()) >= place.repeat_until:
+            place.repeat_until = 0
+        if bad:
+            facts.append(f.Skipped(bad))
+        if chunk.too_long:
+            facts.append(
+                f.Problem(wall, "line_too_long", "note", "", f"a line of over {MAX_LINE // 2**20} MiB was skipped")
+            )
+        return facts, chunk.size, chunk.more
+
+    @staticmethod
+    def _is_whole(line: bytes) -> bool:
+        return decode(records.RECORD, line) is not None
+
+    def _restarted(self, restart: Restart) -> list[f.Fact]:
+        raise NotImplementedError
+
+    def _facts(self, lines: list[bytes], wall: float) -> tuple[list[f.Fact], int]:
+        raise NotImplementedError
+
+
+class Transcript(Log):
+    """Has no numbers or times. Replaced at the end of its task by the same lines, or the last of them."""
+
+    def __init__(self, path: str, place: Place | None, task: str, date: Callable[[float], float]) -> None:
+        super().__init__(path, place)
+        self._task, self._date = task, date
+
+    def _restarted(self, restart: Restart) -> list[f.Fact]:
+        cut = restart.before.offset > _TRANSCRIPT_CUT or restart.size > _TRANSCRIPT_CUT - 2**16
+        self.place.repeats = 0 if restart.in_place else 2**62 if cut else restart.before.lines
+        return [f.Gap()] if cut and not restart.drained else []
+
+    def _facts(self, lines: list[bytes], wall: float) -> tuple[list[f.Fact], int]:
+        place = self.place
+        if place.repeat_until:
+            lines, place.repeats = lines[place.repeats :], max(0, place.repeats - len(lines))
+        return records.transcript_facts(self._task, lines, self._date(wall))
+
+
+class AgentLog(Log):
+    """Numbered in order, and only ever appended to by pi-crew."""
+
+    def __init__(self, path: str, place: Place | None, task: str) -> None:
+        super().__init__(path, place)
+        self._task = task
+
+    def _restarted(self, restart: Restart) -> list[f.Fact]:
+        return [] if restart.drained else [f.Gap()]
+
+    def _facts(self, lines: list[bytes], wall: float) -> tuple[list[f.Fact], int]:
+        place = self.place
+        after = place.repeats if place.repeat_until else 0
+        facts, bad, last = records.agent_log_facts(self._task, lines, wall, after)
+        place.repeats = max(after, last) or place.repeats
+        return facts, bad
+
+
+class EventLog(Log):
+    """Compacted to its last events, or rotated. Its numbers may be out of order, and repeat in old versions."""
+
+    def __init__(self, path: str, place: Place | None, run: str, takes_records: Callable[[str], bool]) -> None:
+        super().__init__(path, place)
+        self._run, self._takes_records = run, takes_records
+        self._check_start = not self.place.position.offset
+        self._warned = False
+
+    def _restarted(self, restart: Restart) -> list[f.Fact]:
+        self._check_start = True
+        return []
+
+    def _facts(self, lines: list[bytes], wall: float) -> tuple[list[f.Fact], int]:
+        facts: list[f.Fact] = []
+        bad, place = 0, self.place
+        for line in lines:
+            event = decode(events.EVENT, line)
+            if event is None:
+                bad += bool(line.strip()) and not place.repeat_until
+                continue
+            at, seq = epoch(event.time) or wall, event.seq
+            if self._check_start and seq is not None:
+                self._check_start = False
+                if seq > (place.seen[-1] if place.seen else 1):
+                    facts.append(f.Gap())
+            known = seq is None or self._note(seq)
+            if place.repeat_until and known and at <= place.last_at:
+                continue
+            place.last_at = max(place.last_at, at)
+            if event.run_id not in (None, self._run):
+                continue
+            task = label(event.task_id)
+            if event.type == "task.progress" and task:
+                logged, record = events.progress(event, task, at)
+                facts.append(logged)
+                if record and self._takes_records(task):
+                    facts += records.record_facts(task, record, at)
+            else:
+                facts += events.event_facts(event, task, at)
+        if self.tail.size > _LARGE_LOG and not self._warned:
+            self._warned = True
+            facts.append(
+                f.Problem(
+                    wall,
+                    "event_log_too_large",
+                    "log",
+                    "",
+                    "events.jsonl is over 40MB and is not being compacted",
+                )
+            )
+        return facts, bad
+
+    def _note(self, seq: int) -> bool:
+        """Add a number to those seen. Returns whether it was among them."""
+        seen = self.place.seen
+        index = bisect.bisect_right(seen, seq)
+        if index % 2:
+            return True
+        joins_before, joins_after = index > 0 and seen[index - 1] == seq, seen[index : index + 1] == [seq + 1]
+        seen[index - joins_before : index + joins_after] = [seq][joins_before:] + [seq + 1][joins_after:]
+        if len(seen) > 2 * _MAX_RANGES:
+            del seen[1:3]
+        return False

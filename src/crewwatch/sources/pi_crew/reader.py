@@ -1,0 +1,352 @@
+"""Following one pi-crew run folder."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from crewwatch.core import facts as f
+from crewwatch.core.facts import Now, RunKey
+from crewwatch.core.state import MAX_TASKS, TASK_ACTIVE, TASK_ENDED
+from crewwatch.core.text import label
+from crewwatch.sources.base import Watcher
+from crewwatch.sources.files import Stamp, read_whole, stamp_of, why
+from crewwatch.sources.pi_crew import documents
+from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
+from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Transcript
+from crewwatch.sources.pi_crew.loose import ID, table
+
+MANIFEST, TASKS, EVENTS = "manifest.json", "tasks.json", "events.jsonl"
+# Statuses are read before the logs, so the logs are never staler than they are.
+_DOCUMENTS = (MANIFEST, TASKS, "heartbeat.json", "async.pid")
+_AGENTS, _TRANSCRIPTS = "agents", "transcripts"
+_TRANSCRIPT = re.compile(r"([A-Za-z0-9_-]{1,128})(?:\.attempt-(\d{1,6}))?\.jsonl")
+# An agent log appears up to 250 ms after its transcript. Past this, there will be none.
+_AGENT_LOG_WAIT = 0.6
+# Logs of ended tasks are looked at this long afterwards, and then let go.
+_REST_AFTER = 5.0
+
+
+class _Cursor(msgspec.Struct):
+    places: dict[str, Place] = {}
+    # Where each task's records come from, once chosen: two places would count them twice.
+    channels: dict[str, str] = {}
+
+
+def run_folder(key: RunKey) -> str:
+    return f"{key.root}/state/runs/{key.run}"
+
+
+def text_stamp(stamp: Stamp | None) -> str:
+    return ":".join(map(str, stamp or ()))
+
+
+class RunReader:
+    """A file event marks one file dirty, and a read looks at the dirty files alone."""
+
+    def __init__(self, key: RunKey, cursor: bytes | None, cache: ManifestCache, watcher: Watcher) -> None:
+        self._key, self._cache, self._watcher = key, cache, watcher
+        self._folder = run_folder(key)
+        self._transcripts = f"{key.root}/artifacts/{key.run}/transcripts"
+        self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
+        self._logs: dict[str, Log] = {}
+        self._log_tasks: dict[str, str] = {}
+        self._dirty: dict[str, None] = {}
+        self._stamps: dict[str, object] = {}
+        self._blind: dict[str, str] = {}
+        self._watched: set[str] = set()
+        self._tasks: dict[str, f.TaskStatus] = {}
+        self._quiet_since: dict[str, float] = {}
+        self._lone_transcripts: dict[str, float] = {}
+        self._manifest: Cached | None = None
+        self._inode: int | None = None
+        self._hinted = self._vanished = self._swept = False
+        self.behind = False
+        self._logs[EVENTS] = EventLog(
+            f"{self._folder}/{EVENTS}", self._cursor.places.get(EVENTS), key.run, self._takes_records
+        )
+        self.sweep()
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._dirty)
+
+    def sweep(self) -> None:
+        self._swept = True
+        self._dirty.update(dict.fromkeys((*_DOCUMENTS, _AGENTS, *self._logs)))
+
+    def cursor(self) -> bytes:
+        return msgspec.msgpack.encode(self._cursor)
+
+    def stamp(self) -> str:
+        return text_stamp(self._manifest.stamp if self._manifest else None)
+
+    def close(self) -> None:
+        for log in self._logs.values():
+            log.tail.close()
+        while self._watched:
+            self._watcher.unwatch(self._watched.pop())
+
+    def read(self, now: Now, budget: int) -> list[f.Fact]:
+        facts: list[f.Fact] = []
+        statuses: list[f.Fact] = []
+        swept, self._swept = self._swept, False
+        if swept:
+            self._check_folder(facts)
+        dirty = self._dirty
+        for name in _DOCUMENTS:
+            if name in dirty:
+                del dirty[name]
+                dirty[EVENTS] = None
+                self._attempt(name, statuses, partial(self._read_document, name, now))
+        if _AGENTS in dirty:
+            del dirty[_AGENTS]
+            self._attempt(_AGENTS, facts, partial(self._find_logs, now))
+        for name in sorted(dirty, key=lambda name: name != EVENTS):
+            if budget <= 0:
+                break
+            del dirty[name]
+            if name in self._logs:
+                budget -= self._read_log(name, facts, now, budget)
+        self.behind = bool(dirty)
+        if swept:
+            self._rest(now)
+        return facts + statuses
+
+    def _attempt(self, name: str, facts: list[f.Fact], read: Callable[[], list[f.Fact]]) -> None:
+        try:
+            facts += read()
+        except OSError as error:
+            self._stamps.pop(name, None)
+            self._report(name, why(error), facts)
+
+    def _report(self, name: str, reason: str, facts: list[f.Fact]) -> None:
+        if self._blind.get(name, "") != reason:
+            self._blind[name] = reason
+            facts.append(f.Blind(name, reason))
+
+    # Hints
+
+    def _watch(self, folder: str, on_change: Callable[[str], bool]) -> None:
+        if folder not in self._watched:
+            self._watched.add(folder)
+            self._watcher.watch(folder, on_change)
+
+    def _on_run_change(self, name: str) -> bool:
+        if not name:
+            self.sweep()
+        elif name in _DOCUMENTS or name in {EVENTS, _AGENTS}:
+            self._hinted |= name == MANIFEST
+            self._dirty[name] = None
+        else:
+            return False
+        return True
+
+    def _on_task_change(self, task: str, name: str) -> bool:
+        if name not in {EVENTS, ""}:
+            return False
+        log = f"{_AGENTS}/{task}/{EVENTS}"
+        self._dirty[log if log in self._logs else _AGENTS] = None
+        return True
+
+    def _on_transcript_change(self, name: str) -> bool:
+        log = f"{_TRANSCRIPTS}/{name}"
+        if log in self._logs:
+            self._dirty[log] = None
+        return log in self._logs
+
+    def _on_agents_change(self, _: str) -> bool:
+        self._dirty[_AGENTS] = None
+        return True
+
+    def _check_folder(self, facts: list[f.Fact]) -> None:
+        try:
+            inode = os.lstat(self._folder).st_ino
+        except (FileNotFoundError, NotADirectoryError):
+            inode = None
+        except OSError:
+            return
+        if inode != self._inode or self._vanished:
+            while self._watched:
+                self._watcher.unwatch(self._watched.pop())
+        self._inode = inode
+        if inode is not None:
+            self._watch(self._folder, self._on_run_change)
+        if self._vanished != (inode is None):
+            self._vanished = inode is None
+            facts.append(f.Vanished(self._vanished))
+            for name in list(self._blind):
+                self._report(name, "", facts)
+
+    # Documents
+
+    def _read_document(self, name: str, now: Now) -> list[f.Fact]:
+        facts: list[f.Fact] = []
+        try:
+            problem = self._read_manifest(now, facts) if name == MANIFEST else self._read_other(name, facts)
+        except (FileNotFoundError, NotADirectoryError):
+            started = self._logs[EVENTS].place.position.offset or self._tasks
+            problem = "it is missing" if name == MANIFEST and started and not self._vanished else ""
+        except OSError as error:
+            problem = why(error)
+            if name == TASKS and self._tasks:
+                self._tasks = {}
+                facts.append(f.Unlisted())
+        if problem is not None:
+            self._report(name, problem, facts)
+        return facts
+
+    def _read_manifest(self, now: Now, facts: list[f.Fact]) -> str:
+        force, self._hinted = self._hinted or self._manifest is None, False
+        cached = self._manifest = self._cache.manifest(self._folder, now.t, force=force)
+        goal_state = self._goal_state() if cached.manifest.run_kind == "goal-loop" else ""
+        if self._stamps.get(MANIFEST) != (cached.stamp, goal_state):
+            self._stamps[MANIFEST] = (cached.stamp, goal_state)
+            facts += documents.manifest_facts(cached.manifest, cached.written_at, goal_state)
+            if documents.pane_pids(cached.manifest):
+                self._stamps.pop(TASKS, None)
+                self._dirty[TASKS] = None
+        known = cached.manifest.schema_version in (None, 1)
+        return "" if known else "its schemaVersion is newer than this crewwatch, so some trouble may be missed"
+
+    def _goal_state(self) -> str:
+        try:
+            data = read_whole(f"{self._key.root}/state/goals/{self._key.run}.json", documents.MAX_DOCUMENT)
+        except FileNotFoundError:
+            return ""
+        goal = table(documents.parse_any(data))
+        return label(goal.get("state") or goal.get("status"))
+
+    def _read_other(self, name: str, facts: list[f.Fact]) -> str | None:
+        """Returns what is wrong with the file, or None if it has not changed."""
+        path = f"{self._folder}/{name}"
+        status = os.lstat(path)
+        if self._stamps.get(name) == (stamp := (stamp_of(status), status.st_ctime_ns)):
+            return None
+        data = read_whole(path, documents.MAX_DOCUMENT)
+        self._stamps[name] = stamp
+        if name != TASKS:
+            facts += documents.leader_facts(data, status.st_mtime, background=name == "async.pid")
+            return ""
+        panes = documents.pane_pids(self._manifest.manifest) if self._manifest else {}
+        tasks, problem = documents.task_facts(data, panes)
+        for task in tasks:
+            before = self._tasks.get(task.task)
+            if task != before and (before or len(self._tasks) < MAX_TASKS):
+                self._tasks[task.task] = task
+                facts.append(task)
+                if before is None or before.status != task.status:
+                    self._quiet_since.pop(task.task, None)
+                    self._dirty[_AGENTS] = None
+        return problem
+
+    # Logs
+
+    def _read_log(self, name: str, facts: list[f.Fact], now: Now, budget: int) -> int:
+        log = self._logs[name]
+        try:
+            found, size, more = log.read(now.wall, budget)
+        except OSError as error:
+            self._report(name, why(error), facts)
+            return 0
+        if name in self._blind:
+            self._report(name, "", facts)
+        if size:
+            self._cursor.places[name] = log.place
+            self._quiet_since.pop(self._log_tasks.get(name, ""), None)
+        if more:
+            self._dirty[name] = None
+        facts += found
+        return size
+
+    def _find_logs(self, now: Now) -> list[f.Fact]:
+        """Take up the agent log of each task that has one, and else its transcripts."""
+        channels, agents = self._cursor.channels, f"{self._folder}/{_AGENTS}"
+        if os.path.isdir(agents):
+            self._watch(agents, self._on_agents_change)
+        for task in filter(ID.fullmatch, _names(agents)):
+            name = f"{_AGENTS}/{task}/{EVENTS}"
+            if name in self._logs or channels.get(task, _AGENTS) != _AGENTS or self._resting(task, now):
+                continue
+            if self._maybe_running(task):
+                self._watch(f"{agents}/{task}", partial(self._on_task_change, task))
+            if self._has_agent_log(task):
+                channels[task] = _AGENTS
+                self._add_log(name, task, AgentLog(f"{self._folder}/{name}", self._cursor.places.get(name), task))
+        expected = (task for task, status in self._tasks.items() if status.status in TASK_ACTIVE or status.started_at)
+        if not self._tasks or any(channels.get(task, _TRANSCRIPTS) == _TRANSCRIPTS for task in expected):
+            self._find_transcripts(now)
+        facts: list[f.Fact] = []
+        self._report(_AGENTS, "", facts)
+        return facts
+
+    def _find_transcripts(self, now: Now) -> None:
+        channels = self._cursor.channels
+        matches = filter(None, map(_TRANSCRIPT.fullmatch, _names(self._transcripts)))
+        for match in sorted(matches, key=lambda match: int(match[2] or 0)):
+            task, name, path = match[1], f"{_TRANSCRIPTS}/{match[0]}", f"{self._transcripts}/{match[0]}"
+            if name in self._logs or channels.get(task, _TRANSCRIPTS) != _TRANSCRIPTS or self._resting(task, now):
+                continue
+            if task not in channels and not self._lacks_agent_log(task, path, now):
+                continue
+            channels[task] = _TRANSCRIPTS
+            self._watch(self._transcripts, self._on_transcript_change)
+            place = self._cursor.places.get(name)
+            self._add_log(name, task, Transcript(path, place, task, partial(_written_at, path)))
+
+    def _lacks_agent_log(self, task: str, transcript: str, now: Now) -> bool:
+        waited = now.t - self._lone_transcripts.setdefault(task, now.t)
+        return max(waited, now.wall - _written_at(transcript, now.wall)) >= _AGENT_LOG_WAIT
+
+    def _has_agent_log(self, task: str) -> bool:
+        try:
+            os.lstat(f"{self._folder}/{_AGENTS}/{task}/{EVENTS}")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            pass  # reading it will say why
+        return True
+
+    def _takes_records(self, task: str) -> bool:
+        """Whether the records that 0.1.x puts in the event log are this task's only ones."""
+        channels = self._cursor.channels
+        if task not in channels and len(channels) < MAX_TASKS:
+            channels[task] = _AGENTS if ID.fullmatch(task) and self._has_agent_log(task) else EVENTS
+        return channels.get(task) == EVENTS
+
+    def _add_log(self, name: str, task: str, log: Log) -> None:
+        self._logs[name], self._log_tasks[name], self._dirty[name] = log, task, None
+
+    def _maybe_running(self, task: str) -> bool:
+        return task not in self._tasks or self._tasks[task].status not in TASK_ENDED
+
+    def _resting(self, task: str, now: Now) -> bool:
+        return now.t - self._quiet_since.get(task, now.t) > _REST_AFTER
+
+    def _rest(self, now: Now) -> None:
+        """Let go of the descriptors and watches of tasks that have ended."""
+        for name, task in list(self._log_tasks.items()):
+            if name not in self._dirty and not self._maybe_running(task):
+                self._quiet_since.setdefault(task, now.t)
+                if self._resting(task, now):
+                    self._logs.pop(name).tail.close()
+                    del self._log_tasks[name]
+                    if (folder := f"{self._folder}/{_AGENTS}/{task}") in self._watched:
+                        self._watched.remove(folder)
+                        self._watcher.unwatch(folder)
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))[:MAX_TASKS]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _written_at(path: str, wall: float) -> float:
+    try:
+        return min(wall, os.lstat(path).st_mtime)
+    except OSError:
+        return wall

@@ -1,0 +1,202 @@
+"""A worker's records, from its agent log or its transcript, as facts.
+
+This is the hot path of reports and catching up. Content stays raw bytes, to be hashed or skipped.
+"""
+
+from typing import Any, Literal
+from zlib import crc32
+
+import msgspec
+from msgspec import Raw, Struct
+
+from crewwatch.core.facts import Fact, Heard, Reply, ToolEnded, ToolResult, ToolStarted
+from crewwatch.core.text import excerpt, label
+from crewwatch.core.units import epoch
+from crewwatch.sources.files import decode
+from crewwatch.sources.pi_crew.loose import amount, table, whole
+
+_NONE = Raw(b"null")
+_NEW_TURN = frozenset({"session", "turn_start"})
+_USAGE_KEYS = ("usage", "tokenUsage", "tokens", "stats")
+_SPELLINGS = (
+    ("input", "inputTokens", "input_tokens"),
+    ("output", "outputTokens", "output_tokens"),
+    ("cacheRead", "cacheReadTokens", "cache_read", "cache_read_input_tokens"),
+    ("cacheWrite", "cacheWriteTokens", "cache_write", "cache_creation_input_tokens"),
+)
+_ALL_SPELLINGS = frozenset(name for names in _SPELLINGS for name in names)
+
+
+class _Message(Struct, gc=False, rename="camel"):
+    role: Any = None
+    content: Raw = _NONE
+    usage: Any = None
+    model: Any = None
+    stop_reason: Any = None
+    error_message: Any = None
+
+
+class Record(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "tokenUsage"}):
+    type: str = ""
+    message: _Message | str | None = None
+    tool_name: Any = None
+    name: Any = None
+    args: Raw = _NONE
+    model: Any = None
+    usage: Any = None
+    token_usage: Any = None
+    tokens: Any = None
+    stats: Any = None
+
+
+class _Entry(Struct, gc=False):
+    event: Record
+    seq: Any = None
+    time: Any = None
+
+
+class _Part(Struct, gc=False):
+    type: str = ""
+    text: Raw = _NONE
+
+
+RECORD = msgspec.json.Decoder(Record)
+_ENTRY = msgspec.json.Decoder(_Entry)
+_ANY = msgspec.json.Decoder()
+_PARTS = msgspec.json.Decoder(list[_Part] | str | None)
+
+
+def transcript_facts(task: str, lines: list[bytes], at: float) -> tuple[list[Fact], int]:
+    """Facts and the count of malformed lines. A transcript has no times, so all get `at`."""
+    records, bad = _decode_all(RECORD, lines)
+    return _facts(task, records, [at] * len(records)), bad
+
+
+def agent_log_facts(task: str, lines: list[bytes], at: float, after: int) -> tuple[list[Fact], int, int]:
+    """Facts from the records numbered above `after`, the count of malformed lines, and the last number."""
+    entries, bad = _decode_all(_ENTRY, lines)
+    last = (whole(entries[-1].seq) or 0) if entries else 0
+    if after:
+        entries = [entry for entry in entries if (whole(entry.seq) or after + 1) > after]
+    times = [epoch(entry.time) or at for entry in entries]
+    return _facts(task, [entry.event for entry in entries], times), bad, last
+
+
+def record_facts(task: str, record: Record, at: float) -> list[Fact]:
+    return _facts(task, [record], [at])
+
+
+def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple[list[Any], int]:
+    found, bad, quick = [], 0, decoder.decode
+    for line in lines:
+        try:
+            found.append(quick(line))
+        except (ValueError, RecursionError):
+            if (record := decode(decoder, line)) is not None:
+                found.append(record)
+            elif line.strip():
+                bad += 1
+    return found, bad
+
+
+def _facts(task: str, records: list[Record], times: list[float]) -> list[Fact]:
+    facts: list[Fact] = []
+    add = facts.append
+    # Of the records that only show life, the last is enough.
+    quiet = new_turn = False
+    for record, at in zip(records, times, strict=True):
+        kind = record.type
+        if kind == "message_end":
+            message = record.message if type(record.message) is _Message else None
+            role = message.role if message else None
+            if message and role == "toolResult":
+                add(ToolResult(task, at, crc32(message.content)))
+            elif role == "assistant" or (role is None and _usage(record, message)):
+                add(_reply(task, at, record, message))
+                new_turn = False
+            else:
+                quiet = True
+                continue
+        elif kind == "tool_execution_start":
+            if new_turn:
+                add(Heard(task, at, True))
+                new_turn = False
+            add(ToolStarted(task, at, label(record.tool_name or record.name, 64) or "tool", crc32(record.args)))
+        elif kind == "tool_execution_end":
+            add(ToolEnded(task, at))
+        else:
+            quiet, new_turn = True, new_turn or kind in _NEW_TURN
+            continue
+        quiet = False
+    if quiet or new_turn:
+        add(Heard(task, times[-1], new_turn))
+    return facts
+
+
+def _usage(record: Record, message: _Message | None) -> dict[str, Any]:
+    """The reply's own usage, wherever this version keeps it."""
+    places = (
+        message.usage if message else None,
+        record.usage,
+        record.token_usage,
+        record.tokens,
+        record.stats,
+    )
+    for place in places:
+        if type(place) is dict:
+            for usage in (place, *(table(place.get(key)) for key in _USAGE_KEYS)) if "input" not in place else (place,):
+                if not _ALL_SPELLINGS.isdisjoint(usage):
+                    return usage
+    return {}
+
+
+def _reply(task: str, at: float, record: Record, message: _Message | None) -> Reply:
+    usage = _usage(record, message)
+    get = usage.get
+    if "cacheWrite" in usage and "input" in usage:
+        counts = [get("input"), get("output"), get("cacheRead"), get("cacheWrite")]
+    else:
+        counts = [next((usage[name] for name in names if name in usage), 0) for names in _SPELLINGS]
+    tokens = (int(amount(counts[0])), int(amount(counts[1])), int(amount(counts[2])), int(amount(counts[3])))
+    price = get("cost")
+    total = amount(price.get("total") if type(price) is dict else price)
+    cost = (0.0, 0.0, 0.0, 0.0, total)
+    if total and type(price) is dict:
+        part = price.get
+        cost = (
+            amount(part("input")),
+            amount(part("output")),
+            amount(part("cacheRead")),
+            amount(part("cacheWrite")),
+            total,
+        )
+    if message is None:
+        return Reply(task, at, label(record.model), tokens, cost)
+    parts = decode(_PARTS, message.content)
+    calls = sum([part.type == "toolCall" for part in parts]) if type(parts) is list else 0
+    outcome: Literal["ok", "empty", "error", "aborted"] = "ok"
+    error = ""
+    if message.stop_reason == "aborted":
+        outcome = "aborted"
+    elif message.stop_reason == "error" or message.error_message:
+        outcome, error = "error", readable_error(message.error_message) or "no reason given"
+    elif not calls and parts is not None and _is_blank(parts):
+        outcome = "empty"
+    return Reply(task, at, label(message.model or record.model), tokens, cost, calls, outcome, error)
+
+
+def _is_blank(parts: list[_Part] | str) -> bool:
+    if isinstance(parts, str):
+        return not parts.strip()
+    texts = (bytes(part.text) for part in parts if part.type == "text" and part.text is not _NONE)
+    return not any(text.replace(b"\\n", b"").replace(b"\\t", b"").strip(b'" ') for text in texts)
+
+
+def readable_error(text: Any) -> str:
+    """An error's excerpt, with a provider's JSON body reduced to its message."""
+    if isinstance(text, str) and (start := text.find("{", 0, 200)) >= 0:
+        body = table(decode(_ANY, text[start:4000].encode(errors="replace")))
+        message = table(body.get("error")).get("message") or body.get("message")
+        if isinstance(message, str):
+            text = f"{text[:start].rstrip()} {message}"
+    return excerpt(text)

@@ -1,0 +1,1 @@
+"""The processes of runs, and what the host has left, from /proc."""

@@ -1,0 +1,92 @@
+"""What goes into the store and comes out of it."""
+
+import sqlite3
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from crewwatch.core.alerts import Alert
+from crewwatch.core.facts import RunKey, Step
+from crewwatch.core.messages import Message
+
+_STEPS = msgspec.msgpack.Decoder(list[Step])
+_ALERT = msgspec.json.Decoder(Alert)
+_MESSAGE = msgspec.json.Decoder(Message)
+
+
+class CorruptError(sqlite3.DatabaseError):
+    """A row that SQLite returned is not what was written."""
+
+
+def is_corruption(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return isinstance(error, CorruptError) or code in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+
+
+class StoredRun(NamedTuple):
+    id: int
+    key: RunKey
+    name: str
+    open: bool
+    updated: float
+    stamp: str | None
+    cursor: bytes | None
+
+
+@dataclass(slots=True)
+class RunBatch:
+    """One run's part of a batch, or the host's."""
+
+    steps: list[Step] = field(default_factory=list)
+    alerts: dict[str, Alert] = field(default_factory=dict)
+    name: str = ""
+    open: bool = True
+    stamp: str | None = None
+    cursor: bytes | None = None
+    fresh: bool = False  # read from its start, so it replaces any steps that are stored
+
+
+@dataclass(slots=True)
+class Batch:
+    """What commits together, so that a crash keeps all of it or none."""
+
+    runs: dict[RunKey | None, RunBatch] = field(default_factory=dict)
+    queued: dict[tuple[str, int], Message] = field(default_factory=dict)
+    dequeued: set[tuple[str, int]] = field(default_factory=set)
+    roots: dict[str, tuple[float, str | None]] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.runs or self.queued or self.dequeued or self.roots or self.meta)
+
+
+def pack_steps(steps: list[Step]) -> bytes:
+    data = msgspec.msgpack.encode(steps)
+    # Setting up the default window costs more than deflating a second's worth of steps.
+    packer = (
+        zlib.compressobj(1, zlib.DEFLATED, 15, 8) if len(data) > 8192 else zlib.compressobj(1, zlib.DEFLATED, 10, 3)
+    )
+    return packer.compress(data) + packer.flush()
+
+
+def unpack_steps(data: bytes) -> list[Step]:
+    try:
+        return _STEPS.decode(zlib.decompress(data))
+    except (zlib.error, msgspec.DecodeError, TypeError) as error:
+        raise CorruptError(f"stored facts are damaged: {error}") from None
+
+
+def unpack_alert(data: bytes) -> Alert:
+    try:
+        return _ALERT.decode(data)
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"a stored alert is damaged: {error}") from None
+
+
+def unpack_message(data: bytes) -> Message:
+    try:
+        return _MESSAGE.decode(data)
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"a queued message is damaged: {error}") from None

@@ -1,0 +1,78 @@
+"""Opening the store, and bringing it to the current format."""
+
+import os
+import sqlite3
+from pathlib import Path
+
+from crewwatch.core.errors import UsageError
+
+FILE = "crewwatch.db"
+# Entry n takes a store from version n to n + 1. Never change one that has been released.
+MIGRATIONS = (
+    """
+    CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
+    CREATE TABLE roots (path TEXT PRIMARY KEY, since REAL NOT NULL, found_by TEXT) WITHOUT ROWID;
+    CREATE TABLE runs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        source TEXT NOT NULL, root TEXT NOT NULL, run TEXT NOT NULL, name TEXT NOT NULL,
+        open INTEGER NOT NULL, updated REAL NOT NULL, stamp TEXT, cursor BLOB,
+        UNIQUE (source, root, run)
+    );
+    -- The host's own rows have run 0. A row of steps is a deflated MessagePack list.
+    CREATE TABLE steps (batch INTEGER NOT NULL, run INTEGER NOT NULL, at REAL NOT NULL, data BLOB NOT NULL);
+    CREATE INDEX steps_of_run ON steps (run, batch);
+    CREATE TABLE alerts (
+        id TEXT NOT NULL UNIQUE, run INTEGER NOT NULL, at REAL NOT NULL, firing INTEGER NOT NULL, data BLOB NOT NULL
+    );
+    CREATE INDEX alerts_of_run ON alerts (run);
+    CREATE TABLE outbox (
+        sink TEXT NOT NULL, seq INTEGER NOT NULL, message BLOB NOT NULL, PRIMARY KEY (sink, seq)
+    ) WITHOUT ROWID;
+    """,
+)
+VERSION = len(MIGRATIONS)
+
+
+class NewerStoreError(UsageError):
+    def __init__(self, path: Path, version: int) -> None:
+        super().__init__(
+            f"{path} has format {version}, from a newer crewwatch; this one reads up to {VERSION}. "
+            "Upgrade crewwatch, or give another --state-dir. The store was left as it is."
+        )
+
+
+def connect_reading(path: Path) -> sqlite3.Connection:
+    """Raises sqlite3.Error, or NewerStoreError. Leaves no file behind beside a store that was closed."""
+    closed = not os.path.exists(f"{path}-wal")
+    db = sqlite3.connect(f"{path.as_uri()}?mode=ro{'&immutable=1' * closed}", uri=True, isolation_level=None)
+    try:
+        version = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > VERSION:
+            raise NewerStoreError(path, version)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def connect_writing(path: Path) -> sqlite3.Connection:
+    """Create or migrate the store. Raises OSError, sqlite3.Error or NewerStoreError."""
+    if path.exists():
+        connect_reading(path).close()
+    else:
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    db = sqlite3.connect(path, isolation_level=None, timeout=0.2)
+    try:
+        version = db.execute("PRAGMA user_version").fetchone()[0]
+        if not version:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -1024;"
+            "PRAGMA wal_autocheckpoint = 100; PRAGMA journal_size_limit = 450000;"
+        )
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+    except BaseException:
+        db.close()
+        raise
+    return db
