@@ -1,10 +1,12 @@
 """What crewwatch publishes. These types are public: fields may be added, never changed or removed."""
 
+import hashlib
 from typing import Literal
 
 from msgspec import Struct, field
 
 from crewwatch.core.facts import Severity
+from crewwatch.core.units import iso
 
 SCHEMA = 1
 Kind = Literal["condition", "finding"]
@@ -137,6 +139,32 @@ class FleetStatus(Struct, kw_only=True):
 
     schema: int = SCHEMA
     hosts: list[HostView]
+
+
+def notice(rule: str, severity: Severity, host: str, summary: str, hint: str, wall: float) -> Message:
+    """A finding that comes from no rule: about a whole host, or about delivery itself."""
+    return Message(
+        id=hashlib.blake2b(f"{rule} {host} {wall}".encode(), digest_size=8).hexdigest(),
+        revision=1,
+        state="firing",
+        kind="finding",
+        rule=rule,
+        severity=severity,
+        host=host,
+        summary=summary,
+        hint=hint,
+        context={},
+        started_at=iso(wall),
+        at=iso(wall),
+        late=False,
+        source=None,
+        root=None,
+        run=None,
+        task=None,
+        value=None,
+        limit=None,
+        unit=None,
+    )
 
 
 def one_line(message: Message) -> str:

@@ -44,7 +44,9 @@ class RuleSet:
             given = {key: value for layer in layers for key, value in layer.get(rule.name, {}).items()}
             limits = {name: PARSERS[limit.type](given.get(name, limit.default)) for name, limit in rule.limits.items()}
             self.all[rule.name] = Tuned(rule, order, given.get("enabled", True), given.get("severity"), limits)
-        enabled = [tuned for tuned in self.all.values() if tuned.enabled and tuned.rule.name not in NOT_FOR.get(source, ())]
+        enabled = [
+            tuned for tuned in self.all.values() if tuned.enabled and tuned.rule.name not in NOT_FOR.get(source, ())
+        ]
         self.host = [(tuned, tuned.rule.host) for tuned in enabled if tuned.rule.host]
         self.run = [(tuned, tuned.rule.run) for tuned in enabled if tuned.rule.run]
         self.task = [(tuned, tuned.rule.task) for tuned in enabled if tuned.rule.task]

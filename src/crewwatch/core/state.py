@@ -93,7 +93,6 @@ class Timeline:
     gap_from: float | None = None
 
 
-
 @dataclass(slots=True)
 class Task:
     id: str

@@ -25,10 +25,10 @@ log = structlog.get_logger()
 class Inotify:
     """Where it cannot watch, it warns once and stays silent: the sweep each second still sees all."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
         self._folders: dict[str, int] = {}
         self._handlers: dict[int, tuple[str, OnChange]] = {}
-        self._warned = False
+        self._warned = quiet
         self.handle: int | None = inotify_init()
         if self.handle == -1:
             self.handle = None

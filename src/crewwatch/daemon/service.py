@@ -1,6 +1,7 @@
 """The daemon's event loop: timers, file events, signals and outputs around the monitor."""
 
 import asyncio
+import contextlib
 import faulthandler
 import gc
 import os
@@ -46,7 +47,8 @@ def run(load: Callable[[], Settings], folder: Path, form: Format) -> None:
     # When systemd's watchdog aborts us, the stuck stack goes to the journal.
     faulthandler.enable()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 < hard < 65536 else 65536, hard))
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 < hard < 65536 else 65536, hard))
     own_log = Log(form)
     own_log.install()
     try:

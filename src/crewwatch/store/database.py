@@ -14,6 +14,7 @@ from crewwatch.core.messages import Message
 from crewwatch.store import schema
 from crewwatch.store.records import (
     Batch,
+    CorruptError,
     RunBatch,
     StoredRun,
     pack_steps,
@@ -105,6 +106,10 @@ class Store:
     def outbox(self, sink: str) -> dict[int, Message]:
         rows = self._db.execute("SELECT seq, message FROM outbox WHERE sink = ? ORDER BY seq", (sink,))
         return {seq: unpack_message(message) for seq, message in rows}
+
+    def verify(self) -> None:
+        if (verdict := self._value("PRAGMA quick_check(1)")) != "ok":
+            raise CorruptError(f"it is corrupt: {verdict}")
 
     def size(self) -> int:
         """Bytes in use."""

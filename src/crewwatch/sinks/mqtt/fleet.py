@@ -1,6 +1,5 @@
 """The fleet as a subscriber sees it. Anything may arrive on these topics, so nothing is trusted."""
 
-import hashlib
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from crewwatch.core.messages import FleetStatus, HostView, Message, RunView
+from crewwatch.core.messages import FleetStatus, HostView, Message, RunView, notice
 from crewwatch.core.text import label
 from crewwatch.core.units import iso
 
@@ -60,6 +59,9 @@ class Fleet:
             return message if self._is_news(message) else None
         return None
 
+    def firing(self) -> list[Message]:
+        return [alert for host in self._hosts.values() for alert in (*host.alerts.values(), host.outage) if alert]
+
     def status(self) -> FleetStatus:
         hosts = [
             HostView(
@@ -104,25 +106,8 @@ class Fleet:
 
 
 def _outage(host: str, wall: float, *, old: bool) -> Message:
-    return Message(
-        id=hashlib.blake2b(f"{host} {wall}".encode(), digest_size=8).hexdigest(),
-        revision=1,
-        state="firing",
-        kind="condition",
-        rule="host_offline",
-        severity="medium" if old else "high",
-        host=host,
-        source=None,
-        root=None,
-        run=None,
-        task=None,
-        summary=f"{host} is offline, so trouble with its agents will not be heard of",
-        hint="Check that the host is up and can reach the broker, then `systemctl status crewwatch` there.",
-        value=None,
-        limit=None,
-        unit=None,
-        context={},
-        started_at=iso(wall),
-        at=iso(wall),
-        late=old,
+    summary = f"{host} is offline, so trouble with its agents will not be heard of"
+    hint = "Check that the host is up and can reach the broker, then `systemctl status crewwatch` there."
+    return replace(
+        notice("host_offline", "medium" if old else "high", host, summary, hint, wall), kind="condition", late=old
     )

@@ -46,8 +46,8 @@ class Link(aiomqtt.Client):
         if self._refusal is not None:
             raise RefusedError(self._refusal)
 
-    async def listen(self, *topics: str) -> None:
-        for code in await self.subscribe([(topic, 1) for topic in topics]):
+    async def listen(self, *topics: str, qos: int = 1) -> None:
+        for code in await self.subscribe([(topic, qos) for topic in topics]):
             if (code if isinstance(code, int) else code.value) >= 128:
                 raise SinkError("the broker refuses the subscription: check its ACL")
 

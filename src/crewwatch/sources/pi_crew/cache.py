@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from crewwatch.sources.files import Stamp, read_whole, stamp_of
 from crewwatch.sources.pi_crew.documents import MAX_DOCUMENT, Manifest, parse_manifest
-from crewwatch.sources.pi_crew.loose import ID
+from crewwatch.sources.pi_crew.names import ID
 
 STAT_TTL = 0.25
 _MAX_ENTRIES = 256

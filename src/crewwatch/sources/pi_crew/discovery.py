@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from crewwatch.core.facts import RunKey
 from crewwatch.sources.base import Marker
 from crewwatch.sources.files import read_whole
+from crewwatch.sources.loose import items, table
 from crewwatch.sources.pi_crew.documents import parse_any
-from crewwatch.sources.pi_crew.loose import ID, items, table
+from crewwatch.sources.pi_crew.names import ID
 
 NAME = "pi-crew"
 REGISTRY = "active-run-index.json"

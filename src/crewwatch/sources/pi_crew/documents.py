@@ -10,7 +10,8 @@ from crewwatch.core.state import MAX_TASKS, RUN_ACTIVE, RUN_ENDED
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.sources.files import RefusedError, decode
-from crewwatch.sources.pi_crew.loose import failure_cause, items, pid, table, whole
+from crewwatch.sources.loose import items, pid, table, whole
+from crewwatch.sources.pi_crew.names import failure_cause
 from crewwatch.sources.pi_crew.records import readable_error
 
 MAX_DOCUMENT = 32 * 2**20

@@ -9,7 +9,8 @@ from msgspec import Raw, Struct
 from crewwatch.core import facts as f
 from crewwatch.core.text import label
 from crewwatch.sources.files import decode
-from crewwatch.sources.pi_crew.loose import amount, failure_cause, items, pid, table, whole
+from crewwatch.sources.loose import amount, items, pid, table, whole
+from crewwatch.sources.pi_crew.names import failure_cause
 from crewwatch.sources.pi_crew.records import RECORD, Record, readable_error
 
 _ENDINGS = {f"task.{status}": status for status in ("completed", "failed", "cancelled", "needs_attention")}

@@ -13,10 +13,11 @@ from crewwatch.core.state import MAX_TASKS, TASK_ACTIVE, TASK_ENDED
 from crewwatch.core.text import label
 from crewwatch.sources.base import Watcher
 from crewwatch.sources.files import Stamp, read_whole, stamp_of, why
+from crewwatch.sources.loose import table
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
 from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Transcript
-from crewwatch.sources.pi_crew.loose import ID, table
+from crewwatch.sources.pi_crew.names import ID
 
 MANIFEST, TASKS, EVENTS = "manifest.json", "tasks.json", "events.jsonl"
 # Statuses are read before the logs, so the logs are never staler than they are.

@@ -13,7 +13,7 @@ from crewwatch.core.facts import Fact, Heard, Reply, ToolEnded, ToolResult, Tool
 from crewwatch.core.text import excerpt, label
 from crewwatch.core.units import epoch
 from crewwatch.sources.files import decode
-from crewwatch.sources.pi_crew.loose import amount, table, whole
+from crewwatch.sources.loose import amount, table, whole
 
 _NONE = Raw(b"null")
 _NEW_TURN = frozenset({"session", "turn_start"})

@@ -11,10 +11,11 @@ from crewwatch.core.state import LONG_DEAD, RUN_ENDED, Run
 from crewwatch.core.units import epoch
 from crewwatch.sources.base import Listed, Marker, Memory, Watcher
 from crewwatch.sources.files import expand, homes, stamp_of, why
+from crewwatch.sources.loose import table
 from crewwatch.sources.pi_crew import discovery
 from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.documents import goal_of
-from crewwatch.sources.pi_crew.loose import ID, table
+from crewwatch.sources.pi_crew.names import ID
 from crewwatch.sources.pi_crew.reader import RunReader, run_folder, text_stamp
 from crewwatch.sources.pi_crew.resources import recorded_samples
 

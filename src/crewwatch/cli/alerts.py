@@ -1,0 +1,37 @@
+"""`crewwatch alerts`."""
+
+import argparse
+import sys
+import time
+
+import msgspec
+
+from crewwatch.cli.common import add_json, add_since, print_json, settings_of, state_of, stored
+from crewwatch.cli.present import DAY, is_active
+from crewwatch.daemon import control
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="add resolved, muted and low alerts")
+    add_since(parser, "how far back to look; firing conditions are always listed")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    settings_of(args)
+    folder, wall = state_of(args), time.time()
+    with stored(folder) as store:
+        alerts = store.alerts(wall - (DAY if args.since is None else args.since)) if store else []
+    rules = {alert.message.id: alert.message.rule for alert in alerts}
+    alerts = [alert for alert in alerts if args.all or is_active(alert)]
+    if not control.is_running(folder):
+        print(f"crewwatch: no daemon is running on {folder}, so this list may be out of date.", file=sys.stderr)
+    if args.json:
+        print_json([msgspec.to_builtins(alert.message) | {"muted_by": alert.muted_by} for alert in alerts])
+    elif alerts:
+        from crewwatch.reports import terminal
+
+        pairs = [(alert.message, alert.muted_by and rules.get(alert.muted_by, alert.muted_by)) for alert in alerts]
+        terminal.show([terminal.alert_lines(pairs, wall, hints=True)])
+    else:
+        print("No alerts." if args.all else "No active alerts.")

@@ -1,0 +1,76 @@
+"""`crewwatch demo`."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from crewwatch.core.errors import UsageError
+from crewwatch.demo import crew
+
+_SETTINGS = """\
+[watch]
+discover = false
+[rules.rss_high]
+limit = "200MB"
+"""
+_INTRODUCTION = """\
+A staged crew of four real workers: one is healthy, one gets killed, one loops and one hogs memory.
+The daemon is the real one, with the memory limit lowered to 200MB. This takes about 25 seconds.
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="where the report goes (default: a new temporary folder)")
+
+
+def run(args: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    print(_INTRODUCTION, flush=True)
+    # The user's own settings must not send staged alerts to a real broker or phone.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("CREWWATCH_", "NOTIFY_SOCKET"))}
+    with tempfile.TemporaryDirectory(prefix="crewwatch-demo-") as scratch:
+        root, settings = Path(scratch, "shop/.crew").resolve(), Path(scratch, "settings.toml")
+        settings.write_text(_SETTINGS)
+        (root / "state/runs").mkdir(parents=True)
+
+        def command(*words: str) -> list[str]:
+            return [
+                sys.executable,
+                "-m",
+                "crewwatch",
+                *words,
+                "--config",
+                str(settings),
+                "--state-dir",
+                f"{scratch}/state",
+            ]
+
+        def show(*words: str) -> int:
+            print(f"\n$ crewwatch {' '.join(words)}", flush=True)
+            return subprocess.run(command(*words), env=env, check=False).returncode
+
+        with _daemon(
+            command("watch", "--root", str(root), "--log-format", "console"), command("status", "--json"), env
+        ):
+            crew.perform(root, midway=lambda: (show("status"), print(flush=True)))
+        return show("report", "latest", "--out", args.out or tempfile.mkdtemp(prefix="crewwatch-report-"))
+
+
+@contextmanager
+def _daemon(command: list[str], status: list[str], env: dict[str, str]) -> Iterator[None]:
+    daemon = subprocess.Popen(command, env=env)
+    try:
+        while not json.loads(subprocess.run(status, env=env, capture_output=True, check=True).stdout)["daemon"]["pid"]:
+            if daemon.poll() is not None:
+                raise UsageError("The daemon did not start; its message is above.")
+        yield
+    finally:
+        daemon.terminate()
+        daemon.wait()

@@ -1,0 +1,49 @@
+"""`crewwatch doctor`."""
+
+import argparse
+import asyncio
+from typing import Literal
+
+from crewwatch import config
+from crewwatch.cli.common import add_json, add_mqtt, add_roots, print_json, settings_of, state_of
+from crewwatch.cli.doctor_checks import Check, host_checks, root_checks, store_checks
+from crewwatch.cli.doctor_outputs import output_checks
+from crewwatch.core.errors import UsageError
+from crewwatch.core.text import flat
+
+_WORDS: dict[Literal["ok", "warn", "fail"], str] = {"ok": "ok  ", "warn": "WARN", "fail": "FAIL"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_roots(parser)
+    add_mqtt(parser)
+    parser.add_argument("--send-test", action="store_true", help="send a test alert through every output")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        settings = settings_of(args)
+    except UsageError as error:
+        _show([Check("settings", "fail", str(error))], args.json)
+        raise
+    folder = state_of(args)
+    checks = [
+        Check("settings", "ok", str(config.config_path(args.config) or "no file, so the defaults apply")),
+        *store_checks(folder),
+        *root_checks(settings, folder),
+        *host_checks(),
+        *asyncio.run(output_checks(settings, send=args.send_test)),
+    ]
+    _show(checks, args.json)
+    return int(any(check.status == "fail" for check in checks))
+
+
+def _show(checks: list[Check], as_json: bool) -> None:
+    if as_json:
+        print_json([check._asdict() for check in checks])
+        return
+    for check in checks:
+        print(_WORDS[check.status], flat(f"{check.name}: {check.detail}", 1000))
+        if check.fix:
+            print("     →", flat(check.fix, 1000))

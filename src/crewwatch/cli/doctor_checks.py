@@ -1,0 +1,175 @@
+"""What crewwatch can see on this host."""
+
+import contextlib
+import os
+import pwd
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+
+from crewwatch.cli import runs
+from crewwatch.cli.common import stored
+from crewwatch.config import Settings
+from crewwatch.core.errors import UsageError
+from crewwatch.core.facts import Blind, Now
+from crewwatch.core.units import plural, size
+from crewwatch.daemon import control
+from crewwatch.daemon.inotify import Inotify
+from crewwatch.sources.base import Listed, Source
+from crewwatch.sources.files import expand
+
+_RUNS_TRIED = 10
+_ENOUGH_WATCHES = 8192
+_AS_OWNER = (
+    "Run files have mode 0600: run crewwatch as their owner, or use `sudo crewwatch install --system`. "
+    "A chmod does not last, because pi-crew replaces its files."
+)
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str = ""
+
+
+def store_checks(folder: Path) -> Iterator[Check]:
+    status = control.ask(folder)
+    if status:
+        yield Check("daemon", "ok", f"running as pid {status.daemon.pid}, with {plural(len(status.runs), 'live run')}")
+        for alert in status.alerts:
+            if alert.rule == "monitor_blind":
+                yield Check("daemon", "fail", alert.summary)
+    elif control.is_running(folder):
+        yield Check("daemon", "fail", "running, but not answering", "Restart it, and look at its log.")
+    else:
+        yield Check("daemon", "warn", f"not running on {folder}", "Run `crewwatch watch`, or `crewwatch install`.")
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    try:
+        with stored(folder) as store:
+            held = f"{plural(len(store.runs()), 'run')} in {size(store.size())}" if store else "empty so far"
+            if store:
+                store.verify()
+    except (sqlite3.Error, UsageError) as error:
+        fix = "The daemon sets a corrupt store aside by itself." if isinstance(error, sqlite3.Error) else ""
+        yield Check("store", "fail", f"{folder}: {error}", fix)
+        return
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        yield Check("store", "fail", f"{folder} cannot be written", "Give --state-dir a folder that you own.")
+    else:
+        yield Check("store", "ok", f"{folder}: {held}; {size(psutil.disk_usage(str(nearest)).free)} free")
+
+
+def root_checks(settings: Settings, folder: Path) -> Iterator[Check]:
+    for pattern in settings.watch.roots:
+        if not any(map(os.path.lexists, expand([pattern]))) and not _is_hidden(pattern):
+            yield Check(
+                "root", "warn", f"{pattern} does not exist yet", "It is picked up when it appears. Check its spelling."
+            )
+    try:
+        with stored(folder) as store:
+            sources = runs.sources_of(settings, store, only_given=not settings.watch.discover)
+    except (sqlite3.Error, UsageError):
+        sources = runs.sources_of(settings, None, only_given=not settings.watch.discover)
+    any_found = False
+    for source in sources.values():
+        by_root: dict[str, list[Listed]] = {}
+        for run in source.listing():
+            by_root.setdefault(run.key.root, []).append(run)
+        any_found |= bool(by_root)
+        for root, found in by_root.items():
+            yield _root_check(source, root, found)
+    if not any_found:
+        on = settings.watch.discover
+        fix = "Runs are found when they start. To be sure, name the project with --root." if on else "Set watch.roots."
+        yield Check("roots", "warn" if on or settings.watch.roots else "fail", "no run was found", fix)
+
+
+def _is_hidden(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def _root_check(source: Source, root: str, found: list[Listed]) -> Check:
+    """Really read the newest runs, and those whose date could not be read."""
+    problems = [run.problem for run in found if run.problem]
+    readable = sorted((run for run in found if not run.problem), key=lambda run: -(run.written_at or float("inf")))
+    for run in readable[:_RUNS_TRIED]:
+        with contextlib.closing(source.open(run.key, None)) as reader:
+            facts = reader.read(Now(time.time(), time.time()), 2**16)
+        problems += [
+            f"{run.name}/{fact.where}: {fact.reason}" for fact in facts if isinstance(fact, Blind) and fact.reason
+        ]
+    if not problems:
+        return Check("root", "ok", f"{root}: {plural(len(found), source.name + ' run')}")
+    fix = _AS_OWNER if "permission denied" in problems[0] else "Mend or remove it; the other runs are still watched."
+    more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    return Check("root", "fail", f"{root}: {problems[0]}{more}", fix)
+
+
+def host_checks() -> Iterator[Check]:
+    yield _processes()
+    inotify = Inotify(quiet=True)
+    working = inotify.handle is not None
+    inotify.close()
+    try:
+        watches = int(Path("/proc/sys/fs/inotify/max_user_watches").read_text())
+    except (OSError, ValueError):
+        watches = 0
+    slower = "alerts may come a second later"
+    if not working:
+        yield Check(
+            "inotify", "warn", f"no instance is free, so {slower}", "sudo sysctl fs.inotify.max_user_instances=1024"
+        )
+    elif watches < _ENOUGH_WATCHES:
+        fix = "sudo sysctl fs.inotify.max_user_watches=65536"
+        yield Check("inotify", "warn", f"only {watches} watches are allowed, so {slower}", fix)
+    else:
+        yield Check("inotify", "ok", f"{watches:,} watches are allowed")
+
+
+def _processes() -> Check:
+    if not os.access("/proc/self/stat", os.R_OK) or not os.access("/proc/loadavg", os.R_OK):
+        return Check("/proc", "fail", "it is missing or restricted", "Mount /proc, and do not set ProcSubset=pid.")
+    hidden: Counter[str] = Counter()
+    for process in psutil.process_iter(["name", "uids"]):
+        if process.info["name"] == "pi":
+            try:
+                os.close(os.open(f"/proc/{process.pid}/environ", os.O_RDONLY))
+            except PermissionError:
+                hidden[_user(process.info["uids"].real)] += 1
+            except OSError:
+                continue
+    if hidden:
+        detail = f"the markers and I/O of {plural(hidden.total(), 'pi process')} of {', '.join(hidden)} cannot be read"
+        return Check("/proc", "warn", detail, "To watch other users' agents: `sudo crewwatch install --system`.")
+    if not os.path.exists("/proc/1/stat"):
+        return Check(
+            "/proc",
+            "warn",
+            "other users' processes are hidden",
+            "Their leaders would look dead: watch only your own runs.",
+        )
+    if not os.path.exists("/proc/self/io"):
+        return Check(
+            "/proc",
+            "warn",
+            "this kernel counts no I/O, so a slow stream looks like a stall",
+            "Raise rules.stalled.model.",
+        )
+    return Check("/proc", "ok", "processes, their markers and their I/O can be read")
+
+
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

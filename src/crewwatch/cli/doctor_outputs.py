@@ -1,0 +1,115 @@
+"""Whether alerts can get out."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import time
+from dataclasses import replace
+
+import msgspec
+import structlog
+
+from crewwatch.cli.doctor_checks import Check
+from crewwatch.config import Settings
+from crewwatch.core.errors import UsageError
+from crewwatch.core.messages import Message, RunView, notice
+from crewwatch.daemon import delivery
+from crewwatch.daemon.outbox import Queue
+from crewwatch.sinks import journal
+from crewwatch.sinks.base import Sink, SinkError
+from crewwatch.sinks.mqtt.link import Connector, RefusedError
+from crewwatch.sinks.mqtt.sink import alert_topic
+
+_PATIENCE = 15.0
+_ECHO_WAIT = 3.0
+
+
+class _Nothing:
+    """The present, for outputs that are only sent one test."""
+
+    def firing(self) -> list[Message]:
+        return []
+
+    def run_views(self) -> list[RunView]:
+        return []
+
+    def cost_today(self) -> float:
+        return 0.0
+
+
+async def output_checks(settings: Settings, *, send: bool) -> list[Check]:
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    summary = f"This is a test from `crewwatch doctor` on {settings.watch.host}"
+    # High, so that it passes every output's minimum severity.
+    test = notice("test", "high", settings.watch.host, summary, "Nothing to do: delivery works.", time.time())
+    message = test if send else None
+    checks = [_journal(message), await _broker(settings, message)]
+    try:
+        relays = delivery.relays(replace(settings, notify=replace(settings.notify, group_wait=0.0)))
+    except UsageError as error:
+        return [*checks, Check("outputs", "fail", str(error))]
+    return checks + await asyncio.gather(*(_relay(output.sink, message) for output in relays))
+
+
+def _journal(message: Message | None) -> Check:
+    if not os.path.exists(journal.SOCKET):
+        return Check("journal", "warn", "journald is not running here", "Alerts go to standard output instead.")
+    if message is None:
+        return Check("journal", "ok", "journald is listening")
+    try:
+        journal.Journal(timeout=_ECHO_WAIT).send(journal.datagram(journal.alert_fields(message)))
+    except OSError as error:
+        return Check(
+            "journal", "fail", f"the test was not accepted: {error}", "Check `systemctl status systemd-journald`."
+        )
+    for _ in range(10 if shutil.which("journalctl") else 0):
+        command = ["journalctl", "--quiet", "--no-pager", f"CREWWATCH_ALERT_ID={message.id}"]
+        if subprocess.run(command, capture_output=True, check=False).stdout:
+            return Check("journal", "ok", "the test was written and read back")
+        time.sleep(0.1)
+    return Check("journal", "warn", "the test was written, but cannot be read back", "Join the group systemd-journal.")
+
+
+async def _broker(settings: Settings, message: Message | None) -> Check:
+    """On a connection with no will, so that the host's status stays the daemon's."""
+    if settings.mqtt.url is None:
+        return Check("broker", "warn", "none is set, so no subscriber hears of alerts", "Set url under [mqtt].")
+    broker, base = settings.mqtt.url, f"{settings.mqtt.prefix}/{settings.watch.host}"
+    try:
+        async with Connector(settings.mqtt).connect(f"crewwatch-doctor-{secrets.token_hex(4)}") as link:
+            if message is None:
+                return Check("broker", "ok", f"{broker} accepts the login")
+            topic = alert_topic(base, message)
+            with contextlib.suppress(SinkError):
+                await link.listen(topic)
+            await link.send(topic, msgspec.json.encode(message))
+            await asyncio.wait_for(anext(aiter(link.messages)), _ECHO_WAIT)
+            return Check("broker", "ok", f"the test went through {broker} and came back on {topic}")
+    except TimeoutError:
+        return Check(
+            "broker", "warn", f"{broker} took the test, but did not send it back", f"Allow reading {base}/# in its ACL."
+        )
+    except RefusedError as error:
+        return Check("broker", "fail", f"{broker} refused the test: {error}", f"Allow writing {base}/# in its ACL.")
+    except (SinkError, UsageError) as error:
+        return Check("broker", "fail", str(error), "Check that it runs, and mqtt.url, the login and the TLS files.")
+
+
+async def _relay(sink: Sink, message: Message | None) -> Check:
+    if message is None:
+        return Check(sink.name, "ok", "its settings are valid; --send-test tries it")
+    queue = Queue(sink.name, sink.min_severity, 1, {1: message}, lambda *_: None)
+    serving = asyncio.create_task(sink.serve(queue, _Nothing()))
+    deadline = time.monotonic() + _PATIENCE
+    while queue.waiting and not queue.view().error and not serving.done() and time.monotonic() < deadline:
+        await asyncio.wait([serving], timeout=0.05)
+    problem = serving.exception() if serving.done() else queue.view().error
+    serving.cancel()
+    if queue.view().sent:
+        return Check(sink.name, "ok", "the test was accepted")
+    return Check(
+        sink.name, "fail", str(problem or "the test was not accepted"), "Check its URL, and that the service is up."
+    )

@@ -1,0 +1,74 @@
+"""Judging a run after the fact, and stored steps again, with the daemon's own fold and rules."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from crewwatch.core import facts as f
+from crewwatch.core.alerts import Alert, Change
+from crewwatch.core.engine import Engine
+from crewwatch.core.facts import Now, RunKey
+from crewwatch.core.fold import fold
+from crewwatch.core.policy import Policy
+from crewwatch.core.rules.outcome import PROBLEM_WAIT
+from crewwatch.core.rules.table import RULES
+from crewwatch.core.state import Run
+
+_PAST_WAITS = PROBLEM_WAIT + 1.0
+
+
+def fold_all(key: RunKey, batches: Iterable[Sequence[f.Fact]], wall: float) -> Run:
+    """A run's state from the facts of its files, as if it were read at this moment."""
+    run, now = Run(key), Now(wall, wall)
+    for facts in batches:
+        for fact in facts:
+            fold(run, fact, now)
+    fold(run, f.Behind(False), now)
+    return run
+
+
+def judge(
+    run: Run,
+    policy: Policy,
+    wall: float,
+    samples: Iterable[tuple[float, f.Sample]] = (),
+    on_sample: Callable[[float], None] = lambda _: None,
+    leader_alive: Callable[[], bool | None] = lambda: None,
+) -> list[Alert]:
+    """Play a folded run's samples through the rules on processes, then apply all rules to the result."""
+    engine = Engine(policy.without(name for name, rule in RULES.items() if not rule.tree))
+    engine.admit(run, (), Now(wall, wall))
+    alerts: dict[str, Alert] = {}
+
+    def step(fact: f.Fact, at: float) -> None:
+        changes = engine.step(run.key, [fact], Now(at, min(at, wall)))
+        alerts.update((alert.message.id, alert) for alert, _ in changes)
+
+    for at, sample in samples:
+        step(sample, at)
+        on_sample(at)
+    last_seen = run.leader_alive
+    engine.retune(policy)
+    engine.admit(run, alerts.values(), Now(wall, wall))
+    alive = leader_alive()
+    fold(run, f.Sample(gone=tuple(run.owners), leader_alive=last_seen if alive is None else alive), Now(wall, wall))
+    step(f.Tick(), wall + _PAST_WAITS)
+    if engine.faults:
+        raise engine.faults[0]
+    return list(alerts.values())
+
+
+def replay(history: Iterable[tuple[RunKey | None, f.Step]], policy: Policy, host: str) -> Iterator[Change]:
+    """Stored steps through an engine, opening and closing runs and restarting as the daemon did."""
+    engine = Engine(policy)
+    engine.host.name = host
+    shelved: dict[RunKey, tuple[Run, list[Alert]]] = {}
+    for key, step in history:
+        first = step.facts[0]
+        if isinstance(first, f.Started):
+            shelved.update({open_key: engine.release(open_key) for open_key in list(engine.runs)})
+            engine.start(first.host, engine.lifecycle.books[None].alerts.values(), step.now)
+        elif key and isinstance(first, f.Opened):
+            engine.admit(*shelved.pop(key, None) or (Run(key), []), step.now)
+        if key is None or key in engine.runs:
+            yield from engine.step(key, step.facts, step.now)
+            if key and isinstance(first, f.Closed):
+                shelved[key] = engine.release(key)

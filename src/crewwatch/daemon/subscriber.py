@@ -1,0 +1,90 @@
+"""The central subscriber: every host's alerts, once each, to the terminal and to the configured outputs."""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import time
+
+import structlog
+import uvloop
+
+from crewwatch.config import Settings
+from crewwatch.core.messages import Message, RunView
+from crewwatch.daemon import delivery
+from crewwatch.daemon.delivery import Delivery, Output
+from crewwatch.daemon.outbox import Queue
+from crewwatch.sinks.base import Sink, SinkError
+from crewwatch.sinks.log import Log
+from crewwatch.sinks.mqtt.fleet import Fleet
+from crewwatch.sinks.mqtt.link import Connector
+
+_RECONNECT = 1.0
+_DRAIN_ON_EXIT = 3.0
+log = structlog.get_logger()
+
+
+def run(settings: Settings, own_log: Log, session: str | None) -> None:
+    """Until SIGTERM or SIGINT. Raises UsageError at start-up."""
+    own_log.install()
+    try:
+        outputs = [Output(own_log, None), *delivery.relays(settings)]
+        uvloop.run(_Subscriber(settings, session).run(outputs))
+    finally:
+        own_log.close()
+
+
+class _Subscriber:
+    def __init__(self, settings: Settings, session: str | None) -> None:
+        self._settings, self._session = settings, session
+        self._connector, self._fleet = Connector(settings.mqtt), Fleet(settings.mqtt.prefix)
+        self._delivery = Delivery(self, self._new_queue, {})
+
+    def firing(self) -> list[Message]:
+        return self._fleet.firing()
+
+    def run_views(self) -> list[RunView]:
+        return []
+
+    def cost_today(self) -> float:
+        return 0.0
+
+    async def run(self, outputs: list[Output]) -> None:
+        self._delivery.apply(outputs)
+        following = asyncio.create_task(self._keep_following())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, following.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await following
+        await self._delivery.stop(_DRAIN_ON_EXIT)
+
+    def _new_queue(self, sink: Sink) -> Queue:
+        return Queue(sink.name, sink.min_severity, self._settings.store.outbox, {}, lambda *_: None)
+
+    async def _keep_following(self) -> None:
+        identifier, problem = f"crewwatch-subscribe-{self._session or secrets.token_hex(4)}", ""
+        while True:
+            try:
+                async with self._connector.connect(identifier, lasting=bool(self._session)) as link:
+                    self._fleet.forget_state()
+                    await link.listen(*self._fleet.topics("alerts"))
+                    # Retained state is sent again at each connect, so it need not be queued for us.
+                    await link.listen(*self._fleet.topics("status", "active"), qos=0)
+                    log.info("ready", broker=repr(self._connector.broker))
+                    problem = ""
+                    async for message in link.messages:
+                        self._receive(message.topic.value, message.payload, retained=message.retain)
+            except SinkError as error:
+                if str(error) != problem:
+                    problem = str(error)
+                    log.warning("broker_down", reason=problem, action="trying again")
+            await asyncio.sleep(_RECONNECT)
+
+    def _receive(self, topic: str, payload: bytes, *, retained: bool) -> None:
+        malformed = self._fleet.malformed
+        if news := self._fleet.receive(topic, payload, time.time(), retained=retained):
+            for queue in self._delivery.queues.values():
+                queue.stage(news)
+                queue.release()
+        elif self._fleet.malformed > malformed == 0:
+            log.warning("message_skipped", topic=topic, reason="it is not a crewwatch message")

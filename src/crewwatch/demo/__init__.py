@@ -1,0 +1,1 @@
+"""A staged pi-crew run with real processes, for `crewwatch demo`."""

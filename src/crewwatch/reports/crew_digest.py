@@ -1,0 +1,68 @@
+"""The index and the errors of many runs that have tasks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from crewwatch.core.alerts import Alert
+from crewwatch.core.state import Run
+from crewwatch.core.text import flat
+from crewwatch.core.units import iso
+from crewwatch.reports.errors import NONE
+
+COLUMNS = (
+    *("run", "status", "workflow", "started", "wall_seconds", "tasks", "completed", "failed"),
+    *("input_tokens", "output_tokens", "cache_read_tokens", "cost", "markers", "problem"),
+)
+# Findings that are errors in their own right, and that no failed task or reply already stands for.
+_SILENT_FAILURES = {"worker_died", "leader_died", "false_completion", "zero_output_completion", "verification_failed"}
+
+
+def index_row(run: Run, alerts: list[Alert]) -> list[object]:
+    statuses = [task.status for task in run.tasks.values()]
+    started, usage = run.info.created_at or run.first_at, run.usage
+    wall = round(max(run.info.at, run.last_at) - started, 1) if started else None
+    loud = (alert.message.rule for alert in alerts if alert.muted_by is None and alert.message.severity != "low")
+    problem = "; ".join(f"{where}: {reason}" for where, reason in run.blind.items())
+    markers = [*dict.fromkeys(rule for rule in loud if rule != "monitor_blind"), *["digest_failed"] * bool(problem)]
+    cost = None if usage.known_cost is None else round(usage.cost, 8)
+    return [
+        *(run.name, run.status, run.info.workflow, iso(started) if started else None, wall),
+        *(len(statuses), statuses.count("completed"), statuses.count("failed")),
+        *(usage.input, usage.output, usage.cache_read, cost, ";".join(markers), problem),
+    ]
+
+
+def failed_row(name: str, problem: str) -> list[object]:
+    return [name, *[None] * (len(COLUMNS) - 3), "digest_failed", problem]
+
+
+def errors(run: Run, alerts: list[Alert]) -> Iterator[dict[str, Any]]:
+    """One for each failed task, each spell of failed replies, and each failure that pi-crew did not record."""
+    for task in run.tasks.values():
+        for storm in task.storms.found:
+            yield _record(run, task.id, "api_error", storm.error, soft=True)
+        failures = {life: failure.error for life, failure in task.failures.items()}
+        if task.status == "failed":
+            life = task.life or run.life
+            failures[life] = task.listing.error or failures.get(life, "")
+        for error in failures.values():
+            yield _record(run, task.id, "task_failed", error or "no reason given")
+    for alert in alerts:
+        message = alert.message
+        is_problem = message.rule == "run_problem" and message.severity == "high"
+        if alert.muted_by is None and (message.rule in _SILENT_FAILURES or is_problem):
+            body = message.summary.replace(message.task, "a task") if message.task else message.summary
+            yield _record(run, message.task or "(run)", message.rule, body)
+
+
+def _record(run: Run, task: str, outcome: str, body: str, *, soft: bool = False) -> dict[str, Any]:
+    return {
+        "run": {"task": task, "alias": run.name},
+        "turn": None,
+        "outcome": outcome,
+        "soft": soft,
+        "sourcePath": None,
+        "sourceAction": None,
+        "body": body,
+        "bodySig": f"{outcome} :: {NONE} :: {flat(body, 80)}",
+    }

@@ -1,0 +1,96 @@
+"""Errors grouped by signature across runs, for every source."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from crewwatch.core.text import signature
+from crewwatch.core.units import plural
+from crewwatch.reports.safe import Folder, fenced, inline, table
+
+Json = dict[str, Any]
+NONE = "—"
+
+
+def _who(error: Json) -> str:
+    return "/".join(filter(None, (error["run"]["task"], error["run"]["alias"])))
+
+
+def summarise(errors: list[Json]) -> Json:
+    """The most common first. Errors that differ only in numbers or ids are one group, shown by its first."""
+    groups: dict[tuple[str, ...], list[Json]] = {}
+    for error in errors:
+        outcome, pattern, body = error["bodySig"].split(" :: ", 2)
+        groups.setdefault((outcome, pattern, signature(body)), []).append(error)
+    soft = sum(error["soft"] for error in errors)
+    return {
+        "total": len(errors),
+        "strikes": len(errors) - soft,
+        "soft": soft,
+        "byOutcome": dict(Counter(error["outcome"] or NONE for error in errors).most_common()),
+        "byTask": dict(Counter(error["run"]["task"] for error in errors).most_common()),
+        "topSignatures": [
+            {
+                "sig": group[0]["bodySig"],
+                "count": len(group),
+                "outcome": group[0]["outcome"],
+                "sourcePathPattern": None if pattern == NONE else pattern,
+                "turns": sorted({error["turn"] for error in group} - {None}),
+                "tasks": sorted({error["run"]["task"] for error in group}),
+                "exemplar": group[0],
+            }
+            for (_, pattern, _), group in sorted(groups.items(), key=lambda item: -len(item[1]))
+        ],
+    }
+
+
+def write(out: Folder, scope: str, errors: list[Json], *parts: str) -> Json:
+    """errors.json and errors.md. Returns the summary."""
+    summary = summarise(errors)
+    out.json({"scope": scope, "summary": summary, "errors": errors}, *parts, "errors.json")
+    out.blocks([f"# Errors: {inline(scope)}", *_page(summary, errors)], *parts, "errors.md")
+    return summary
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _page(summary: Json, errors: list[Json]) -> Iterator[str]:
+    if not errors:
+        yield "No errors recorded."
+        return
+    yield f"{plural(summary['total'], 'error')}: {summary['strikes']} hard, {summary['soft']} soft."
+    yield "## Top signatures"
+    for group in summary["topSignatures"]:
+        example = group["exemplar"]
+        yield f"### {group['count']} times: {inline(example['body'] or group['outcome'] or NONE, 80)}"
+        facts = {
+            "Outcome": group["outcome"],
+            "Source": group["sourcePathPattern"],
+            "Turns": _ranges(group["turns"]),
+            "Tasks": ", ".join(group["tasks"]),
+            "Example": _who(example),
+        }
+        yield "\n".join(f"- {name}: {inline(value)}" for name, value in facts.items() if value)
+        yield fenced(example["body"])
+        if (source := example["sourceAction"]) and source["body"] != example["body"]:
+            yield from ("Its source:", fenced(source["body"]))
+    yield from ("## Counts by outcome", table(["Outcome", "Count"], summary["byOutcome"].items()))
+    yield from ("## Counts by task", table(["Task", "Count"], summary["byTask"].items()))
+    yield "## Chronological"
+    for who, own in groupby(errors, _who):
+        yield f"### {inline(who)}"
+        rows = [
+            [
+                NONE if e["turn"] is None else e["turn"],
+                e["outcome"] or NONE,
+                "soft" if e["soft"] else "strike",
+                e["sourcePath"] or NONE,
+                e["body"],
+            ]
+            for e in own
+        ]
+        yield table(["Turn", "Outcome", "Kind", "Source", "Error"], rows)

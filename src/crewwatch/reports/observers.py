@@ -1,0 +1,122 @@
+"""What a report keeps of a run's events and samples as they stream past, in bounded memory."""
+
+import bisect
+import heapq
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple
+
+import msgspec
+
+from crewwatch.core.facts import Fact, Logged, Proc
+from crewwatch.core.state import RUN_ENDED, Run
+from crewwatch.core.stats import Stats
+
+_GAPS = 15
+_MAX_POINTS = 600
+_MAX_PROCESSES = 1000
+_ENDINGS = {f"run.{status}" for status in RUN_ENDED}
+
+
+class Events:
+    """The longest pauses in the log and the time of the run's end. With `keep`, every event, on disk."""
+
+    def __init__(self, *, keep: bool) -> None:
+        self.gaps: list[tuple[float, float, str, str]] = []  # length, end, event, task
+        self.ended_at: float | None = None
+        self._last_at: float | None = None
+        self._spool: IO[bytes] | None = tempfile.TemporaryFile() if keep else None  # noqa: SIM115 - `kept` closes it
+
+    def watch(self, facts: Sequence[Fact]) -> Sequence[Fact]:
+        for fact in facts:
+            if type(fact) is Logged:
+                self._note(fact)
+        return facts
+
+    def kept(self) -> Iterator[Logged]:
+        if self._spool:
+            with self._spool as spool:
+                spool.seek(0)
+                yield from (msgspec.json.decode(line, type=Logged) for line in spool)
+
+    def _note(self, event: Logged) -> None:
+        if self._last_at and event.at - self._last_at > 1:
+            push = heapq.heappush if len(self.gaps) < _GAPS else heapq.heappushpop
+            push(self.gaps, (event.at - self._last_at, event.at, event.event, event.task))
+        self._last_at = event.at
+        if event.event in _ENDINGS:
+            self.ended_at = self.ended_at or event.at
+        elif event.event in {"run.resume_requested", "loop.started"}:
+            self.ended_at = None
+        if self._spool:
+            self._spool.write(msgspec.json.encode(event) + b"\n")
+
+
+class Point(NamedTuple):
+    at: float
+    rss: int
+    cpu: float
+
+
+@dataclass(slots=True)
+class Series:
+    """Thinned by merging neighbours. Each point keeps the peaks of those that it stands for."""
+
+    points: list[Point] = field(default_factory=list)
+    _stride: int = 1
+    _merged: int = 0
+
+    def add(self, point: Point) -> None:
+        if self._merged % self._stride:
+            self.points[-1] = _merge(self.points[-1], point)
+        else:
+            if len(self.points) == _MAX_POINTS:
+                self.points = list(map(_merge, self.points[::2], self.points[1::2]))
+                self._stride *= 2
+            self.points.append(point)
+        self._merged += 1
+
+    def near(self, at: float) -> Point | None:
+        """The last point before a time, if the series covers it."""
+        index = bisect.bisect(self.points, at, key=lambda point: point.at)
+        return self.points[index - 1] if index and at <= self.points[-1].at + 2 * self._stride else None
+
+
+def _merge(first: Point, second: Point) -> Point:
+    return Point(first.at, max(first.rss, second.rss), max(first.cpu, second.cpu))
+
+
+@dataclass(slots=True)
+class Process:
+    first: Proc
+    last: Proc
+    rss: Stats = field(default_factory=Stats)
+    cpu: Stats = field(default_factory=Stats)
+
+
+@dataclass(slots=True)
+class Resources:
+    series: dict[str, Series] = field(default_factory=dict)  # by task; the leader's name is empty
+    processes: dict[tuple[int, int], Process] = field(default_factory=dict)
+    count: int = 0
+    first: tuple[float, Proc, float] | None = None
+    last: tuple[float, Proc, float] | None = None
+
+    def watch(self, run: Run, at: float) -> None:
+        """Call after each sample has been folded."""
+        for owner in dict.fromkeys(run.owners.values()):
+            tree = run.tree_of(owner)
+            self.series.setdefault(owner, Series()).add(Point(at, tree.rss, tree.cpu_pct))
+            for pid, proc in tree.procs.items():
+                process = self.processes.get((pid, proc.start))
+                process = process or self.processes.setdefault((pid, proc.start), Process(proc, proc))
+                process.last, cpu = proc, tree.proc_pct.get(pid, 0.0)
+                process.rss.add(proc.rss)
+                process.cpu.add(cpu)
+                self.count += 1
+                self.last = (at, proc, cpu)
+                self.first = self.first or self.last
+        if len(self.processes) > 2 * _MAX_PROCESSES + len(run.owners):
+            ranked = sorted(self.processes.items(), key=lambda item: (item[0][0] not in run.owners, -item[1].rss.peak))
+            self.processes = dict(ranked[: _MAX_PROCESSES + len(run.owners)])

@@ -1,0 +1,214 @@
+"""A report's sections as plain tables, which the Markdown and the HTML both show."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from crewwatch.core.units import duration, money, plural, size
+
+Json = dict[str, Any]
+NONE = "—"
+_PHASES = {"launch": "Launch", "startup": "Start-up", "activeWork": "Work", "drain": "Drain", "total": "Total"}
+_MAX_PROCESSES = 40
+
+
+class Section(NamedTuple):
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""  # said under the table, or instead of an empty one
+
+
+def millis(value: float | None) -> str:
+    return NONE if value is None else f"{value:.0f}ms" if value < 1000 else duration(value / 1000)
+
+
+def cost_of(task: Json) -> str:
+    return money(task["cost"]["total"] if task["costKnown"] else None)
+
+
+def provenance(report: Json) -> str:
+    source = report["source"]
+    facts = "the run's files" if source["facts"] == "files" else "crewwatch's store"
+    samples = {None: "no samples of CPU or memory", "store": "samples from crewwatch's store"}
+    text = f"Made from {facts}, with {samples.get(source['samples'], 'samples from ' + str(source['samples']))}."
+    if report["summary"]["status"] in {"queued", "running"}:
+        text += " The run has not ended, so this is the picture so far."
+    if source["lowerBounds"]:
+        text += " Part of its log is lost, so counts and phases may fall short."
+    if source["skippedLines"]:
+        text += f" {plural(source['skippedLines'], 'malformed line')} skipped."
+    return text + "".join(f" {where} cannot be read: {reason}." for where, reason in source["unreadable"].items())
+
+
+def headline(report: Json) -> dict[str, str]:
+    summary = report["summary"]
+    return {
+        "Status": summary["status"] + (f", after {plural(summary['resumes'], 'resume')}" if summary["resumes"] else ""),
+        "Wall time": millis(summary["wallMs"]),
+        "Tasks": str(summary["subagentCount"]),
+        "Tokens": f"{summary['totalTokens']['totalTokens']:,}",
+        "Cost": money(summary["totalCost"] if summary["costKnown"] else None),
+    }
+
+
+def summary_section(report: Json) -> Section:
+    summary = report["summary"]
+    rows = {
+        "Started": summary["startedAt"],
+        "Workflow": summary["workflow"],
+        "Goal": summary["goal"],
+        "Models": ", ".join(summary["modelBreakdown"]),
+        "Throughput": f"{summary['tokensPerSec']} output tokens and {summary['eventsPerSec']} events a second",
+        "Root": report["source"]["root"],
+    }
+    return Section("Summary", ["", ""], [row for row in rows.items() if row[1]])
+
+
+def anomalies_section(report: Json, task: str | None = None) -> Section:
+    rules = {item["id"]: item["category"] for item in report["anomalies"]}
+    rows = [
+        [item["severity"].lower(), item["category"], item["subagent"], item["message"], rules.get(item["mutedBy"], "")]
+        for item in report["anomalies"]
+        if task in {None, item["subagent"]}
+    ]
+    return Section(
+        "Anomalies", ["Severity", "Rule", "Task", "What happened", "Muted by"], rows, "" if rows else "None."
+    )
+
+
+def task_sections(tasks: list[Json]) -> Iterator[Section]:
+    yield Section(
+        "Tasks and phases",
+        ["Task", "Role", "Status", *_PHASES.values(), "Longest gap"],
+        [
+            [task["taskId"], task["role"], task["status"]]
+            + [millis(task["timeline"]["phases"][phase]) for phase in _PHASES]
+            + [millis(task["timeline"]["maxGap"])]
+            for task in tasks
+        ],
+    )
+    yield Section(
+        "Tokens, cost and models",
+        [
+            "Task",
+            "Input",
+            "Output",
+            "Cache read",
+            "Cache write",
+            "Cost",
+            "Replies",
+            "Errors",
+            "Tools",
+            "Spawns",
+            "Models",
+        ],
+        [
+            [
+                task["taskId"],
+                *(f"{task['usage'][kind]:,}" for kind in ("input", "output", "cacheRead", "cacheWrite")),
+                cost_of(task),
+                task["assistantMsgs"],
+                task["apiErrors"],
+                task["tools"],
+                task["spawnCount"],
+                _chain(task),
+            ]
+            for task in tasks
+        ],
+    )
+    sampled = [task["resource"] for task in tasks if task["resource"] and task["resource"]["attributed"]]
+    yield Section(
+        "Resources by task",
+        ["Task", "Memory peak", "p95", "Mean", "CPU peak", "p95", "Mean", "CPU time"],
+        [
+            [
+                item["taskId"],
+                *(size(item[f"{kind}RssBytes"]) for kind in ("peak", "p95", "avg")),
+                *(f"{item[f'{kind}CpuPct']:.0f}%" for kind in ("peak", "p95", "avg")),
+                duration(item["cpuSeconds"]),
+            ]
+            for item in sampled
+        ],
+        "Each task's processes are summed in each sample. 100% is one core." if sampled else "No samples.",
+    )
+
+
+def _chain(task: Json) -> str:
+    marks = {True: "", False: " ✗", None: " …"}
+    return (
+        " → ".join(attempt["model"] + marks[attempt["success"]] for attempt in task["modelAttempts"]) or task["model"]
+    )
+
+
+def _listed(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], empty: str = "None.") -> Section:
+    return Section(title, headers, rows, "" if rows else empty)
+
+
+def detail_sections(report: Json) -> Iterator[Section]:
+    yield _listed(
+        "Recommendations", ["Rule", "What to do"], [text.split(": ", 1) for text in report["recommendations"]]
+    )
+    yield _listed(
+        "Alerts raised live",
+        ["Began", "Severity", "Rule", "Summary", "State"],
+        [
+            [
+                alert["started_at"],
+                alert["severity"],
+                alert["rule"],
+                alert["summary"],
+                "muted" if alert["muted_by"] else alert["state"],
+            ]
+            for alert in report["alerts"]
+        ],
+        "None is stored for this run.",
+    )
+    yield from task_sections(report["subagents"])
+    processes = sorted(report["resources"]["byPid"] if report["resources"] else [], key=lambda item: -item["peakRss"])
+    if processes:
+        yield Section(
+            "Resources by process",
+            ["Pid", "Name", "Task", "Memory peak", "p95", "Mean", "CPU peak", "p95", "Mean"],
+            [
+                [item["pid"], item["name"], item["taskId"] or "(leader)"]
+                + [size(item[f"{kind}Rss"]) for kind in ("peak", "p95", "avg")]
+                + [f"{item[f'{kind}Cpu']:.0f}%" for kind in ("peak", "p95", "avg")]
+                for item in processes[:_MAX_PROCESSES]
+            ],
+            f"The {_MAX_PROCESSES} largest of {len(processes)}." * (len(processes) > _MAX_PROCESSES),
+        )
+    graph = report["graph"]
+    yield Section(
+        "Task graph",
+        ["Task", "Depends on", "Queue", "Critical"],
+        [
+            [
+                task["taskId"],
+                ", ".join(task["dependsOn"]) or NONE,
+                task["queue"],
+                "yes" * (task["taskId"] in graph["criticalPath"]),
+            ]
+            for task in graph["tasks"]
+        ],
+        f"Critical path: {' → '.join(graph['criticalPath']) or NONE} ({millis(graph['criticalPathMs'])}).",
+    )
+    yield _listed("Tasks with empty output", ["Task"], [[task] for task in report["emptyOutputs"]])
+    yield _listed(
+        "Problems",
+        ["Rank", "Type", "Task", "Detail"],
+        [[item["severity"], item["type"], item["taskId"] or NONE, item["message"]] for item in report["problems"]],
+    )
+    yield _listed(
+        "Bottlenecks",
+        ["Task", "Phase", "Took", "What"],
+        [[item["taskId"], item["phase"], millis(item["durationMs"]), item["label"]] for item in report["bottlenecks"]],
+    )
+    yield _listed(
+        "Longest gaps",
+        ["Gap", "Ended at", "By event", "Task"],
+        [
+            [millis(gap["deltaMs"]), millis(gap["elapsedMs"]), gap["type"], gap["taskId"] or NONE]
+            for gap in report["eventTimeline"]["topGaps"]
+        ],
+    )
+    yield _listed("Events", ["Type", "Count"], sorted(report["typeCounts"].items(), key=lambda item: -item[1]))

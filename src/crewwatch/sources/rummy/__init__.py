@@ -1,0 +1,1 @@
+"""rummy: runs in SQLite databases."""

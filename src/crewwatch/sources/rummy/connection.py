@@ -1,0 +1,101 @@
+"""Reading a rummy database without leaving a trace.
+
+A file created beside it, a write, or a connection left open each damages rummy's own output.
+"""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+from urllib.parse import quote
+
+from crewwatch.core.text import excerpt
+from crewwatch.sources.files import RefusedError, Stamp, open_regular, stamp_of, why
+
+T = TypeVar("T")
+_BUSY_WAIT = 0.02
+_MAX_COPY = 512 * 2**20
+_MAX_VALUE = 32 * 2**20
+# SQLite instructions in one read, in thousands. A view that never ends must not hang the daemon.
+_MAX_WORK = 50_000
+
+
+class UnreadableError(Exception):
+    """A database cannot be read now. It may be readable later."""
+
+
+class EmptyError(UnreadableError):
+    """There is no database, or nothing in it."""
+
+
+def stamps(path: str) -> tuple[Stamp | None, Stamp | None]:
+    """Of the database and its WAL. Between checkpoints only the WAL changes."""
+    return _stamp(path), _stamp(f"{path}-wal")
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        return stamp_of(os.lstat(path))
+    except OSError:
+        return None
+
+
+def read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    """Run `work` in one short transaction. It must fetch all that it selects."""
+    try:
+        before = main, wal = stamps(path)
+        if not (main and main[1]) and not (wal and wal[1]):
+            os.lstat(path)
+            raise EmptyError("the file is empty")
+        # SQLite follows links and opens whatever it finds, so look first.
+        os.close(open_regular(path))
+        for suffix in ("-wal", "-shm", "-journal"):
+            if os.path.lexists(path + suffix) and not stat.S_ISREG(os.lstat(path + suffix).st_mode):
+                raise RefusedError(f"its {suffix} is not a regular file")
+        if (wal and os.path.exists(f"{path}-shm")) or (not wal and not _in_wal_mode(path)):
+            return _query(f"file:{quote(os.fsencode(path))}?mode=ro&readonly_shm=1", work)
+        if wal and wal[1]:
+            with _private_copy(path) as copy:
+                result = _query(f"file:{quote(os.fsencode(copy))}", work)
+        else:
+            result = _query(f"file:{quote(os.fsencode(path))}?mode=ro&immutable=1", work)
+    except FileNotFoundError:
+        raise EmptyError("there is no such file") from None
+    except OSError as error:
+        raise UnreadableError(why(error)) from None
+    except sqlite3.Error as error:
+        raise UnreadableError(excerpt(str(error))) from None
+    if stamps(path) != before:
+        raise UnreadableError("it changed while it was read")
+    return result
+
+
+def _in_wal_mode(path: str) -> bool:
+    with open(open_regular(path), "rb") as file:
+        return file.read(20)[18:] == b"\2\2"
+
+
+@contextlib.contextmanager
+def _private_copy(path: str) -> Iterator[str]:
+    """A WAL with no index cannot be read in place without creating one."""
+    if os.path.getsize(path) + os.path.getsize(f"{path}-wal") > _MAX_COPY:
+        raise RefusedError("it has a -wal file but no -shm file, and is too large to copy")
+    with tempfile.TemporaryDirectory(prefix="crewwatch-") as folder:
+        for suffix in ("", "-wal"):
+            with open(open_regular(path + suffix), "rb") as source, open(f"{folder}/copy{suffix}", "wb") as copy:
+                shutil.copyfileobj(source, copy)
+        yield f"{folder}/copy"
+
+
+def _query(uri: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    with contextlib.closing(sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_BUSY_WAIT)) as db:
+        db.text_factory = lambda data: data.decode(errors="replace")
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE)
+        allowance = iter(range(_MAX_WORK // 100, 0, -1))
+        db.set_progress_handler(lambda: not next(allowance, 0), 100_000)
+        db.execute("BEGIN")
+        return work(db)

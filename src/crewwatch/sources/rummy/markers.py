@@ -1,0 +1,48 @@
+"""What a turn or a loop's end shows. The daemon and the digest both ask here."""
+
+from collections.abc import Iterable, Sequence
+
+from crewwatch.sources.rummy.tables import Entry, Turn
+
+_REPAIRS = ("Unclosed", "Mismatched", "Tool call limit")
+_LOOPED, _ABANDONED = "Loop detected", "Abandoned after"
+
+
+def utf16_length(text: str) -> int:
+    """Length as rummy counts it."""
+    return len(text) if text.isascii() else len(text.encode("utf-16-le", "replace")) // 2
+
+
+def own_errors(entries: Iterable[Entry]) -> list[Entry]:
+    """Errors in rummy's own words. One spawned by an action may quote a file, which can say anything."""
+    return [e for e in entries if e.action == "error" and not e.inherited and not e.attributes.get("sourcePath")]
+
+
+def repairs(entries: Iterable[Entry]) -> list[Entry]:
+    return [error for error in own_errors(entries) if error.body.startswith(_REPAIRS)]
+
+
+def idle_reasoning(turn: Turn, entries: Iterable[Entry]) -> int:
+    """The length of a closed turn's reasoning, if nothing but errors came of it."""
+    return 0 if any(entry.action != "error" for entry in entries) else utf16_length(turn.reasoning)
+
+
+def ending(status: int, reason: str, last_entries: Sequence[Entry]) -> tuple[str, str]:
+    """The marker for how a loop ended, if any, and rummy's words for it.
+
+    `last_entries` are its last turn's. Status 413 never occurs in a database: an overflow is errors
+    with that status and then an abort, which rummy calls a loop or an abandonment.
+    """
+    errors = own_errors(last_entries)
+    overflow = next((error for error in errors if error.attributes.get("status") == 413), None)
+    if status == 413 or (overflow and status in {499, 500}):
+        return "context_overflow", overflow.body if overflow else reason
+    if status == 500:
+        return "dispatch_500", reason or (errors[-1].body if errors else "")
+    if status == 499:
+        for words in (*(error.body for error in reversed(errors)), reason):
+            if words.startswith(_ABANDONED):
+                return "strike_abandon", words
+            if words.startswith(_LOOPED):
+                return "loop_detected", words
+    return "", reason

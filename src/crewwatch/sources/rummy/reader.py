@@ -1,0 +1,271 @@
+"""Following one rummy run. It is one task, and each of its loops is a life."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from itertools import takewhile
+
+import msgspec
+
+from crewwatch.core import facts as f
+from crewwatch.core.facts import Now, RunKey
+from crewwatch.core.text import excerpt, label
+from crewwatch.sources.rummy import connection, layout, markers, tables
+from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
+from crewwatch.sources.rummy.holder import holder
+from crewwatch.sources.rummy.tables import ACTIVE, Entry, History, Loop, RunRow, Turn
+
+TASK = "agent"
+# The run id that stands for a benchmark task whose database cannot be read.
+NO_RUN = "-"
+# The run's status changes before the closing error and the loop's status. A killed server never writes those.
+_CLOSING_WAIT = 1.5
+_HOLDER_EVERY = 2.0
+_BODY_CHARS = 2000
+_MIN_REASONING = 500
+_RULES = {"loop_detected": "tool_loop"}
+
+
+class _Cursor(msgspec.Struct):
+    loop: int = 0  # the newest loop begun
+    loop_turns: int = 0
+    status: str = "queued"
+    ended_at: float | None = None
+    error: str = ""
+    seen_turn: int = 0
+    replied_turn: int = 0
+    closed_turn: int = 0
+    view: int = 0
+    judged: bool = False  # the verifier's verdict has been taken in
+
+
+def run_stamp(run: RunRow | None, database: str) -> str:
+    return f"{run and run.status}:{run and run.progress}:{layout.reward(database)}"
+
+
+class RunReader:
+    """Polled, since a write to a WAL says nothing about which run it is for.
+
+    `floor` is when watching began. A database written since then is news, whatever its rows' times say.
+    """
+
+    behind = False
+
+    def __init__(self, key: RunKey, cursor: bytes | None, floor: float) -> None:
+        self._path, self._id, self._floor = key.root, key.run, floor
+        self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
+        self._files: object = None
+        self._run: RunRow | None = None
+        self._told: tuple[f.Fact, ...] = ()
+        self._problem, self._gone = "", False
+        self._closing_t: float | None = None
+        self._holder: tuple[int, float] | None = None
+        self._holder_t = float("-inf")
+        self._at = 0.0
+        self.dirty = True
+
+    def sweep(self) -> None:
+        self.dirty = True
+
+    def cursor(self) -> bytes:
+        return msgspec.msgpack.encode(self._cursor)
+
+    def stamp(self) -> str:
+        return run_stamp(self._run, self._path)
+
+    def close(self) -> None:
+        pass
+
+    def read(self, now: Now, budget: int) -> list[f.Fact]:
+        self.dirty = False
+        if self._id == NO_RUN:
+            return self._lost_task(now)
+        files = (connection.stamps(self._path), layout.reward(self._path))
+        found_holder = self._find_holder(now)
+        if files == self._files and self._closing_t is None and not found_holder:
+            return []
+        facts: list[f.Fact] = []
+        problem, gone = "", False
+        try:
+            history = connection.read(self._path, self._fetch)
+            self._files, gone = files, history is None
+        except UnreadableError as error:
+            history, gone = None, isinstance(error, EmptyError)
+            problem = "" if gone else str(error)
+        if history:
+            written = max((stamp[2] / 1e9 for stamp in files[0] if stamp), default=0.0)
+            facts += self._follow(history, self._floor if written >= self._floor else 0.0, now)
+        if problem != self._problem:
+            facts.append(f.Blind(self._path, problem))
+        if gone != self._gone:
+            facts.append(f.Vanished(gone))
+        self._problem, self._gone = problem, gone
+        return facts
+
+    def _fetch(self, db: sqlite3.Connection) -> History | None:
+        self._run = next(iter(tables.runs(db, int(self._id))), None)
+        cursor = self._cursor
+        return self._run and tables.history(db, self._run, cursor.closed_turn, cursor.view, _BODY_CHARS)
+
+    def _find_holder(self, now: Now) -> bool:
+        if self._holder or self._cursor.ended_at or now.t - self._holder_t < _HOLDER_EVERY:
+            return False
+        self._holder_t = now.t
+        if pid := holder(self._path):
+            self._holder = (pid, now.wall)
+        return pid is not None
+
+    def _follow(self, history: History, floor: float, now: Now) -> Iterator[f.Fact]:
+        cursor = self._cursor
+        entries = [entry for entry in history.entries if not entry.inherited]
+        # A queued prompt has a loop that has not begun.
+        loops = [loop for loop in history.loops if loop.id >= cursor.loop and loop.status != 100]
+        for loop in loops:
+            last = loop is loops[-1]
+            if loop.id > cursor.loop:
+                yield from self._begin(loop, floor * last, now)
+            if cursor.ended_at is None:
+                status = self._ending_status(loop, history.run, now) if last else loop.status
+                yield from self._turns(history, loop, entries, status, floor * last)
+        if not cursor.judged and cursor.status == "completed" and (reward := layout.reward(self._path)) is not None:
+            cursor.judged = True
+            if reward == 0:
+                yield f.Mark(max(self._at, self._floor), "claim_success_verifier_fail")
+                cursor.ended_at = max(self._at, self._floor)
+        if not loops and history.run.status not in ACTIVE:
+            cursor.status, cursor.ended_at = "cancelled", cursor.ended_at or self._time(history.written_at, floor)
+        yield from self._statuses(history, loops[-1] if loops else None, floor)
+
+    def _time(self, at: float | None, floor: float) -> float:
+        self._at = max(self._at, at or 0.0, floor)
+        return self._at
+
+    def _begin(self, loop: Loop, floor: float, now: Now) -> Iterator[f.Fact]:
+        cursor, at = self._cursor, self._time(loop.at, floor)
+        if cursor.loop:
+            yield f.Resumed(at)
+        if cursor.ended_at:
+            self._holder, self._holder_t = None, float("-inf")
+        cursor.loop, cursor.loop_turns, cursor.status, cursor.ended_at, cursor.error = loop.id, 0, "running", None, ""
+        cursor.judged = False
+        yield from (f.Logged(at, "loop.started", TASK), f.TaskStarted(TASK, at, TASK), f.Heard(TASK, at, True))
+        self._find_holder(now)
+
+    def _ending_status(self, loop: Loop, run: RunRow, now: Now) -> int:
+        if loop.status not in ACTIVE or run.status in ACTIVE:
+            self._closing_t = None
+            return loop.status
+        self._closing_t = self._closing_t or now.t
+        # With nobody watching there is no later look to wait for.
+        if now.t - self._closing_t < _CLOSING_WAIT and self._floor:
+            return loop.status
+        self._closing_t = None
+        return run.status
+
+    def _turns(self, history: History, loop: Loop, entries: list[Entry], status: int, floor: float) -> Iterator[f.Fact]:
+        """A turn is closed only once a later one exists, or its loop has ended."""
+        cursor, ended = self._cursor, status not in ACTIVE
+        turns = [turn for turn in history.turns if turn.loop == loop.id]
+        own: list[Entry] = []
+        for turn in turns:
+            at = self._time(turn.at, floor)
+            closed = ended or turn is not turns[-1]
+            if turn.id > cursor.seen_turn:
+                cursor.seen_turn, cursor.loop_turns = turn.id, cursor.loop_turns + 1
+                yield from (f.Logged(at, "turn.started", TASK, turn.place[1]), f.Heard(TASK, at, True))
+            if turn.id > cursor.replied_turn and (turn.total or turn.prompt or closed):
+                cursor.replied_turn = turn.id
+                yield from _reply(turn, history.run, at)
+            own = _up_to(turn, entries)
+            if closed:
+                del entries[: len(own)]
+                cursor.closed_turn, cursor.view = turn.id, own[-1].view if own else cursor.view
+                yield from self._close(turn, own, history, floor, goes_on=turn is not turns[-1])
+            elif own:
+                yield f.Heard(TASK, self._time(own[-1].at, floor))
+        if ended:
+            yield from self._end(loop, status, own, floor)
+
+    def _close(
+        self, turn: Turn, entries: list[Entry], history: History, floor: float, *, goes_on: bool
+    ) -> Iterator[f.Fact]:
+        at = self._time(entries[-1].at if entries else None, floor)
+        for repair in markers.repairs(entries)[:1]:
+            yield f.Mark(at, "parser_warning", excerpt(repair.body))
+        own = [entry for entry in entries if entry.place == turn.place]
+        if history.generation.has_log and (length := markers.idle_reasoning(turn, own)) >= _MIN_REASONING:
+            yield f.Mark(at, "reasoning_runaway", f"turn {turn.place[1]}", length)
+        yield f.ToolEnded(TASK, at)
+        # If the last turn completes a cycle, the loop's ending says so.
+        if goes_on:
+            actions = [(e.action, e.attributes, e.body, e.outcome) for e in own if e.action not in {"error", "update"}]
+            yield f.ToolResult(TASK, at, zlib.crc32(repr(actions or turn.id).encode()))
+
+    def _end(self, loop: Loop, status: int, last_entries: list[Entry], floor: float) -> Iterator[f.Fact]:
+        cursor, at = self._cursor, self._time(None, floor)
+        marker, words = markers.ending(status, loop.reason, last_entries)
+        cursor.status = "completed" if status == 200 else "failed" if marker else "cancelled"
+        cursor.ended_at, cursor.error = at, "" if status == 200 else excerpt(words)
+        if marker:
+            yield f.Mark(at, _RULES.get(marker, marker), cursor.error or "no reason given")
+        elif status == 499:
+            yield f.Mark(at, "max_loop_turns", value=cursor.loop_turns)
+        yield from (f.Logged(at, f"run.{cursor.status}"), f.TaskEnded(TASK, at, cursor.status, cursor.error))
+
+    def _statuses(self, history: History, loop: Loop | None, floor: float) -> Iterator[f.Fact]:
+        cursor, run = self._cursor, history.run
+        started = max(loop.at or 0.0, floor) if loop else None
+        asked_at = history.proposal_at or (self._at if run.status == 202 else None)
+        asked_at = max(asked_at, floor) if asked_at and cursor.ended_at is None else None
+        pid, pid_at = self._holder or (None, None)
+        statuses: tuple[f.Fact, ...] = (
+            f.RunStatus(
+                cursor.status,
+                cursor.ended_at or started or self._time(run.created_at, floor),
+                detail=cursor.error,
+                name=label(run.alias),
+                created_at=run.created_at,
+                model=label(run.model),
+                has_graph=False,
+                asker=TASK if asked_at else "",
+                asked_at=asked_at,
+            ),
+            f.TaskStatus(
+                TASK,
+                cursor.status,
+                TASK,
+                started_at=started,
+                finished_at=cursor.ended_at,
+                error=cursor.error,
+                pid=pid,
+                pid_at=pid_at,
+            ),
+            *([f.Leader(pid, max(pid_at or 0.0, started or 0.0), shared=True)] if pid else []),
+        )
+        yield from (status for status in statuses if status not in self._told)
+        self._told = statuses
+
+    def _lost_task(self, now: Now) -> list[f.Fact]:
+        if self._told:
+            return []
+        self._told = (f.RunStatus("completed", now.wall, name=label(layout.task_name(self._path)), has_graph=False),)
+        try:
+            connection.read(self._path, tables.runs)
+        except UnreadableError as error:
+            rule = "exfil_fail" if isinstance(error, EmptyError) else "digest_failed"
+            return [f.Mark(now.wall, rule, f"{label(self._path, 250)}: {error}"), *self._told]
+        return list(self._told)
+
+
+def _reply(turn: Turn, run: RunRow, at: float) -> Iterator[f.Fact]:
+    # rummy's prompt tokens include the cached ones. A turn whose call failed keeps its zero counts.
+    tokens = (max(0, turn.prompt - turn.cached), turn.completion, turn.cached, 0)
+    yield f.Reply(
+        TASK, at, label(run.model), tokens, (0, 0, 0, 0, turn.cost), outcome="ok" if any(tokens) else "aborted"
+    )
+    yield f.ToolStarted(TASK, at, "action", 0)
+
+
+def _up_to(turn: Turn, entries: list[Entry]) -> list[Entry]:
+    """The leading entries that belong to a turn, or were filed under an earlier one."""
+    return list(takewhile(lambda entry: entry.place <= turn.place, entries))

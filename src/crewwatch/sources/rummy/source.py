@@ -1,0 +1,202 @@
+"""Finding rummy's databases, and the runs in them that need reading."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from sqlite3 import Connection
+
+import structlog
+
+from crewwatch.core.facts import Now, RunKey, Sample
+from crewwatch.core.state import LONG_DEAD, Run
+from crewwatch.sources.base import Listed, Marker, Memory
+from crewwatch.sources.files import expand, homes
+from crewwatch.sources.rummy import connection, layout, tables
+from crewwatch.sources.rummy.connection import UnreadableError
+from crewwatch.sources.rummy.reader import NO_RUN, RunReader, run_stamp
+
+_FOLDERS_PER_SCAN = 100
+_READS_PER_SCAN = 5
+# A walk waits this long for each folder that the last one listed, so a large tree costs no more than a small one.
+_WALK_PAUSE, _LEAST_PAUSE = 0.05, 0.9
+# Databases written this recently are statted each second, and so many of the others.
+_HOT, _COLD_PER_SCAN = 3600.0, 20
+# A task's database may be copied out a moment after its verdict.
+_COPY_WAIT = 2.0
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class _Database:
+    path: str
+    appeared: bool  # while we watched, so all of its runs are news
+    certain: bool  # it is meant to be rummy's, so it is reported if it is not
+    files: object = None
+    written_at: float = 0.0
+    runs: dict[str, str] = field(default_factory=dict)  # each run's stamp
+    problem: str = ""
+    problem_t: float = 0.0
+
+
+class Rummy:
+    name = "rummy"
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._patterns: Sequence[str] = ()
+        self._databases: dict[str, _Database] = {}
+        self._walk: Iterator[tuple[str | None, bool]] | None = None
+        self._walked: set[str] = set()
+        self._walk_t, self._folders, self._first_walk = 0.0, 0, True
+        self._due: dict[str, None] = {}
+        self._cold: deque[str] = deque()
+        self._poll_t = float("-inf")
+
+    def configure(self, roots: Sequence[str], *, discover: bool) -> None:
+        own = [f"{home}/.rummy" for home in homes()] if discover else []
+        if discover and (home := os.environ.get("RUMMY_HOME")):
+            own.append(home)
+        if discover and (named := os.environ.get("RUMMY_DB_PATH")):
+            own.append(os.path.join(os.environ.get("RUMMY_HOME") or own[0], named))
+        self._patterns, self._walk, self._walk_t, self._first_walk = [*roots, *own], None, 0.0, True
+
+    @property
+    def busy(self) -> bool:
+        return self._walk is not None or bool(self._due)
+
+    def scan(self, now: Now) -> list[RunKey]:
+        self._go_on_walking(now)
+        if now.t - self._poll_t >= _LEAST_PAUSE / 2:
+            self._poll_t = now.t
+            self._cold = self._cold or deque(self._databases)
+            cold = [self._cold.popleft() for _ in range(min(_COLD_PER_SCAN, len(self._cold)))]
+            hot = (path for path, database in self._databases.items() if now.wall - database.written_at < _HOT)
+            self._due.update(dict.fromkeys((*hot, *cold)))
+        keys: list[RunKey] = []
+        reads = 0
+        while self._due and reads < _READS_PER_SCAN:
+            path = next(iter(self._due))
+            del self._due[path]
+            if (database := self._databases.get(path)) and self._has_changed(database):
+                reads += 1
+                keys += (RunKey(self.name, path, run) for run in self._read(database, now))
+        return keys
+
+    def open(self, key: RunKey, cursor: bytes | None) -> RunReader:
+        return RunReader(key, cursor, self._memory.since(key.root))
+
+    def marker(self, environ: bytes) -> Marker | None:
+        return None
+
+    def adopt(self, key: RunKey) -> bool:
+        return False
+
+    def problems(self) -> dict[str, str]:
+        return {
+            path: database.problem
+            for path, database in self._databases.items()
+            if database.problem and self._is_recent(database) and layout.reward(path) is None and os.path.lexists(path)
+        }
+
+    def listing(self) -> Iterator[Listed]:
+        for path, certain in self._find():
+            if path:
+                try:
+                    for run, at in connection.read(path, _dated_runs):
+                        yield Listed(RunKey(self.name, path, str(run.id)), run.alias, at)
+                except UnreadableError as error:
+                    if certain:
+                        yield Listed(RunKey(self.name, path, NO_RUN), path, 0.0, str(error))
+
+    def samples(self, run: Run, path: str | None) -> Iterator[tuple[float, Sample]]:
+        return iter(())
+
+    def goal(self, key: RunKey) -> str | None:
+        try:
+            return connection.read(key.root, partial(tables.prompt, run=int(key.run)))
+        except (UnreadableError, ValueError):
+            return None
+
+    def _find(self) -> Iterator[tuple[str | None, bool]]:
+        for root in dict.fromkeys(map(os.path.realpath, expand(self._patterns))):
+            if os.path.isfile(root):
+                yield root, True
+            elif os.path.isdir(root):
+                yield from ((path, bool(path and layout.is_named(path))) for path in layout.databases(root))
+
+    def _go_on_walking(self, now: Now) -> None:
+        if self._walk is None and now.t >= self._walk_t:
+            self._walk, self._walked, self._folders = self._find(), set(), 0
+        if self._walk is None:
+            return
+        found = list(islice(self._walk, _FOLDERS_PER_SCAN))
+        self._folders += len(found)
+        for path, certain in found:
+            if path and path.isprintable():
+                self._walked.add(path)
+                if path not in self._databases:
+                    self._databases[path] = _Database(path, not self._first_walk, certain)
+                    self._due[path] = None
+        if len(found) < _FOLDERS_PER_SCAN:
+            self._databases = {path: self._databases[path] for path in self._walked}
+            self._walk, self._first_walk = None, False
+            self._walk_t = now.t + max(_LEAST_PAUSE, self._folders * _WALK_PAUSE)
+
+    @staticmethod
+    def _has_changed(database: _Database) -> bool:
+        reward = layout.reward_file(database.path)
+        files = (*connection.stamps(database.path), connection.stamps(reward)[0] if reward else None)
+        changed, database.files = files != database.files, files
+        database.written_at = max((stamp[2] / 1e9 for stamp in files if stamp), default=0.0)
+        # A lock or a permission can change without the files changing.
+        return changed or bool(database.problem)
+
+    def _is_recent(self, database: _Database) -> bool:
+        return database.appeared or database.written_at >= self._memory.since(database.path) - LONG_DEAD
+
+    def _read(self, database: _Database, now: Now) -> list[str]:
+        """The ids of the runs that need a reader."""
+        try:
+            due = connection.read(database.path, partial(self._changed_runs, database))
+        except UnreadableError as error:
+            return self._unreadable(database, str(error), now) if database.certain else []
+        database.problem = ""
+        database.runs.update(due[0])
+        return due[1]
+
+    def _changed_runs(self, database: _Database, db: Connection) -> tuple[dict[str, str], list[str]]:
+        runs, since = tables.runs(db), self._memory.since(database.path)
+        stamps, due = {}, []
+        for run in runs:
+            name, stamp = str(run.id), run_stamp(run, database.path)
+            before = database.runs.get(name)
+            stamps[name] = stamp
+            if stamp == before or stamp == self._memory.stamp(RunKey(self.name, database.path, name)):
+                continue
+            if run.status in tables.ACTIVE or before or database.appeared or database.runs:
+                due.append(name)
+            elif database.written_at >= since:
+                # In a server's database, only the rows' times tell old runs from new. They count whole seconds.
+                at = since if len(runs) == 1 else tables.history(db, run, chars=0).written_at
+                due += [name] * ((at or 0.0) + 1 >= since)
+        return stamps, due
+
+    def _unreadable(self, database: _Database, problem: str, now: Now) -> list[str]:
+        if not database.problem:
+            database.problem_t = now.t
+        database.problem = problem
+        if now.t - database.problem_t < _COPY_WAIT or NO_RUN in database.runs:
+            return []
+        has_verdict = layout.reward(database.path) is not None
+        if has_verdict or not self._is_recent(database):
+            database.runs[NO_RUN] = ""
+            log.warning("database_unreadable", path=database.path, reason=problem)
+        known = self._memory.stamp(RunKey(self.name, database.path, NO_RUN))
+        return [NO_RUN] if has_verdict and self._is_recent(database) and not known else []
+
+
+def _dated_runs(db: Connection) -> list[tuple[tables.RunRow, float]]:
+    return [(run, tables.history(db, run, chars=0).written_at or 0.0) for run in tables.runs(db)]

@@ -1,0 +1,226 @@
+"""rummy's tables as plain records, across its schema generations."""
+
+import enum
+import re
+import sqlite3
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from crewwatch.core.units import epoch
+from crewwatch.sources.files import decode
+from crewwatch.sources.loose import amount, table, whole
+from crewwatch.sources.rummy.connection import UnreadableError
+
+ACTIVE = (100, 102, 202)
+PACKET_ROLES = ("system", "user", "assistant", "reasoning", "model")
+# A loop's number where turns restart in each loop, else 0; then the turn's number.
+Place = tuple[int, int]
+
+_JSON = msgspec.json.Decoder()
+_BY_TURN = re.compile(r"log://turn_(\d{1,9})/([^/]+)/?(.*)", re.DOTALL)
+_BY_LOOP = re.compile(r"log://(\d{1,9})/(\d{1,9})/\d+/([^/]+)/?(.*)", re.DOTALL)
+_VIEWS = "run_views v JOIN entries e ON e.id = v.entry_id"
+
+
+class Generation(enum.Enum):
+    V0_5 = "0.5 or earlier"
+    V0_6 = "0.6"
+    V2 = "2.0 to 2.2"
+    LATER = "after 2.2"
+
+    @property
+    def has_log(self) -> bool:
+        return self in {Generation.V2, Generation.LATER}
+
+
+class RunRow(NamedTuple):
+    id: int
+    alias: str
+    status: int
+    model: str
+    created_at: float | None
+    progress: str  # changes with each turn and loop
+
+
+@dataclass(slots=True)
+class Loop:
+    id: int
+    number: int
+    status: int
+    reason: str
+    at: float | None
+
+
+@dataclass(slots=True)
+class Turn:
+    id: int
+    loop: int  # the loop's id
+    place: Place
+    prompt: int
+    cached: int
+    completion: int
+    reasoning_tokens: int
+    total: int
+    cost: float
+    reasoning: str
+    at: float | None
+
+
+@dataclass(slots=True)
+class Entry:
+    id: int
+    view: int
+    place: Place
+    action: str
+    slug: str
+    path: str
+    body: str
+    attributes: dict[str, Any]
+    state: str
+    outcome: str | None
+    inherited: bool  # a fork shares its parent's entries
+    at: float | None
+
+
+@dataclass(slots=True)
+class History:
+    """A run, or the part of it past a cursor."""
+
+    generation: Generation
+    run: RunRow
+    loops: list[Loop]
+    turns: list[Turn]
+    entries: list[Entry] = field(default_factory=list)
+    proposal_at: float | None = None
+
+    @property
+    def written_at(self) -> float | None:
+        own = (entry.at for entry in self.entries if not entry.inherited)
+        times = (self.run.created_at, *(loop.at for loop in self.loops), *(turn.at for turn in self.turns), *own)
+        return max(filter(None, times), default=None)
+
+
+def generation_of(db: sqlite3.Connection) -> Generation:
+    tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()}
+    if "known_entries" in tables:
+        return Generation.V0_5
+    if "run_views" not in tables:
+        raise UnreadableError("it is not a rummy database, or is of a version too early to be known")
+    if "fidelity" in _columns(db, "run_views"):
+        return Generation.V0_6
+    return Generation.LATER if "next_turn" in _columns(db, "loops") else Generation.V2
+
+
+def _columns(db: sqlite3.Connection, name: str) -> set[str]:
+    return {row[1] for row in db.execute(f"PRAGMA table_info({name})").fetchall()}
+
+
+def _rows(db: sqlite3.Connection, query: str, *values: object) -> list[dict[str, Any]]:
+    """By column name, since generations differ in their columns."""
+    cursor = db.execute(query, values)
+    names = [column[0] for column in cursor.description]
+    return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+
+
+def _json(value: Any) -> dict[str, Any]:
+    return table(decode(_JSON, _text(value).encode())) if value else {}
+
+
+def runs(db: sqlite3.Connection, only: int | None = None) -> list[RunRow]:
+    generation_of(db)
+    rows = _rows(db, "SELECT * FROM runs WHERE id = coalesce(?, id) ORDER BY id", only)
+    return [
+        RunRow(
+            number,
+            _text(row.get("alias")) or str(number),
+            whole(row.get("status")) or 0,
+            _text(row.get("model")),
+            epoch(row.get("created_at")),
+            f"{row.get('next_loop')}:{row.get('next_turn')}",
+        )
+        for row in rows
+        if (number := whole(row.get("id"))) is not None
+    ]
+
+
+def history(
+    db: sqlite3.Connection, run: RunRow, after_turn: int = 0, after_view: int = 0, chars: int = 2**30
+) -> History:
+    """`chars` bounds each entry's body."""
+    generation = generation_of(db)
+    loops = []
+    for row in _rows(
+        db, "SELECT id, sequence, status, result, created_at FROM loops WHERE run_id = ? ORDER BY id", run.id
+    ):
+        result = _json(row["result"])
+        reason = _text(result.get("reason") or result.get("error"))
+        loops.append(
+            Loop(row["id"], whole(row["sequence"]) or 0, whole(row["status"]) or 0, reason, epoch(row["created_at"]))
+        )
+    numbers = {loop.id: loop.number for loop in loops} if generation is Generation.LATER else {}
+    counts = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "total_tokens")
+    turns = []
+    for row in _rows(db, "SELECT * FROM turns WHERE run_id = ? AND id > ? ORDER BY id", run.id, after_turn):
+        loop = whole(row.get("loop_id")) or 0
+        prompt, cached, completion, thinking, total = (int(amount(row.get(name))) for name in counts)
+        place = (numbers.get(loop, 0), whole(row.get("sequence")) or 0)
+        cost, reasoning = amount(row.get("cost")), _text(row.get("reasoning_content"))
+        at = epoch(row.get("created_at"))
+        turns.append(Turn(row["id"], loop, place, prompt, cached, completion, thinking, total, cost, reasoning, at))
+    found = History(generation, run, loops, turns)
+    if generation.has_log:
+        found.entries = _entries(db, run.id, after_view, chars)
+        proposed = "v.run_id = ? AND v.state = 'proposed' AND e.scope = ?"
+        query = f"SELECT min(v.created_at), count(*) FROM {_VIEWS} WHERE {proposed}"
+        at, count = db.execute(query, (run.id, f"run:{run.id}")).fetchall()[0]
+        found.proposal_at = (epoch(at) or found.written_at) if count else None
+    return found
+
+
+def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> list[Entry]:
+    rows = db.execute(
+        "SELECT e.id, v.id, e.path, substr(e.body, 1, ?), e.attributes, v.state, v.outcome, e.scope, v.created_at "
+        f"FROM {_VIEWS} WHERE v.run_id = ? AND v.id > ? AND substr(e.path, 1, 6) = 'log://' ORDER BY v.id",
+        (chars, run, after_view),
+    ).fetchall()
+    entries = []
+    for entry, view, path, body, attributes, state, outcome, scope, created in rows:
+        # The path has the true turn; the view's column gets overwritten.
+        if match := _BY_TURN.fullmatch(_text(path)):
+            place, action, slug = (0, int(match[1])), match[2], match[3]
+        elif match := _BY_LOOP.fullmatch(_text(path)):
+            place, action, slug = (int(match[1]), int(match[2])), match[3], match[4]
+        else:
+            continue
+        inherited = _text(scope).startswith("run:") and scope != f"run:{run}"
+        details = (_text(body), _json(attributes), _text(state), _text(outcome) or None)
+        entries.append(Entry(entry, view, place, action, slug, match[0], *details, inherited, epoch(created)))
+    return entries
+
+
+def prompt(db: sqlite3.Connection, run: int) -> str | None:
+    """The first prompt. After 2.2 each loop overwrites `prompt://1`, so it comes from the loop."""
+    query = "SELECT prompt FROM loops WHERE run_id = ? ORDER BY id LIMIT 1"
+    if generation_of(db) is Generation.V2:
+        query = f"SELECT e.body FROM {_VIEWS} WHERE v.run_id = ? AND e.path = 'prompt://1'"
+    return next((_text(body) for (body,) in db.execute(query, (run,)).fetchall()), None)
+
+
+def packets(db: sqlite3.Connection, found: History) -> dict[Place, dict[str, str]]:
+    """What was sent to the model and what came back, by turn and role."""
+    if not found.generation.has_log:
+        return {}
+    numbers = {loop.id: loop.number for loop in found.loops} if found.generation is Generation.LATER else {}
+    roles = " OR ".join(f"e.path GLOB '{role}://[0-9]*'" for role in PACKET_ROLES)
+    query = f"SELECT e.path, e.body, v.loop_id FROM {_VIEWS} WHERE v.run_id = ? AND ({roles})"
+    by_turn: dict[Place, dict[str, str]] = {}
+    for path, body, loop in db.execute(query, (found.run.id,)).fetchall():
+        if match := re.fullmatch(r"(\w+)://(\d{1,9})", _text(path)):
+            by_turn.setdefault((numbers.get(loop, 0), int(match[2])), {})[match[1]] = _text(body)
+    return by_turn
