@@ -27,7 +27,8 @@ class RefusedError(OSError):
 
 
 def why(error: OSError) -> str:
-    return (error.strerror or type(error).__name__).lower()
+    reason = error.strerror or type(error).__name__
+    return reason[0].lower() + reason[1:]
 
 
 def stamp_of(status: os.stat_result) -> Stamp:

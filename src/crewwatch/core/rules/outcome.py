@@ -179,7 +179,7 @@ def run_problem(run: Run, limits: Limits, now: Now) -> Verdict:
                 at=problem.at,
                 key=f"{name} {task_id}",
                 tag=problem.kind,
-                group=name,
+                group=problem.kind,
                 life=life,
                 about=About(run.key, run.name, task_id or None),
             )

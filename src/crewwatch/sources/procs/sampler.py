@@ -244,7 +244,7 @@ class Sampler:
         for key, task in inherited.items():
             self._own(pid, stat, key, task, "child")
         if inherited:
-            if len(inherited) == 1 and stat.name in {"pi", "node"}:
+            if len(inherited) == 1:
                 self._check_depth(self._read_marker(pid), *inherited.popitem())
         elif stat.rss and (marker := self._read_marker(pid)):
             self._strays[pid] = (stat.start, marker)

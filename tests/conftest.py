@@ -1,0 +1,137 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import structlog
+
+from crewwatch.cli import main
+from crewwatch.config import loader
+from tests.support.broker import Broker
+from tests.support.daemon import Daemon
+from tests.support.night import Night
+from tests.support.programs import stop
+from tests.support.rummy import Server
+
+_CORPUS = os.environ.get("CREWWATCH_CORPUS")
+_OF_THE_HOST = ("CREWWATCH_", "XDG_", "PI_", "RUMMY_", "NOTIFY_SOCKET", "STATE_DIRECTORY", "FORCE_COLOR", "COLUMNS")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test sees the user's own settings, state or runs."""
+    for name in list(os.environ):
+        if name.startswith(_OF_THE_HOST):
+            monkeypatch.delenv(name)
+    home = tmp_path / "home"
+    (home / ".local/state/crewwatch").mkdir(parents=True)
+    (home / ".config/crewwatch").mkdir(parents=True)
+    (home / ".config/crewwatch/config.toml").touch()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    monkeypatch.setattr(loader, "SYSTEM_CONFIG", tmp_path / "etc/config.toml")
+    monkeypatch.chdir(tmp_path)
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    return home
+
+
+@pytest.fixture
+def night(tmp_path):
+    night = Night(tmp_path)
+    yield night
+    blind = [heard.message.summary for heard in night.of("monitor_blind")]
+    night.stop()
+    assert not [summary for summary in blind if "an internal" in summary] or night.expects_a_bug
+
+
+@pytest.fixture
+def rummy(night):
+    """A rummy server's database, which the night watches."""
+    night.configure("", [night.folder / "rummy"])
+    server = Server(night.folder / "rummy/rummy.db", lambda: night.wall)
+    night.start()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    """Makes daemons, not yet started."""
+    made = []
+
+    def make(settings="", host="devbox", **options):
+        made.append(Daemon(tmp_path / host, settings, host, **options))
+        return made[-1]
+
+    yield make
+    for daemon in made:
+        daemon.stop(signal.SIGKILL)
+        assert not daemon.events("internal_error") + daemon.events("run_quarantined")
+
+
+@pytest.fixture
+def daemon(daemons):
+    return daemons().start()
+
+
+@pytest.fixture
+def broker(tmp_path):
+    """Not yet started."""
+    broker = Broker(tmp_path / "broker")
+    yield broker
+    broker.stop()
+
+
+@pytest.fixture
+def python():
+    """Starts Python code in a process group, which ends with the test."""
+    processes = []
+
+    def start(code, *words, env=None):
+        argv = [sys.executable, "-c", code, *map(str, words)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        processes.append(subprocess.Popen(argv, env=os.environ | (env or {}), start_new_session=True, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        stop(process)
+
+
+class Printed(NamedTuple):
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process."""
+
+    def run(*words, expect=0):
+        capfd.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as leaving:
+            status = leaving.code
+        printed = Printed(*capfd.readouterr())
+        assert status == expect, printed
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not _CORPUS:
+        pytest.skip("CREWWATCH_CORPUS does not name a folder of recorded runs")
+    return Path(_CORPUS)

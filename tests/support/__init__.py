@@ -1,0 +1,1 @@
+"""Builders and real parts that the tests and the benchmarks share."""

@@ -1,0 +1,190 @@
+"""The real monitor on real files and a real store, with an injected clock and made-up processes."""
+
+import time
+from typing import NamedTuple
+
+from crewwatch import config
+from crewwatch.core.facts import HostSample, Now, Pool
+from crewwatch.core.messages import Message
+from crewwatch.daemon.host_watch import HostWatch
+from crewwatch.daemon.monitor import Monitor
+from crewwatch.daemon.outbox import Queue
+from crewwatch.daemon.recorder import Recorder
+from crewwatch.sources.base import NoWatcher
+from crewwatch.store.database import Store
+from tests.support.crew import Crew
+from tests.support.proc import FakeProc
+
+
+class Heard(NamedTuple):
+    second: int
+    message: Message
+
+
+class Night:
+    """The monitor starts at the first `wait` or `run`, so settings and old runs can come first."""
+
+    def __init__(self, folder):
+        self.folder, self.root, self.state = folder, folder / "shop/.crew", folder / "state"
+        self.settings_file = folder / "settings.toml"
+        self.state.mkdir()
+        (self.root / "state/runs").mkdir(parents=True)
+        self.proc = FakeProc(folder / "proc")
+        self.second, self.heard, self.monitor = 0, [], None
+        self.memory_free, self.disk_free = 16e9, 100e9
+        self._start = self.wall = float(int(time.time()))
+        self._runs, self.expects_a_bug = 0, False
+        self.configure("")
+
+    def configure(self, text, roots=()):
+        watched = [str(root) for root in (self.root, *roots)]
+        self.settings_file.write_text(f"[watch]\nroots = {watched}\ndiscover = false\nhost = 'devbox'\n{text}")
+        self.settings = config.load(self.settings_file)
+        if self.monitor:
+            self.monitor.configure(self.settings)
+
+    @property
+    def now(self):
+        return Now(self._start + self.second, self.wall)
+
+    def start(self):
+        if self.monitor is None:
+            recorder = Recorder(self.state, self.settings.store, self.wall)
+            host = HostWatch(self.state, self._headroom)
+            self.monitor = Monitor(self.settings, recorder, NoWatcher(), host, self.now, str(self.proc.path))
+            self.monitor.queues["test"] = Queue("test", "low", 10_000, {}, lambda *_: None)
+            self._turn()
+
+    def stop(self):
+        if self.monitor:
+            self.monitor.close()
+        self.monitor = None
+
+    def wait(self, seconds, each=lambda: None):
+        self.start()
+        for _ in range(seconds):
+            each()
+            self.pass_time(1)
+            self._turn()
+
+    def pass_time(self, seconds):
+        """Without the monitor taking a turn."""
+        self.second += seconds
+        self.wall += seconds
+        self.proc.advance(seconds)
+
+    def run(self, root=None, *, watched=True, **manifest):
+        """A running run with a live leader, which the monitor has found unless it is not `watched`."""
+        if watched:
+            self.start()
+        self._runs += 1
+        run = NightCrew(self, root or self.root, f"team_{self._runs:014}_run")
+        run.event("run.created")
+        run.set_status("running", **manifest)
+        run.beat(run.leader.pid)
+        if watched:
+            self.wait(2)
+        return run
+
+    def told(self, *, low=False):
+        """What was announced as firing, as (severity, rule, task)."""
+        firing = (message for _, message in self.heard if message.state == "firing")
+        return [(m.severity, m.rule, m.task) for m in firing if low or m.severity != "low"]
+
+    def first(self, rule, **fields):
+        found = self.of(rule, **fields)
+        assert found, f"no {rule} {fields} among {self.told(low=True)}"
+        return found[0]
+
+    def of(self, rule, **fields):
+        wanted = {"rule": rule, **fields}.items()
+        return [heard for heard in self.heard if all(getattr(heard.message, k) == v for k, v in wanted)]
+
+    def stored(self):
+        store = Store.for_reading(self.state)
+        try:
+            return store.alerts(0)
+        finally:
+            store.close()
+
+    def muted(self):
+        """Pairs of a muted rule above low, and the rule that muted it."""
+        alerts = self.stored()
+        rules = {alert.message.id: alert.message.rule for alert in alerts}
+        loud = (alert for alert in alerts if alert.muted_by and alert.message.severity != "low")
+        return {(alert.message.rule, rules.get(alert.muted_by, alert.muted_by)) for alert in loud}
+
+    def view(self, run):
+        return next(view for view in self.monitor.run_views() if view.run == run.name)
+
+    def task(self, run, name):
+        return next(task for task in self.view(run).tasks if task.id == name)
+
+    def _turn(self):
+        self.monitor.turn(self.now)
+        while self.monitor.busy:
+            self.monitor.turn(self.now)
+        queue = self.monitor.queues["test"]
+        for number, message in list(queue.waiting.items()):
+            self.heard.append(Heard(self.second, message))
+            queue.sent(number)
+
+    def _headroom(self, roots, _pids):
+        used = sum(process.rss for process in self.proc.processes.values())
+        disks = (Pool("/data", int(self.disk_free), 10**12, tuple(sorted(roots))),) if roots else ()
+        return HostSample((Pool("The host", int(self.memory_free - used), 32 * 10**9),), disks)
+
+
+class NightCrew(Crew):
+    """A run whose leader and workers live in the night's /proc."""
+
+    def __init__(self, night, root, name):
+        super().__init__(root, name, lambda: night.wall)
+        self.night, self.proc, self.workers = night, night.proc, {}
+        self.leader = self.proc.spawn("pi")
+
+    def spawn(self, task, **load):
+        self.workers[task] = self.proc.spawn("pi", self.leader, self.markers(task, self.leader.pid), **load)
+        return self.workers[task]
+
+    def begin(self, task, calls=1, **load):
+        """Dispatch a task, and have its worker make some calls."""
+        self.start(task, self.spawn(task, **load).pid)
+        self.work(task, calls)
+        return self.workers[task]
+
+    def command(self, task, name="make", **load):
+        """A tool call that stays open, and its process."""
+        self.call(task, "bash", name)
+        return self.proc.spawn(name, self.workers[task], self.markers(task, self.leader.pid), **{"rss": 5e6} | load)
+
+    def end_worker(self, task, code=0, signal=None, **data):
+        worker = self.workers.pop(task)
+        self.proc.kill(worker)
+        self.exit(task, worker.pid, code, signal, **data)
+
+    def respawn(self, task, code=1):
+        self.end_worker(task, code)
+        self.event("worker.spawned", task, pid=self.spawn(task).pid)
+
+    def succeed(self, task, **fields):
+        self.reply(task)
+        self.end_worker(task)
+        self.finish(task, **fields)
+
+    def crash(self, task, error="Child Pi exited with 1", **fields):
+        self.end_worker(task, 1)
+        self.finish(task, "failed", error, exitCode=1, **fields)
+
+    def time_out(self, task, error="Child Pi worker became unresponsive"):
+        self.event("worker.response_timeout", task, pid=self.workers[task].pid, error=error)
+        self.end_worker(task, None, "SIGTERM")
+        self.finish(task, "failed", error, workerExitStatus={"timedOut": True, "crashClass": "timeout"})
+
+    def end_failed(self):
+        self.event("workflow.phase_failed")
+        self.set_status("failed", summary="A task failed")
+
+    def steady(self, task, seconds, every=10):
+        """Healthy work for a while."""
+        self.night.wait(seconds, lambda: self.night.second % every or self.work(task))

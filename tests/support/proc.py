@@ -1,0 +1,87 @@
+"""A made-up /proc, for processes that live on a test's clock."""
+
+import shutil
+from dataclasses import dataclass, field
+
+from crewwatch.sources.procs.stat import HZ, PAGE
+
+
+def stat_line(pid, name="pi", ppid=1, start=0, rss=0, own=0.0, reaped=0.0, state="S"):
+    fields = [state, ppid, *[0] * 48]
+    fields[11], fields[13] = round(own * HZ), round(reaped * HZ)
+    fields[17], fields[19], fields[21], fields[35] = 1, start, int(rss) // PAGE, 17
+    name = name if isinstance(name, bytes) else name.encode()
+    return b"%d (%s) %s\n" % (pid, name, " ".join(map(str, fields)).encode())
+
+
+@dataclass
+class Process:
+    """`cpu` is percent of a core; `growth` and `receiving` are bytes a second."""
+
+    pid: int
+    name: str
+    ppid: int
+    start: int
+    rss: float = 170e6
+    cpu: float = 0.0
+    growth: float = 0.0
+    receiving: int = 0
+    state: str = "S"
+    own: float = 0.0
+    reaped: float = 0.0
+    received: int = 0
+    written: dict = field(default_factory=dict)
+
+
+class FakeProc:
+    def __init__(self, path):
+        self.path, self.uptime, self.last_pid, self.processes = path, 1000.0, 100, {}
+        (path / "sys/kernel/random").mkdir(parents=True)
+        self.reboot("first")
+
+    def reboot(self, boot):
+        for process in list(self.processes.values()):
+            self.kill(process)
+        (self.path / "sys/kernel/random/boot_id").write_text(boot)
+        self.advance(0)
+
+    def spawn(self, name, parent=None, env=None, pid=None, **load):
+        self.last_pid = pid or self.last_pid + 1
+        process = Process(self.last_pid, name, parent.pid if parent else 1, int(self.uptime * HZ), **load)
+        self.processes[process.pid] = process
+        (folder := self.path / str(process.pid)).mkdir()
+        (folder / "environ").write_text("".join(f"{key}={value}\0" for key, value in (env or {}).items()))
+        self.advance(0)
+        return process
+
+    def kill(self, process):
+        del self.processes[process.pid]
+        if parent := self.processes.get(process.ppid):
+            parent.reaped += process.own + process.reaped
+        for child in self.processes.values():
+            child.ppid = 1 if child.ppid == process.pid else child.ppid
+        # A descriptor that is held open must see the end too.
+        for name in ("stat", "io"):
+            (self.path / str(process.pid) / name).write_bytes(b"")
+        shutil.rmtree(self.path / str(process.pid))
+
+    def advance(self, seconds):
+        self.uptime += seconds
+        _overwrite(self.path / "uptime", b"%.2f 0\n" % self.uptime)
+        _overwrite(self.path / "loadavg", b"0 0 0 1/1 %9d\n" % self.last_pid)
+        for p in self.processes.values():
+            p.own += seconds * p.cpu / 100
+            p.rss += seconds * p.growth
+            p.received += int(seconds * p.receiving)
+            stat = stat_line(p.pid, p.name, p.ppid, p.start, p.rss, p.own, p.reaped, p.state)
+            for name, data in (("stat", stat), ("io", b"rchar: %d\nwchar: 0\n" % p.received)):
+                if p.written.get(name) != data:
+                    p.written[name] = data
+                    _overwrite(self.path / str(p.pid) / name, data)
+
+
+def _overwrite(path, data):
+    """Truncating to nothing first would make ext4 flush the file each time."""
+    with open(path, "r+b" if path.exists() else "wb") as file:
+        file.write(data)
+        file.truncate()

@@ -1,0 +1,208 @@
+"""Escalation, resolving, tuning, silences, restarts and replay."""
+
+import random
+
+import msgspec
+import pytest
+
+
+def history(night, rule):
+    return [(heard.message.state, heard.message.severity, heard.message.revision) for heard in night.of(rule)]
+
+
+@pytest.fixture
+def command(night, cli):
+    return lambda *words, **how: cli(*words, "--config", night.settings_file, "--state-dir", night.state, **how)
+
+
+def test_a_condition_escalates_and_resolves_under_one_id_and_comes_back_under_another(night):
+    run = night.run()
+    run.begin("build")
+    night.wait(400)
+    run.work("build")
+    night.wait(1)
+    assert history(night, "stalled") == [("firing", "medium", 1), ("firing", "high", 2), ("resolved", "high", 3)]
+    night.wait(200)
+    ids = [heard.message.id for heard in night.of("stalled")]
+    assert ids[0] == ids[1] == ids[2] != ids[3]
+
+
+def test_one_outage_is_one_page(night):
+    runs = [night.run() for _ in range(3)]
+    for run in runs:
+        run.begin("build")
+        run.api_error("build", 9)
+    night.wait(2)
+    assert [severity for severity, _, _ in night.told()] == ["high", "medium", "medium"]
+
+
+def test_a_rule_without_its_inputs_leaves_its_alert_as_it_was(night):
+    run = night.run()
+    run.begin("build")
+    night.wait(200)
+    night.stop()
+    night.wait(15)
+    assert history(night, "stalled") == [("firing", "medium", 1)]
+    assert [alert.rule for alert in night.monitor.firing()] == ["stalled"]
+
+
+def test_a_failure_in_each_life_is_news_each_time(night):
+    run = night.run()
+    for _ in range(2):
+        run.begin("build")
+        run.crash("build")
+        run.end_failed()
+        night.wait(30)
+        run.resume("build")
+    assert len({heard.message.id for heard in night.of("task_failed")}) == len(night.told()) == 2
+
+
+def test_rules_are_tuned_for_the_host_and_for_one_root(night, command):
+    other, off = night.folder / "other/.crew", night.folder / "off/.crew"
+    night.configure(
+        f"""
+        [rules.stalled]
+        model = "20s"
+        [roots."{other.parent}".rules.stalled]
+        model = "30s"
+        severity = "high"
+        [roots."{night.folder}/of*".rules.stalled]
+        enabled = false
+        """,
+        [other, off],
+    )
+    for run in [night.run(root) for root in (night.root, other, off)]:
+        run.begin("build")
+    began = night.second
+    night.wait(35)
+    heard = [(second - began, message.root, message.severity) for second, message in night.heard]
+    assert heard == [(21, str(night.root), "medium"), (31, str(other), "high")]
+
+    listed = {rule["name"]: rule for rule in command("rules", "--root", other, "--json").json}
+    assert (listed["stalled"]["severity"], listed["stalled"]["limits"]["model"]) == ("high", 30)
+    assert "model=20s" in command("rules").out
+
+
+def test_disabling_a_rule_resolves_its_alerts(night):
+    night.run().begin("build")
+    night.wait(200)
+    night.configure("[rules.stalled]\nenabled = false")
+    night.wait(1)
+    assert history(night, "stalled")[-1][0] == "resolved"
+
+
+def test_a_silence_survives_a_restart_and_expires(night, command):
+    run = night.run()
+    run.begin("build")
+    run.begin("docs")
+    silence = command("silence", "--rule", "stalled", "--task", "build", "--run", run.name[:9], "--for", "5m", "--json")
+    night.wait(100)
+    night.stop()
+    night.wait(150)
+    assert night.told() == [("medium", "stalled", "docs")]
+    assert night.muted() == {("stalled", f"silence:{silence.json['id']}")}
+    assert command("silence", "--list", "--json").json == [silence.json]
+    night.wait(100)
+    assert ("medium", "stalled", "build") in night.told()
+
+
+def test_a_silence_is_removed(night, command):
+    name = command("silence", "--for", "1h", "--json").json["id"]
+    night.run().begin("build")
+    night.wait(200)
+    assert night.told() == []
+    command("silence", "--remove", name)
+    night.wait(1)
+    assert night.told() == [("medium", "stalled", "build")]
+    assert "No silence has the id" in command("silence", "--remove", name, expect=2).err
+    assert "Did you mean stalled?" in command("silence", "--rule", "staled", "--for", "1h", expect=2).err
+
+
+def test_what_failed_while_it_was_down_is_late_and_what_it_told_is_not_told_again(night):
+    before = night.run()
+    before.complete_after_sigkill("build")
+    night.wait(3)
+    night.stop()
+    night.pass_time(60)
+    meanwhile = night.run(watched=False)
+    meanwhile.fail("build")
+    meanwhile.end_failed()
+    night.pass_time(3600)
+    night.wait(10)
+    loud = [(message.rule, message.late) for _, message in night.heard if message.severity == "high"]
+    assert loud == [("worker_died", False), ("task_failed", True)]
+
+
+def test_pids_of_an_earlier_boot_are_nobodys(night):
+    run = night.run()
+    worker = run.begin("build")
+    night.wait(6)
+    night.stop()
+    night.proc.reboot("second")
+    night.pass_time(100)
+    night.proc.spawn("database", pid=worker.pid, rss=9e9)
+    night.wait(30)
+    assert night.told() == [("high", "leader_died", None)]
+
+
+def test_alerts_and_status_read_the_store(night, command):
+    run = night.run()
+    run.begin("build")
+    run.complete_after_sigkill("docs")
+    run.set_task("docs", resultArtifact={"sizeBytes": 0})
+    night.wait(200)
+    night.stop()
+    assert [alert["rule"] for alert in command("alerts", "--json").json] == ["worker_died", "stalled"]
+    assert "(muted by worker_died)" in command("alerts", "--all").out
+    status = command("status", "--json").json
+    assert not status["daemon"]["running"]
+    assert status["runs"][0]["tasks"][0]["tokens"]["input"] == 1000
+    assert "NOT RUNNING" in command("status").out
+
+
+def eventful(night, seed):
+    """Random trouble in several runs, with restarts and a silence."""
+    chance, runs = random.Random(seed), []
+    for step in range(60):
+        if step % 15 == 0:
+            runs.append(night.run())
+        run, task = chance.choice(runs), chance.choice("abc")
+        if task not in run.workers:
+            if run.manifest["status"] != "running":
+                run.resume()
+            run.begin(task, cpu=chance.choice([0, 30]), growth=chance.choice([0, 0, 9e6]))
+        else:
+            chance.choice([
+                lambda: run.api_error(task, 5),
+                lambda: [run.call(task, "bash", "make", "failed") for _ in range(6)],
+                lambda: run.command(task, rss=chance.choice([1e6, 5e9])),
+                lambda: (run.end_worker(task, None, "SIGKILL"), run.finish(task)),
+                lambda: (run.crash(task), run.end_failed()),
+                lambda: run.succeed(task),
+                night.stop,
+            ])()  # fmt: skip
+        night.disk_free = chance.choice([1e8, *[1e11] * 12])
+        night.wait(chance.choice([1, 3, 10, 40]))
+    night.stop()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_replay_with_the_same_settings_is_exact(night, command, seed):
+    command("silence", "--rule", "tool_loop", "--for", "5m")
+    eventful(night, seed)
+    replayed = command("replay", "--json").json
+    last_words = {message.id: msgspec.to_builtins(message) for _, message in night.heard}
+    assert len(last_words) > 10
+    assert {alert["id"]: alert for alert in replayed["alerts"]} == last_words
+    assert replayed["added"] == replayed["removed"] == replayed["changed"] == []
+
+
+def test_replay_shows_what_other_settings_would_change(night, command):
+    run = night.run()
+    run.begin("build", rss=1e9)
+    night.wait(200)
+    night.stop()
+    night.configure("[rules.stalled]\nmodel = '10m'\n[rules.rss_high]\nlimit = '500MB'")
+    replayed = command("replay", "--json").json
+    assert [[alert["rule"] for alert in replayed[kind]] for kind in ("added", "removed")] == [["rss_high"], ["stalled"]]
+    assert "1 new, 1 gone" in command("replay").out

@@ -1,0 +1,86 @@
+"""Secrets and prompts stay on the host, and out of the store."""
+
+import json
+import os
+import sqlite3
+import zlib
+from contextlib import closing
+
+import pytest
+
+from crewwatch.core.text import excerpt
+from tests.support.crew import started
+from tests.support.programs import until
+
+
+def everything_stored(folder):
+    """Facts are deflated, so a search of the file alone would prove little."""
+    with closing(sqlite3.connect(folder / "crewwatch.db")) as db:
+        facts = b"".join(zlib.decompress(data) for (data,) in db.execute("SELECT data FROM steps"))
+    return facts + b"".join(path.read_bytes() for path in folder.iterdir() if path.is_file())
+
+
+def test_canaries_reach_neither_the_broker_nor_the_log_nor_the_store(daemons, broker, python):
+    client = broker.start().listen()
+    daemon = daemons(f"{broker.setting}[rules.rss_high]\nlimit = '1MB'\nafter = '0s'").start()
+    run, prose = started(daemon.root), "please rename the canary module"
+    run.set_status("running", goal=prose)
+    secrets = {"OPENAI_API_KEY": "canary", "PI_CREW_BROKER_TOKEN": "canary"}
+    worker = python("input()", prose, env=run.markers("build", os.getpid()) | secrets)
+    run.start("build", worker.pid)
+    run.set_task("build", title=prose, taskPacket={"objective": prose}, agentProgress={"currentToolArgs": prose})
+    run.reply("build", content=[{"type": "text", "text": prose}])
+    run.write("agents/build/events.jsonl", prose.encode() + b"\n")
+    for _ in range(5):
+        run.call("build", "bash", "export KEY=canary", prose)
+    for kind in ("ask.timedout", "plan.item.dropped", "supervisor.contact"):
+        run.event(kind, "build", prose, reason=prose)
+    run.api_error("build", 3, "401 Incorrect API key provided: sk-canary1234567890abcdef")
+    daemon.alert("rss_high", task="build")
+    error = f"git push https://me:canary@example.org failed, Authorization: Bearer canary, password=canary\n{prose}"
+    run.exit("build", worker.pid, 1, stderrExcerpt=prose)
+    run.finish("build", "failed", error, modelAttempts=[{"model": "m", "success": False, "error": error}])
+    run.set_status("failed", summary=error)
+    for rule in ("tool_loop", "api_error_storm", "run_problem", "task_failed"):
+        daemon.alert(rule)
+    until(lambda: client.on("+/+/runs/+") and client.on("+/+/alerts/+/task_failed"))
+    daemon.stop()
+
+    outputs = [everything_stored(daemon.state), json.dumps(daemon.lines).encode(), repr(client.received).encode()]
+    assert [(b"git push" in output, b"canary" in output) for output in outputs] == [(True, False)] * 3
+    assert {path.stat().st_mode & 0o777 for path in daemon.state.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize(
+    "secret",
+    ["sk-ant-api03-AbC123xyz_DEF456", "ghp_16C7e42F292c6912E7710c838347", "AKIAIOSFODNN7EXAMPLE", "canary-must-not-leak",
+     "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjMifQ.c2lnbmF0dXJlLXNpZ25hdHVyZQ", "0123456789abcdef0123456789abcdef"],
+)  # fmt: skip
+def test_a_bare_key_in_an_error_is_masked(secret):
+    assert set(excerpt(f"Rejected {secret} today").removeprefix("Rejected ").removesuffix(" today")) <= set("*.")
+
+
+@pytest.mark.parametrize(
+    "error",
+    ["429 rate_limit_error: usage limit exceeded", "spawn pi ENOENT", "Child Pi produced no new output for 300000ms"],
+)
+def test_a_plain_error_stays_readable(error):
+    assert excerpt(error) == error
+
+
+@pytest.mark.parametrize("link", ["tasks.json", "events.jsonl", "agents/build/events.jsonl", "agents/build", "agents", ""])
+def test_a_symlink_leads_to_no_other_file(night, link):
+    private = night.run(night.folder / "private", watched=False)
+    private.start("build")
+    private.api_error("build", 3, "canary")
+    private.finish("build", "failed", "canary")
+    private.write("events.jsonl", b'{"type": "run.budget_abort", "message": "canary"}\n')
+    folder = night.root / "state/runs/team_trap"
+    (folder / link).parent.mkdir(parents=True, exist_ok=True)
+    (folder / link).symlink_to(private.folder / link)
+    if link:
+        (folder / "manifest.json").write_text('{"status": "running"}')
+    night.wait(10)
+    night.stop()
+    assert night.told() == [("medium", "monitor_blind", None)] * bool(link)
+    assert b"canary" not in everything_stored(night.state)
