@@ -138,9 +138,9 @@ def test_a_300_mb_line(daemon):
 def test_100_000_tasks(daemon):
     run = started(daemon.root)
     run.tasks = {f"t{n}": {"id": f"t{n}", "status": "queued", "dependsOn": [f"t{n - 1}"]} for n in range(100_000)}
-    run.start("t0")
+    run.set_task("t0", status="running")
     assert "it lists 100,000 tasks" in daemon.alert("monitor_blind")["summary"]
-    run.fail("t99999")
+    run.finish("t99999", "failed", "No luck")
     daemon.alert("task_failed", task="t99999")
     assert daemon.peak_memory() < 200e6
 

@@ -53,7 +53,11 @@ def test_03_worker_is_mute_from_birth(night):
     run.end_failed()
     night.wait(10)
 
-    assert night.told() == [("medium", "stalled", "build"), ("high", "stalled", "build"), ("medium", "task_failed", "build")]
+    assert night.told() == [
+        ("medium", "stalled", "build"),
+        ("high", "stalled", "build"),
+        ("medium", "task_failed", "build"),
+    ]
     assert (since(night, born, "stalled"), since(night, born, "stalled", severity="high")) == (91, 181)
     assert "has written nothing since its worker started" in night.first("stalled").message.summary
     assert {rule for rule, _ in night.muted()} == {"run_problem", "run_not_completed", "missing_transcript"}
@@ -153,7 +157,11 @@ def test_08_run_state_is_deleted_under_live_processes(night):
 
 @pytest.mark.parametrize(
     ("sign", "task", "words"),
-    [("goal", None, "goal was not achieved"), ("noise", "fix", "result is empty"), ("queued", None, "1 task never ran")],
+    [
+        ("goal", None, "goal was not achieved"),
+        ("noise", "fix", "result is empty"),
+        ("queued", None, "1 task never ran"),
+    ],
 )
 def test_09_green_run_did_no_work(night, sign, task, words):
     run = night.run()

@@ -68,7 +68,7 @@ def outcome(root, chance):
         for _ in range(chance.randint(1, min(6, len(writes[name]))) if chance else 1):
             write, content = writes[name].pop(0)
             write(target, name, content)
-        if chance or not any(taped.writes.values()):
+        for _ in range(bool(chance) if any(taped.writes.values()) else 6):
             now = Now(now.t + 1, now.wall + 1)
             reader.sweep()
             for fact in reader.read(now, 2**20):

@@ -34,7 +34,9 @@ def test_an_append_reaches_a_subscriber_and_retained_state_follows(daemons, brok
 
     (alert,) = client.alerts(1)
     assert alert == daemon.alert("api_error_storm")
-    assert [(m.topic, m.qos) for m in client.on("+/+/alerts/#")] == [("crewwatch/devbox/alerts/medium/api_error_storm", 1)]
+    assert [(m.topic, m.qos) for m in client.on("+/+/alerts/#")] == [
+        ("crewwatch/devbox/alerts/medium/api_error_storm", 1)
+    ]
     active, summary = f"crewwatch/devbox/active/{alert['id']}", f"crewwatch/devbox/runs/{run.name}"
     until(lambda: broker.retained().keys() == {STATUS, active, summary}, broker.retained)
     retained = broker.retained()

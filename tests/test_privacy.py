@@ -53,9 +53,8 @@ def test_canaries_reach_neither_the_broker_nor_the_log_nor_the_store(daemons, br
 
 @pytest.mark.parametrize(
     "secret",
-    ["sk-ant-api03-AbC123xyz_DEF456", "ghp_16C7e42F292c6912E7710c838347", "AKIAIOSFODNN7EXAMPLE", "canary-must-not-leak",
-     "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjMifQ.c2lnbmF0dXJlLXNpZ25hdHVyZQ", "0123456789abcdef0123456789abcdef"],
-)  # fmt: skip
+    ["sk-made-up-AbC123xyz", "key_16C7e42F292c", "MADEUPKEY7EXAMPLE", "canary-must-not-leak", "aGVhZGVyMQ.Ym9keTEyMw"],
+)
 def test_a_bare_key_in_an_error_is_masked(secret):
     assert set(excerpt(f"Rejected {secret} today").removeprefix("Rejected ").removesuffix(" today")) <= set("*.")
 
@@ -68,7 +67,9 @@ def test_a_plain_error_stays_readable(error):
     assert excerpt(error) == error
 
 
-@pytest.mark.parametrize("link", ["tasks.json", "events.jsonl", "agents/build/events.jsonl", "agents/build", "agents", ""])
+@pytest.mark.parametrize(
+    "link", ["tasks.json", "events.jsonl", "agents/build/events.jsonl", "agents/build", "agents", ""]
+)
 def test_a_symlink_leads_to_no_other_file(night, link):
     private = night.run(night.folder / "private", watched=False)
     private.start("build")

@@ -100,7 +100,9 @@ time.sleep(600)
 
 
 def test_a_tree_with_an_odd_name_a_zombie_and_an_orphan_across_a_restart(daemons, python):
-    daemon = daemons("[rules]\nrss_high = {limit = '100MB', after = '0s'}\nproc_zombie.after = '0s'\norphan_process.after = '2s'")
+    daemon = daemons(
+        "[rules]\nrss_high = {limit = '100MB', after = '0s'}\nproc_zombie.after = '0s'\norphan_process.after = '2s'"
+    )
     run = started(daemon.start().root)
     worker = python(FAMILY)
     run.start("build", worker.pid)

@@ -18,7 +18,9 @@ def run(night):
 
 @pytest.fixture
 def report(night, cli):
-    return lambda *words: cli("report", "latest", "--root", night.root, "--state-dir", night.state, "--json", *words).json
+    return lambda *words: (
+        cli("report", "latest", "--root", night.root, "--state-dir", night.state, "--json", *words).json
+    )
 
 
 def test_01_a_status_other_than_completed_is_no_failure(night, run):

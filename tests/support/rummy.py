@@ -34,7 +34,9 @@ class Server:
 
     def insert(self, table, **row):
         row["created_at"] = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(self.clock()))
-        return self.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values())
+        return self.execute(
+            f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values()
+        )
 
     def execute(self, statement, *values):
         number = self.db.execute(statement, values).lastrowid

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     usual = loader.SYSTEM_CONFIG if args.system else loader.user_config()
-    settings = Path(args.config).expanduser().absolute() if args.config else usual
+    settings = (args.config and loader.config_path(args.config)) or usual
     unit = _unit(args, settings)
     if args.print:
         print(unit, end="")

@@ -24,14 +24,20 @@ _SECRET_KEYS = {"url", "urls", "password"}
 Flags = Mapping[tuple[str, str], tuple[str, object]]
 
 
+def _home() -> Path:
+    """A service's user may have none."""
+    home = Path(os.path.expanduser("~"))
+    return home if home.is_absolute() else Path("/nonexistent")
+
+
 def user_config() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "crewwatch/config.toml")
+    return Path(os.environ.get("XDG_CONFIG_HOME") or _home() / ".config", "crewwatch/config.toml")
 
 
 def config_path(given: str | None = None) -> Path | None:
     """The settings file in force. One that was named need not exist; loading it then fails."""
     if named := given or os.environ.get("CREWWATCH_CONFIG"):
-        return Path(named).expanduser().absolute()
+        return Path(os.path.expanduser(named)).absolute()
     return next((path for path in (user_config(), SYSTEM_CONFIG) if os.path.exists(path)), None)
 
 
@@ -39,8 +45,8 @@ def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
     """Where the store lives. A reader with no state of its own gets the system daemon's."""
     env = os.environ
     if named := given or env.get("CREWWATCH_STATE_DIR") or env.get("STATE_DIRECTORY", "").partition(":")[0]:
-        return Path(named).expanduser().absolute()
-    own = Path(env.get("XDG_STATE_HOME") or Path.home() / ".local/state", "crewwatch")
+        return Path(os.path.expanduser(named)).absolute()
+    own = Path(env.get("XDG_STATE_HOME") or _home() / ".local/state", "crewwatch")
     return SYSTEM_STATE if reading and not own.exists() and SYSTEM_STATE.exists() else own
 
 

@@ -26,6 +26,8 @@ from crewwatch.core.trees import Tree
 # Files that describe one event change up to a few hundred milliseconds apart.
 GRACE = 1.0
 MAX_TASKS = 4000
+# No run comes near this many workers, models or problems; it bounds what a broken one can make us keep.
+MAX_KEPT = 256
 # A dead run that last wrote this long before watching began is a leftover, not an incident.
 LONG_DEAD = 15 * 60.0
 
@@ -202,9 +204,9 @@ class Run:
     key: RunKey
     info: RunStatus = field(default_factory=lambda: RunStatus("unknown", 0.0))
     status_t: float = NEVER
+    ended_at: float = NEVER  # of the latest life that has ended
     resumed_at: list[float] = field(default_factory=list)
-    # A resume shows both in the status and in the log: which of the two has been counted alone.
-    resume_seen_in: str = ""
+    unlogged_resumes: list[float] = field(default_factory=list)  # those that only the status has shown
     tasks: dict[str, Task] = field(default_factory=dict)
     active: set[str] = field(default_factory=set)
     moved_t: float = NEVER  # when a status last changed

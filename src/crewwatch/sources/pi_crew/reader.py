@@ -1,5 +1,6 @@
 """Following one pi-crew run folder."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _AGENTS, _TRANSCRIPTS = "agents", "transcripts"
 _TRANSCRIPT = re.compile(r"([A-Za-z0-9_-]{1,128})(?:\.attempt-(\d{1,6}))?\.jsonl")
 # An agent log appears up to 250 ms after its transcript. Past this, there will be none.
 _AGENT_LOG_WAIT = 0.6
-# Logs of ended tasks are looked at this long afterwards, and then let go.
+# Logs of ended tasks are followed this long afterwards, and then only statted this often.
 _REST_AFTER = 5.0
 
 
@@ -60,6 +61,8 @@ class RunReader:
         self._watched: set[str] = set()
         self._tasks: dict[str, f.TaskStatus] = {}
         self._quiet_since: dict[str, float] = {}
+        self._rested: dict[str, tuple[str, int]] = {}  # by path: the task, and the size that was read
+        self._rested_t = float("-inf")
         self._lone_transcripts: dict[str, float] = {}
         self._manifest: Cached | None = None
         self._inode: int | None = None
@@ -96,6 +99,7 @@ class RunReader:
         swept, self._swept = self._swept, False
         if swept:
             self._check_folder(facts)
+            self._wake_rested(now)
         dirty = self._dirty
         for name in _DOCUMENTS:
             if name in dirty:
@@ -332,11 +336,22 @@ class RunReader:
             if name not in self._dirty and not self._maybe_running(task):
                 self._quiet_since.setdefault(task, now.t)
                 if self._resting(task, now):
-                    self._logs.pop(name).tail.close()
+                    (tail := self._logs.pop(name).tail).close()
+                    self._rested[tail.path] = (task, tail.size)
                     del self._log_tasks[name]
                     if (folder := f"{self._folder}/{_AGENTS}/{task}") in self._watched:
                         self._watched.remove(folder)
                         self._watcher.unwatch(folder)
+
+    def _wake_rested(self, now: Now) -> None:
+        """On an overloaded host a task's last records may be written long after its end."""
+        if now.t - self._rested_t >= _REST_AFTER:
+            self._rested_t = now.t
+            for path, (task, size) in list(self._rested.items()):
+                with contextlib.suppress(OSError):
+                    if os.lstat(path).st_size != size:
+                        del self._rested[path]
+                        self._quiet_since.pop(task, None)
 
 
 def _names(folder: str) -> list[str]:

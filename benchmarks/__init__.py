@@ -1,0 +1,1 @@
+"""What crewwatch costs, beside its peers. `make bench ARGS=--help` lists the options."""

@@ -1,0 +1,40 @@
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from benchmarks import busy, large, many
+
+BENCHMARKS = {
+    "busy": busy.cpu_and_scale,
+    "latency": busy.latency,
+    "idle": many.idle,
+    "catch-up": large.catch_up,
+    "report": large.report,
+    "churn": many.churn,
+    "watcher": many.watcher,
+    "recordings": busy.recordings,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench ARGS=")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--analyzer", type=Path, help="pi-crew's scripts/analyze-run.mjs, the peer for `report`")
+    parser.add_argument("--corpus", type=Path, default=os.environ.get("CREWWATCH_CORPUS"), help="recorded runs")
+    parser.add_argument("--seconds", type=int, default=30, help="length of each steady measurement")
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    memory = psutil.virtual_memory().total / 2**30
+    print(f"{os.cpu_count()} cores, {memory:.0f} GiB, {platform.machine()}, Python {platform.python_version()}")
+    for name in options.names or BENCHMARKS:
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="crewwatch-bench-") as folder:
+            BENCHMARKS[name](Path(folder).resolve(), options)
+
+
+main()

@@ -1,0 +1,116 @@
+"""Thousands of runs: finished long ago, or coming and going."""
+
+import json
+import os
+import shutil
+import time
+from collections import Counter
+from unittest import mock
+
+import psutil
+
+from benchmarks.load import busy_host
+from benchmarks.measure import cpu, daemon_with_broker, holdings, megabytes, show
+from crewwatch.config.model import Settings, Watch
+from crewwatch.core.facts import HostSample, Now
+from crewwatch.daemon.host_watch import HostWatch
+from crewwatch.daemon.inotify import Inotify
+from crewwatch.daemon.monitor import Monitor
+from crewwatch.daemon.recorder import Recorder
+from tests.support.crew import Crew, started
+from tests.support.programs import until
+
+# One whole sweep of the older runs.
+_IDLE_SECONDS = 120
+
+
+def _finished(root, count):
+    artifacts = [{"kind": "result", "path": "x" * 150, "contentHash": "0" * 64}] * 80
+    for number in range(count):
+        run = Crew(root, f"team_2025{number:010}_old", lambda: time.time() - 86400)
+        run.set_status("completed", artifacts=artifacts)
+        for task in "abc":
+            (run.folder / "agents" / task).mkdir(parents=True)
+
+
+def idle(folder, _):
+    with daemon_with_broker(folder) as (daemon, _):
+        _finished(daemon.root, 10_000)
+        began = time.monotonic()
+        pid = daemon.start().process.pid
+        show("ready", time.monotonic() - began, "s", 2)
+        time.sleep(10)
+        show("CPU for the start and a first look at 10,000 manifests", used := cpu(pid), "s")
+        written = psutil.Process(pid).io_counters().write_bytes
+        time.sleep(_IDLE_SECONDS)
+        show("CPU afterwards", 100 * (cpu(pid) - used) / _IDLE_SECONDS, "%", 0.3)
+        show("memory", megabytes(pid), "MB", 60)
+        show("written to disk", psutil.Process(pid).io_counters().write_bytes - written, "bytes", 0)
+
+
+def churn(folder, _):
+    with daemon_with_broker(folder, "[store]\nmax_size = '2MB'") as (daemon, _):
+        pid, levels, largest = daemon.start().process.pid, [], 0
+        for numbers in (range(1000), range(1000, 5000)):
+            for number in numbers:
+                run = started(daemon.root, f"team_{number:05}")
+                run.start("build", runtime="live-session")
+                run.work("build", 3)
+                run.finish("build", *(["failed", "No luck"] if number % 10 == 0 else []))
+                run.set_status("failed" if number % 10 == 0 else "completed")
+                shutil.rmtree(run.folder.with_name(f"team_{number - 1000:05}"), ignore_errors=True)
+                largest = max(largest, sum(path.stat().st_size for path in daemon.state.glob("crewwatch.db*")))
+                time.sleep(0.02)
+            until(lambda: not daemon.status().runs)
+            time.sleep(1)
+            levels.append(holdings(pid) | {"memory": megabytes(pid)})
+        show("failures announced, of 500", len(daemon.alerts(rule="task_failed")))
+        show("memory after 1,000 runs", levels[0]["memory"], "MB")
+        show("memory after 5,000 runs", levels[1].pop("memory"), "MB", round(1.05 * levels[0]["memory"], 1))
+        for name, count in levels[1].items():
+            show(f"{name} after 5,000 runs", count, most=levels[0][name])
+        show("store at its largest, with a limit of 2 MB", largest / 1e6, "MB", 2)
+
+
+def watcher(folder, options):
+    """The real monitor in this process, so that its calls can be counted."""
+    root, settings = folder / ".crew", Settings(watch=Watch((str(folder / ".crew"),), discover=False))
+    _finished(root, 1000)
+    with busy_host(root, 10, 0):
+        inotify, calls, lstat = Inotify(), Counter(), os.lstat
+        recorder, host = Recorder(folder, settings.store, time.time()), HostWatch(folder, lambda *_: HostSample())
+        monitor = Monitor(settings, recorder, inotify, host, Now(time.monotonic(), time.time()))
+        cache = monitor.sources["pi-crew"].cache
+
+        def turn():
+            if inotify.drain() or monitor.busy or time.monotonic() >= monitor.tick_t:
+                monitor.turn(Now(time.monotonic(), time.time()))
+
+        def rescan():
+            for entry in os.scandir(root / "state/runs"):
+                os.lstat(f"{entry.path}/manifest.json")
+                with open(f"{entry.path}/manifest.json", "rb") as file:
+                    json.load(file)
+                cache.counts["parses"] += 1
+
+        def counted(path):
+            calls["manifest stats" if path.endswith("manifest.json") else "other stats"] += 1
+            return lstat(path)
+
+        _repeat(turn, 0.04, 3)
+        for name, step, pause in (("crewwatch", turn, 0.04), ("plain rescan", rescan, 0.5)):
+            calls.clear()
+            cache.counts.clear()
+            with mock.patch("os.lstat", counted):
+                _repeat(step, pause, options.seconds)
+            for what, count in (*sorted(calls.items()), ("manifest parses", cache.counts["parses"])):
+                show(f"1,000 finished runs and 10 live: {name}, {what}", count / options.seconds, "/s")
+        monitor.close()
+        inotify.close()
+
+
+def _repeat(step, pause, seconds):
+    began = time.monotonic()
+    for count in range(1, round(seconds / pause) + 1):
+        step()
+        time.sleep(max(0, began + count * pause - time.monotonic()))

@@ -1,0 +1,70 @@
+"""Taking and printing figures."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.broker import Broker
+from tests.support.daemon import Daemon
+from tests.support.programs import until
+
+
+def show(what, value, unit="", most=None):
+    verdict = "" if most is None else f"target {most:g}: {'met' if value <= most else 'MISSED'}"
+    figure = f"{value:,}" if isinstance(value, int) else f"{value:,.{1 if value >= 10 else 3}f}"
+    print(f"  {what:58} {figure:>9} {unit:5} {verdict}".rstrip(), flush=True)
+
+
+def cpu(pid):
+    """Seconds used by all of a process's threads, from its CPU clock."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def megabytes(pid):
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def holdings(pid):
+    infos = [path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir()]
+    return {
+        "threads": len(os.listdir(f"/proc/{pid}/task")),
+        "descriptors": len(infos),
+        "watches": sum(info.count("inotify wd:") for info in infos),
+    }
+
+
+def percentile(values, share):
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
+@contextlib.contextmanager
+def daemon_with_broker(folder, settings=""):
+    """The daemon is not yet started."""
+    folder.mkdir(exist_ok=True)
+    broker = Broker(folder / "broker").start()
+    daemon = Daemon(folder, f"[mqtt]\nurl = '{broker.url}'\n{settings}")
+    try:
+        yield daemon, broker
+    finally:
+        daemon.stop()
+        broker.stop()
+
+
+def time_an_alert(run, task, client):
+    """Milliseconds from the append that makes three errors in a row to the alert's arrival."""
+    run.reply(task)
+    run.api_error(task, 2)
+    time.sleep(0.05 * int.from_bytes(os.urandom(1)) / 255)
+    seen, began = len(client.received), time.monotonic()
+    run.api_error(task)
+
+    def arrival():
+        firing = (item for item in client.received[seen:] if json.loads(item.payload)["state"] == "firing")
+        return next((item.at for item in firing if json.loads(item.payload)["run"] == run.name), None)
+
+    return 1000 * (until(arrival) - began)

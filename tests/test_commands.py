@@ -1,0 +1,152 @@
+"""The commands as users run them: help, `top`, `doctor`, the demo, and installing."""
+
+import fcntl
+import os
+import pty
+import re
+import shlex
+import shutil
+import struct
+import subprocess
+import sys
+import termios
+import threading
+
+import pytest
+
+from crewwatch import __version__
+from crewwatch.cli import COMMANDS
+from tests.support.crew import started
+from tests.support.namespaces import unshare
+from tests.support.programs import CREWWATCH, REPOSITORY, program, stop, until
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_that_parses(cli, name):
+    example = shlex.split(cli(name, "--help").out.splitlines()[-1])
+    assert example[:2] == ["crewwatch", name]
+    assert "unrecognized arguments: --nonsense\n" in cli(*example[1:], "--nonsense", expect=2).err
+
+
+def test_version(cli):
+    assert cli("--version").out == f"crewwatch {__version__}\n"
+
+
+class Terminal:
+    """A command on a pseudo-terminal of 80 by 24."""
+
+    def __init__(self, *words, **env):
+        self.handle, theirs = pty.openpty()
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        env = os.environ | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"} | env
+        self.process, self.raw = subprocess.Popen([*CREWWATCH, *map(str, words)], env=env, **streams), b""
+        os.close(theirs)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        try:
+            while True:
+                self.raw += os.read(self.handle, 65536)
+        except OSError:
+            os.close(self.handle)
+
+    def screen(self):
+        """The last whole frame."""
+        frame = (b"\x1b[H" * 2 + self.raw).split(b"\x1b[H")[-2].decode()
+        return re.sub(r"\x1b\[[0-9;?]*\w", "", frame)
+
+    def finish(self):
+        assert self.process.wait(60) == 0, self.raw
+        self._reader.join()
+        return self.raw
+
+
+def test_top_at_80_columns(daemon, python):
+    run, task = started(daemon.root), "02_a-rather-long-name-for-a-task"
+    run.start(task, python("input()").pid)
+    run.call(task, "a_tool_with_a_long_name", "make")
+    run.set_task("03_verify", dependsOn=[task])
+    run.complete_after_sigkill("01_explore")
+    top = Terminal("top", "--interval", "0.2s", *daemon.options)
+    try:
+        wanted = r"02_a-rather\S+ +running +tool a_too\S+ +\S+s +▁{4} +0% +█{4} +[\d.]+MB +5.1k +\$0.0[01]"
+        until(lambda: re.search(wanted, top.screen()), top.screen)
+        screen = top.screen()
+        assert max(map(len, screen.splitlines())) <= 80
+        assert re.search(r"Data is \S+ old.*high worker_died.*03_verify +blocked", screen, re.DOTALL)
+        daemon.stop()
+        until(lambda: "The daemon is NOT RUNNING. This is its last record" in top.screen(), top.screen)
+        os.write(top.handle, b"q")
+        top.finish()
+    finally:
+        stop(top.process)
+
+
+def test_colour_and_progress_only_on_a_terminal(cli, tmp_path):
+    started(tmp_path / ".crew").set_status("completed")
+    digest, colour = ("digest", ".crew", "--out", "out"), re.compile(rb"\x1b\[[0-9;]*3[1-7]m")
+    assert b"Reading runs" in Terminal(*digest).finish()
+    assert cli(*digest).err == ""
+    assert colour.search(Terminal("rules").finish())
+    assert not colour.search(Terminal("rules", NO_COLOR="1").finish())
+    assert "\x1b" not in cli("rules").out
+
+
+def test_doctor_on_a_healthy_host(daemons, broker):
+    daemon = daemons(broker.start().setting).start()
+    started(daemon.root)
+    checks = {check["name"]: check["status"] for check in daemon.json("doctor")}
+    assert checks.items() >= dict.fromkeys(("settings", "daemon", "store", "root", "broker"), "ok").items()
+    assert checks.keys() >= {"/proc", "inotify", "journal"}
+
+
+def test_doctor_says_how_to_mend_permissions_and_an_absent_broker(daemons, broker):
+    daemon = daemons(broker.setting)
+    os.chmod(started(daemon.root).folder / "manifest.json", 0)
+    argv = [*unshare(""), "setpriv", "--bounding-set=-all", *CREWWATCH, "doctor", *daemon.options]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(r"FAIL root: .*manifest.json: permission denied\n +→ Run files have mode 0600", done.stdout)
+    assert re.search(r"FAIL broker: .*refused\n +→ Check that it runs", done.stdout)
+    assert "WARN daemon: not running" in done.stdout
+
+
+@pytest.mark.parametrize("way", ["wheel", "git URL"])
+def test_installed_outside_the_checkout(tmp_path, daemons, way):
+    """The libraries come from this environment, so no package index is needed."""
+    source, venv = tmp_path / "source", tmp_path / "venv"
+    shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__"))
+
+    def run(*argv):
+        done = subprocess.run(argv, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    if way == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
+        (wanted,) = tmp_path.glob("*.whl")
+    else:
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+            run(program("git"), "-C", source, *words.split())
+        wanted = f"git+{source.as_uri()}"
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", venv, wanted)
+    shutil.rmtree(source)
+    installed = ["env", f"PYTHONPATH={venv}", sys.executable]
+    assert run(*installed, "-c", "import crewwatch; print(crewwatch.__file__)").startswith(str(venv))
+    installed += ["-m", "crewwatch"]
+
+    assert "Type=notify" in run(*installed, "install", "--print")
+    daemon = daemons(command=installed).start()
+    started(daemon.root).complete_after_sigkill("build")
+    daemon.alert("worker_died")
+    printed = run(*installed, "demo", "--out", tmp_path / "report")
+    alerts = re.findall(r"(?m)^\d\d:\d\d:\d\d (HIGH|MEDIUM) (\w+): .*?(0\d_[\w-]+)", printed)
+    assert sorted(alerts) == [
+        ("HIGH", "worker_died", "02_fix-basket"),
+        ("MEDIUM", "rss_high", "04_build-index"),
+        ("MEDIUM", "tool_loop", "03_run-tests"),
+    ]
+    assert len(list(tmp_path.glob("report/*.html"))) == 1

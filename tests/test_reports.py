@@ -1,0 +1,219 @@
+"""`report`, and `digest` of pi-crew runs, on runs built here."""
+
+import csv
+import html.parser
+import json
+import os
+import shutil
+import subprocess
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.support.programs import program
+
+NASTY = "=cmd|x <script>document.title='owned'</script> <img src=x> ``` | \x1b[31m [a](b) **b**"
+
+
+@pytest.fixture
+def run(night):
+    """explore, then build and docs side by side. build's worker is killed."""
+    run = night.run(goal="Fix the basket")
+    for task in ("build", "docs"):
+        run.set_task(task, dependsOn=["explore"])
+    run.begin("explore", cpu=50)
+    run.steady("explore", 10, every=5)
+    run.succeed("explore")
+    run.begin("build", rss=400e6)
+    run.begin("docs")
+    night.wait(5)
+    run.succeed("docs", resultArtifact={"sizeBytes": 0})
+    night.wait(15)
+    run.end_worker("build", None, "SIGKILL")
+    run.finish("build")
+    run.set_status("completed")
+    night.wait(10)
+    return run
+
+
+@pytest.fixture
+def report(night, cli):
+    def make(name="latest", *words, store=True, **how):
+        state = night.state if store else night.folder / "no-store"
+        return cli("report", name, "--crew-root", night.root, "--state-dir", state, "--out", "out", *words, **how)
+
+    return make
+
+
+def test_what_a_report_holds(run, report):
+    data = report("latest", "--json", "--events", "--agents").json
+    assert data == json.loads(Path(f"out/{run.name}.json").read_text())
+    assert (data["source"]["facts"], data["source"]["samples"], data["summary"]["wallMs"]) == ("files", "store", 32_000)
+    assert (data["graph"]["criticalPath"], data["graph"]["criticalPathMs"]) == (["explore", "build"], 30_000)
+    assert data["emptyOutputs"] == ["docs"]
+    assert [alert["rule"] for alert in data["alerts"] if alert["severity"] == "high"] == [
+        "false_completion",
+        "worker_died",
+    ]
+    assert "SIGKILL, a kill or the OOM killer" in data["problems"][0]["message"]
+    explore, build, _ = data["resources"]["perSubagent"]
+    assert (explore["peakCpuPct"], round(build["p95RssBytes"], -7)) == (50, 400e6)
+    assert data["eventTimeline"]["topGaps"][0]["deltaMs"] == 15_000
+    with open(f"out/{run.name}.events-timeline.csv") as file:
+        assert len(list(csv.DictReader(file))) == data["summary"]["eventCount"]
+    assert "worker_died" in Path(f"out/{run.name}.agents/build.md").read_text()
+
+
+def test_from_files_alone_and_from_the_store_after_compaction_and_deletion(run, report):
+    def essentials(data):
+        tasks = [(task["taskId"], task["usage"], task["timeline"]) for task in data["subagents"]]
+        return tasks, data["summary"]["wallMs"], {item["category"] for item in data["anomalies"]}
+
+    alone = report("latest", "--json", store=False).json
+    assert (alone["source"]["facts"], alone["resources"]) == ("files", None)
+    run.compact(3)
+    assert "Part of its log is lost" in report(store=False).out
+    for _ in range(2):
+        stored = report(run.name, "--json").json
+        assert (stored["source"]["facts"], essentials(stored)) == ("store", essentials(alone))
+        shutil.rmtree(run.folder, ignore_errors=True)
+    assert "Made from crewwatch's store" in report().out
+
+
+def test_a_run_that_is_still_going(night, report):
+    run = night.run()
+    run.begin("build")
+    run.beat(os.getpid())
+    printed = report(store=False).out
+    assert "The run has not ended" in printed
+    assert "HIGH" not in printed
+
+
+def test_pi_crews_own_samples_are_picked_up(run, report, tmp_path):
+    start = run.clock() - 39
+    rows = [{"ts": (start + n) * 1000, "pid": 102, "ppid": 101, "rssBytes": n * 10**8, "cpuPct": 9} for n in range(5)]
+    path = run.transcript("x").parents[1] / "resources.jsonl"
+    path.write_text("".join(f"{json.dumps(row)}\r\n" for row in rows))
+    assert report("latest", "--json", store=False).json["resources"]["peakRssBytes"] == 4 * 10**8
+    path.rename(tmp_path / "moved")
+    assert report("latest", "--json", "--resources", "moved").json["resources"]["sampleCount"] == 5
+
+
+def test_naming_a_run(night, run, report):
+    later = night.run()
+    for name, meant in (("latest", later), (run.name[:-2], run), (run.folder, run), (run.folder / "tasks.json", run)):
+        assert report(name, "--json").json["runId"] == meant.name
+    assert "2 runs match" in report("team_", expect=2).err
+    assert run.name in report(run.name.replace("team", "teem"), expect=2).err
+
+
+@pytest.fixture
+def nasty(night):
+    run = night.run(goal=NASTY, workflow=NASTY)
+    for task in ("../../escaped", NASTY):
+        run.start(task, runtime="live-session")
+        run.finish(task, "failed", NASTY)
+    run.begin("plain", calls=0)
+    run.reply("plain", model=NASTY)
+    run.event(NASTY, NASTY)
+    run.set_status("failed", summary=NASTY)
+    night.wait(5)
+    return run
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.found = []
+        self.feed(page)
+
+    def handle_starttag(self, tag, attrs):
+        self.found += [tag, *(name for name, _ in attrs)]
+
+
+def test_text_from_runs_stays_text(night, nasty, report, cli, tmp_path):
+    before = set(tmp_path.iterdir())
+    printed = report("latest", "--events", "--agents").out + cli("digest", night.root, "--out", "out/digest").out
+    printed += "".join(cli(*words, "--state-dir", night.state).out for words in (["status", "--all"], ["alerts"]))
+    assert "<script>" in printed
+    assert "\x1b" not in printed
+    assert set(tmp_path.iterdir()) - before == {tmp_path / "out"}
+    assert len(list(Path(f"out/{nasty.name}.agents").iterdir())) == 3
+
+    markdown = MarkdownIt("commonmark").enable("table")
+    pages = [markdown.render(path.read_text()) for path in Path("out").rglob("*.md")]
+    for page in [*pages, Path(f"out/{nasty.name}.html").read_text()]:
+        assert not {"script", "img", "a", "strong", "link", "src", "href"} & set(Tags(page).found)
+        assert "\x1b" not in page
+    cells = [cell for path in Path("out").rglob("*.csv") for row in csv.reader(path.open()) for cell in row]
+    assert any(cell.startswith("'=cmd") for cell in cells)
+    assert not any(cell.startswith("=") for cell in cells)
+
+
+def test_a_link_in_the_output_folder_is_not_written_through(run, report, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / f"out/{run.name}.md").symlink_to(tmp_path / "precious")
+    assert "leads outside" in report(expect=2).err
+    assert not (tmp_path / "precious").exists()
+
+
+PROBE = """<script>
+const box = (selector) => [...document.querySelectorAll(selector)].map((node) => node.getBoundingClientRect().width);
+document.body.innerHTML = "FOUND" + JSON.stringify({
+  page: getComputedStyle(document.body).backgroundColor, ink: getComputedStyle(document.body).color,
+  bars: box("#waterfall rect.work"), marks: box("#waterfall path.high"), cpu: box("#cpu polyline"),
+  memory: box("#memory polyline"), cost: box("#cost rect"), overflow: document.documentElement.scrollWidth > innerWidth,
+}) + "FOUND";
+</script>"""
+
+
+@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
+def test_the_html_in_chromium(run, report, tmp_path, dark):
+    report()
+    page = Path(f"out/{run.name}.html").read_text()
+    assert "default-src 'none'" in page
+    (tmp_path / "probed.html").write_text(page.replace("default-src 'none'; ", "") + PROBE)
+    argv = [program("chromium"), "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    argv += ["--disable-background-networking", "--disable-component-update", f"--user-data-dir={tmp_path}/profile"]
+    argv += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--blink-settings=preferredColorScheme={int(not dark)}"]
+    argv += ["--window-size=1100,900", "--dump-dom", (tmp_path / "probed.html").as_uri()]
+    found = json.loads(subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout.split("FOUND")[1])
+    light = {name: sum(map(int, found[name][4:-1].split(","))) > 384 for name in ("page", "ink")}
+    assert light == {"page": not dark, "ink": dark}
+    drawn = {name: sum(width > 5 for width in found[name]) for name in ("bars", "marks", "cpu", "memory", "cost")}
+    assert drawn == {"bars": 1, "marks": 2, "cpu": 4, "memory": 4, "cost": 3}
+    assert not found["overflow"]
+
+
+def test_memory_does_not_grow_with_the_logs(night, report):
+    run, peaks = night.run(), []
+    run.begin("build", calls=0)
+    run.call("build", "read", "basket.py", "x" * 2000)
+    calls = (run.folder / "agents/build/events.jsonl").read_bytes() * 1000
+    for copies in (0, 1, 9):
+        run.write("agents/build/events.jsonl", calls * copies)
+        tracemalloc.start()
+        report(store=False)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_a_digest_puts_the_most_common_failure_on_top_and_survives_a_broken_run(night, cli):
+    runs = [night.run() for _ in range(5)]
+    for run, error in zip(runs, ("Model not found", "No port 81", "No port 82", "No port 83"), strict=False):
+        run.fail("build", error)
+        run.end_failed()
+    runs[-1].write("manifest.json", b"{", "wb")
+    done = cli("digest", night.root.parent, "--out", "out")
+    assert runs[-1].name in done.err
+    top = json.loads(Path("out/errors.json").read_text())["summary"]["topSignatures"]
+    assert [(group["count"], group["tasks"], group["exemplar"]["body"]) for group in top] == [
+        (3, ["build"], "No port 81"),
+        (1, ["build"], "Model not found"),
+    ]
+    with open("out/index.csv") as file:
+        assert [row["markers"] for row in csv.DictReader(file)] == [*["task_failed"] * 4, "digest_failed"]
+    assert cli("digest", night.root, runs[1].name, "--out", "one", "--json").json["runs"] == 1

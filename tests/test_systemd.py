@@ -1,0 +1,158 @@
+"""The units, `install`, and the journal, against the real programs."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.crew import started
+from tests.support.namespaces import Journald
+from tests.support.programs import CREWWATCH, REPOSITORY, program, stop, until
+from tests.support.systemd import booted
+
+SCRIPT = str(Path(sys.executable).with_name("crewwatch"))
+
+
+def analyze(*words):
+    done = subprocess.run([program("systemd-analyze"), *map(str, words)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("kind", ["user", "system"])
+def test_shipped_and_installed_units_verify(cli, tmp_path, kind):
+    cli("install", "--unit-dir", tmp_path, *["--system"] * (kind == "system"))
+    assert f"\nExecStart={SCRIPT} watch\n" in (tmp_path / "crewwatch.service").read_text()
+    for folder in (tmp_path, REPOSITORY / "systemd" / kind):
+        analyze("verify", "--recursive-errors=no", folder / "crewwatch.service")
+
+
+def test_the_system_unit_scores_at_most_2_5():
+    analyze("security", "--offline=true", "--threshold=25", REPOSITORY / "systemd/system/crewwatch.service")
+
+
+def test_install_prints_the_next_commands_and_keeps_the_users_files(cli, home):
+    settings, unit = home / ".config/crewwatch/config.toml", home / ".config/systemd/user/crewwatch.service"
+    settings.unlink()
+    printed = cli("install").out
+    assert "systemctl --user enable --now crewwatch" in printed
+    assert "loginctl enable-linger" in printed
+    assert settings.read_text() == (REPOSITORY / "config/config.toml").read_text()
+    settings.write_text("# mine")
+    unit.write_text("# mine too")
+    cli("install", "--state-dir", "/srv/my 100% state")
+    assert (settings.read_text(), unit.with_suffix(".service.old").read_text()) == ("# mine", "# mine too")
+    assert '--state-dir "/srv/my 100%% state"' in unit.read_text()
+
+
+@pytest.fixture
+def journald():
+    journald = Journald()
+    yield journald
+    stop(journald.process)
+
+
+def entries(machine, *matches):
+    return [json.loads(line) for line in machine.run("journalctl", "-q", "-o", "json", "--all", *matches).splitlines()]
+
+
+@pytest.fixture
+def journaled(daemons, journald, broker):
+    daemon = daemons(broker.start().setting)
+    daemon.argv[daemon.argv.index("json")] = "journal"
+    daemon.start(ready=False, wrapper=journald.inside)
+    until(lambda: entries(journald, "CREWWATCH_EVENT=ready"))
+    yield daemon
+    journald.process.kill()
+
+
+def test_journal_fields(journaled, journald):
+    run = started(journaled.root, leader=1)
+    run.complete_after_sigkill("build\nPRIORITY=0")
+    until(lambda: entries(journald, "CREWWATCH_RULE=worker_died"))
+    for rule, write in {
+        "api_error_storm": lambda: run.api_error("docs", 3),
+        "run_problem": lambda: run.event("task.model_dropped", "docs"),
+    }.items():
+        write()
+        until(lambda: entries(journald, f"CREWWATCH_RULE={rule}"))
+    run.reply("docs")
+    until(lambda: entries(journald, "CREWWATCH_STATE=resolved"))
+
+    names = ("PRIORITY", "CREWWATCH_SEVERITY", "CREWWATCH_STATE", "CREWWATCH_TASK")
+    found = [entry for entry in entries(journald, f"CREWWATCH_RUN={run.name}") if "missing" not in entry["MESSAGE"]]
+    assert [tuple(entry[name] for name in names) for entry in found] == [
+        ("3", "high", "firing", "build PRIORITY=0"),
+        ("4", "medium", "firing", "docs"),
+        ("6", "low", "firing", "docs"),
+        ("5", "medium", "resolved", "docs"),
+    ]
+    assert found[1]["CREWWATCH_ALERT_ID"] == found[3]["CREWWATCH_ALERT_ID"]
+    assert "MEDIUM api_error_storm: docs got 3 errors" in journald.run("journalctl", "-t", "crewwatch", "-p", "warning")
+    assert "the test was written and read back" in journald.run(*CREWWATCH, "doctor", "--send-test", *journaled.options)
+
+
+def test_a_frozen_journald_delays_nothing_and_loses_nothing(journaled, journald, broker):
+    client, run = broker.listen(), started(journaled.root, leader=1)
+    journald.signal("STOP")
+    # More than its socket holds.
+    count = int(Path("/proc/sys/net/unix/max_dgram_qlen").read_text()) + 30
+    for number in range(count):
+        run.complete_after_sigkill(f"task{number}")
+    until(lambda: len(client.on("+/+/alerts/+/worker_died")) == count)
+    assert journaled.output("log").waiting > 0
+    journald.signal("CONT")
+    until(lambda: len(entries(journald, "CREWWATCH_RULE=worker_died")) == count)
+
+
+def test_the_system_unit_under_a_real_systemd(tmp_path):
+    with booted(tmp_path / "machine") as machine:
+
+        def shown(name):
+            return machine.run("systemctl", "show", "--value", "-p", name, "crewwatch")
+
+        def logged(*matches):
+            return until(lambda: entries(machine, "-t", "crewwatch", *matches), lambda: machine.run("journalctl"))
+
+        machine.run(SCRIPT, "install", "--system")
+        hasten = "mkdir -p $0; printf '[Service]\\nWatchdogSec=8\\nRestartSec=0\\n' > $0/test.conf"
+        machine.run("sh", "-c", hasten, "/etc/systemd/system/crewwatch.service.d")
+        machine.run("systemctl", "daemon-reload")
+        machine.run("systemctl", "start", "crewwatch")
+        assert shown("SubState") == "running"
+
+        home = tmp_path / "machine/home/dev"
+        run = started(tmp_path / "dev/.pi/agent/extensions/pi-crew", leader=1)
+        run.complete_after_sigkill("build")
+        run.write("../../../../../../../secret", b'{"type": "run.budget_abort", "message": "canary"}\n')
+        machine.give_to_dev(tmp_path / "dev")
+        (tmp_path / "dev").rename(home)
+        (alert,) = logged("CREWWATCH_RULE=worker_died")
+        assert (alert["PRIORITY"], alert["_SYSTEMD_UNIT"]) == ("3", "crewwatch.service")
+        assert alert["_UID"] not in {"0", "1000"}
+        assert [item["rule"] for item in json.loads(machine.run(SCRIPT, "alerts", "--json"))] == ["worker_died"]
+
+        events = home / ".pi/agent/extensions/pi-crew/state/runs" / run.name / "events.jsonl"
+        events.unlink()
+        events.symlink_to("/home/dev/secret")
+        assert "symbolic link" in logged("CREWWATCH_RULE=monitor_blind")[0]["MESSAGE"]
+
+        machine.run(SCRIPT, "silence", "--rule", "run_problem", "--for", "1h")
+        machine.run("systemctl", "reload", "crewwatch")
+        logged("CREWWATCH_EVENT=reloaded")
+
+        stuck = shown("MainPID")
+        machine.run("sh", "-c", f"kill -{signal.SIGSTOP} {stuck}")
+        until(lambda: shown("NRestarts") == "1" and shown("SubState") == "running", lambda: machine.run("journalctl"))
+        assert shown("MainPID") != stuck
+        machine.run("systemctl", "stop", "crewwatch")
+        assert shown("Result") == "success"
+        journal = machine.run("journalctl")
+        assert ("Watchdog timeout" in journal, "canary" in journal, "silences_unreadable" in journal) == (
+            True,
+            False,
+            False,
+        )
+        assert len(logged("CREWWATCH_RULE=worker_died")) == 1
