@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import os
 import platform
 import tempfile
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+import crewwatch
 from benchmarks import busy, large, many
 
 BENCHMARKS = {
@@ -29,6 +31,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")
+    # An installed copy has its bytecode, whatever PYTHONDONTWRITEBYTECODE says.
+    compileall.compile_dir(Path(crewwatch.__file__).parent, quiet=1)
     memory = psutil.virtual_memory().total / 2**30
     print(f"{os.cpu_count()} cores, {memory:.0f} GiB, {platform.machine()}, Python {platform.python_version()}")
     for name in options.names or BENCHMARKS:

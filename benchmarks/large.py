@@ -1,5 +1,6 @@
 """Hundreds of megabytes in one run."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import time
 
 from benchmarks.measure import daemon_with_broker, show, time_an_alert
 from tests.support.crew import started
-from tests.support.programs import CREWWATCH, until
+from tests.support.programs import CREWWATCH
 
 # A small parent, since a child's peak memory starts from its parent's.
 _METER = """
@@ -46,13 +47,17 @@ def _entries(run, records):
     return [b'{"time":"%s","event":%s}' % (run.now().encode(), record) for record in records]
 
 
+def _note_feeds(systemd, feeds):
+    with contextlib.suppress(OSError):
+        while systemd.recv(1024):
+            feeds.append(time.monotonic())
+
+
 def catch_up(folder, options):
     feeds = []
     with daemon_with_broker(folder) as (daemon, broker), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(folder / "notify"))
-        threading.Thread(
-            target=lambda: [feeds.append(time.monotonic()) for _ in iter(lambda: systemd.recv(99), b"")], daemon=True
-        ).start()
+        threading.Thread(target=_note_feeds, args=(systemd, feeds), daemon=True).start()
         env = os.environ | {"NOTIFY_SOCKET": str(folder / "notify"), "WATCHDOG_USEC": "1000000"}
         client = broker.listen("+/+/alerts/+/api_error_storm")
         large, probe = started(daemon.root, "team_large"), started(daemon.root, "team_probe")
@@ -62,10 +67,9 @@ def catch_up(folder, options):
         _fill(folder / "log", _entries(large, _records(folder, options)), 500e6)
 
         for name in ("reading 500 MB", "taking that run up again after a restart"):
-            daemon.start(env=env)
             began, times = time.monotonic(), []
             feeds[:] = [began]
-            until(lambda: daemon.output("mqtt").error is None)
+            daemon.start(env=env)
             if (folder / "log").exists():
                 (folder / "log").rename(large.folder / "agents/build/events.jsonl")
             large.api_error("build", 3)
@@ -76,7 +80,7 @@ def catch_up(folder, options):
             show(name, time.monotonic() - began, "s")
             show(f"  slowest of {len(times)} alerts from another run", max(times), "ms", 250)
             show(
-                "  longest pause in feeding the watchdog",
+                "  longest wait for READY or WATCHDOG",
                 max(b - a for a, b in itertools.pairwise([*feeds, time.monotonic()])),
                 "s",
                 2,
@@ -94,7 +98,7 @@ def _meter(argv, folder):
 
 def report(folder, options):
     run, records = started(folder / ".crew"), _records(folder, options)
-    tasks = [f"{number:02}_execute" for number in range(20)]
+    tasks = [f"{number:02}_execute" for number in range(3)]
     for pid, task in enumerate(tasks, 4_000_000):
         run.start(task, pid)
         _fill(run.transcript(f"{task}.attempt-0.jsonl"), records, 200e6 / len(tasks))

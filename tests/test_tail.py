@@ -54,8 +54,8 @@ def inputs(facts):
 @SEEDS
 def test_any_splitting_gives_the_same_lines_and_reads_each_byte_once(tmp_path, seed):
     chance, path = random.Random(seed), tmp_path / "log"
-    lines = [chance.randbytes(chance.choice([0, 1, 30, 700, 5000])).replace(b"\n", b"") for _ in range(40)]
-    data = b"".join(line + b"\n" for line in lines)
+    lines = [chance.randbytes(chance.choice([0, 1, 30, 700, 5000])).replace(b"\n", b"") + b"\n" for _ in range(40)]
+    data = b"".join(lines)
     tail, found, size, written = Tail(str(path)), [], 0, 0
     while size < len(data):
         step = chance.randrange(3000)
@@ -144,5 +144,5 @@ def test_the_longest_line(tmp_path, length, kept):
     tail = Tail(str(path))
     chunks = [tail.read(2**18) for _ in range(20)]
     tail.close()
-    assert [len(line) for chunk in chunks for line in chunk.lines if line] == [5, *[length] * kept, 4]
+    assert [len(line) - 1 for chunk in chunks for line in chunk.lines if line] == [5, *[length] * kept, 4]
     assert sum(chunk.too_long for chunk in chunks) == (not kept)

@@ -119,6 +119,20 @@ def test_a_run_that_is_catching_up_delays_no_other_and_is_not_judged(night):
     assert night.first("api_error_storm").message.value == 10_002
 
 
+def test_a_long_past_is_refolded_in_pieces_after_a_restart(night):
+    large, small = night.run(), night.run()
+    large.begin("build")
+    large.write("agents/build/events.jsonl", (large.folder / "agents/build/events.jsonl").read_bytes() * 9999)
+    night.wait(2)
+    night.stop()
+    small.complete_after_sigkill("build")
+    night.start(settle=False)
+    assert [view.run for view in night.monitor.run_views()] == [small.name]
+    assert [message.rule for message in night.monitor.queues["test"].waiting.values()] == ["worker_died"]
+    night.wait(1)
+    assert night.task(large, "build").tool_calls == 10_000
+
+
 def test_a_bug_in_one_runs_reader_harms_no_other(night, monkeypatch):
     night.expects_a_bug = True
     cursed, other = night.run(), night.run()

@@ -47,13 +47,13 @@ class Night:
     def now(self):
         return Now(self._start + self.second, self.wall)
 
-    def start(self):
+    def start(self, *, settle=True):
         if self.monitor is None:
             recorder = Recorder(self.state, self.settings.store, self.wall)
             host = HostWatch(self.state, self._headroom)
             self.monitor = Monitor(self.settings, recorder, NoWatcher(), host, self.now, str(self.proc.path))
             self.monitor.queues["test"] = Queue("test", "low", 10_000, {}, lambda *_: None)
-            self._turn()
+            self._turn() if settle else self.monitor.turn(self.now)
 
     def stop(self):
         if self.monitor:

@@ -15,6 +15,7 @@ from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
 from crewwatch.core.facts import Now
 from crewwatch.core.messages import DaemonView, RunView, Status
+from crewwatch.core.state import Run
 from crewwatch.core.views import run_view
 from crewwatch.daemon import control
 from crewwatch.sinks.base import SinkError
@@ -59,7 +60,7 @@ def host_status(folder: Path, since: float = DAY, *, finished: bool = False) -> 
 
 
 def _stored_view(store: Store, stored_run: StoredRun) -> RunView:
-    run = refold(stored_run.key, store.steps(stored_run.id))
+    run = refold(Run(stored_run.key), store.steps(stored_run.id))
     return run_view(run, Now(store.meta("t", 0.0), stored_run.updated))
 
 

@@ -194,9 +194,8 @@ class Engine:
             self.faults.append(error)
 
 
-def refold(key: RunKey, steps: Iterable[f.Step]) -> Run:
-    """A run's state from its stored steps, judging nothing."""
-    run = Run(key)
+def refold(run: Run, steps: Iterable[f.Step]) -> Run:
+    """Apply stored steps to a run, judging nothing."""
     for step in steps:
         for fact in step.facts:
             try:

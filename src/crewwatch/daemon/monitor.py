@@ -1,16 +1,16 @@
 """One turn of the daemon: read, sample, judge and record. Time comes from the caller."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 
 import structlog
 
 from crewwatch.config import Settings
 from crewwatch.core import facts as f
-from crewwatch.core.engine import Engine, refold
+from crewwatch.core.engine import Engine
 from crewwatch.core.facts import Now, RunKey
 from crewwatch.core.messages import Message, RunView
 from crewwatch.core.views import run_view
@@ -54,6 +54,7 @@ class Monitor:
         self._sampler = Sampler(partial(marker_in, self.sources.values()), proc)
         self._readers: dict[RunKey, Reader] = {}
         self._to_open = dict.fromkeys(key for key in recorder.open_runs() if key.source in self.sources)
+        self._recalling: dict[RunKey, Iterator[Past | None]] = {}
         self._behind: deque[RunKey] = deque()
         self._behind_since: dict[RunKey, float] = {}
         self._quarantined: dict[RunKey, float] = {}
@@ -94,7 +95,6 @@ class Monitor:
             if tick or source.busy:
                 self._to_open.update(dict.fromkeys(key for key in source.scan(now) if key not in self._readers))
         for key in list(islice(self._to_open, max(0, min(_OPENS_PER_TURN, MAX_OPEN_RUNS - len(self._readers))))):
-            del self._to_open[key]
             self._open(key)
         if tick:
             self._tick_host()
@@ -104,7 +104,7 @@ class Monitor:
         if tick:
             self._tick_runs()
         self._commit()
-        if tick or self._pruning:
+        if (tick or self._pruning) and not self._recalling:
             self._pruning = self.recorder.prune()
 
     def close(self) -> None:
@@ -122,7 +122,7 @@ class Monitor:
         return [run_view(run, self.now) for run in self.engine.runs.values() if run.status != "unknown" or run.blind]
 
     def cost_today(self) -> float:
-        return self._today[1] if self._today[0] == _day(self.now.wall) else 0.0
+        return self._today[1] if self._today[0] == _day(self.now.wall // 60)[0] else 0.0
 
     def lag(self) -> float:
         """How late the last tick was, or how long a run has been catching up."""
@@ -131,11 +131,14 @@ class Monitor:
     # Runs
 
     def _open(self, key: RunKey) -> None:
-        def restore(past: Past) -> Reader:
-            self.engine.admit(refold(key, past.steps), past.alerts, self.now)
-            return self.sources[key.source].open(key, past.cursor)
-
-        self._readers[key] = self.recorder.recall(key, restore)
+        """A run with a long past takes many turns, each at the back of the line."""
+        del self._to_open[key]
+        recalling = self._recalling.pop(key, None) or self.recorder.recall(key)
+        if (past := next(recalling)) is None:
+            self._recalling[key], self._to_open[key] = recalling, None
+            return
+        self.engine.admit(past.run, past.alerts, self.now)
+        self._readers[key] = self.sources[key.source].open(key, past.cursor)
         self._behind_since[key] = self.now.t
         part = self.recorder.part(key)
         part.open, part.stamp = True, None
@@ -187,11 +190,9 @@ class Monitor:
                 self._add_cost(facts)
 
     def _add_cost(self, facts: list[f.Fact]) -> None:
-        midnight = (
-            datetime.fromtimestamp(self.now.wall, UTC).astimezone().replace(hour=0, minute=0, second=0).timestamp()
-        )
+        day, midnight = _day(self.now.wall // 60)
         spent = sum(fact.cost[4] for fact in facts if isinstance(fact, f.Reply) and fact.at >= midnight)
-        self._today = (_day(self.now.wall), self.cost_today() + spent)
+        self._today = (day, self.cost_today() + spent)
         self.recorder.batch.meta.update(day=self._today[0], day_cost=self._today[1])
 
     def _tick_host(self) -> None:
@@ -288,5 +289,8 @@ class Monitor:
         self.recorder.within(0.0)
 
 
-def _day(wall: float) -> str:
-    return datetime.fromtimestamp(wall, UTC).astimezone().date().isoformat()
+@lru_cache(maxsize=1)
+def _day(minute: float) -> tuple[str, float]:
+    """The local date, and when it began."""
+    moment = datetime.fromtimestamp(60 * minute, UTC).astimezone()
+    return moment.date().isoformat(), moment.replace(hour=0, minute=0).timestamp()

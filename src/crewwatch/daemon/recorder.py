@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,8 +11,10 @@ import structlog
 
 from crewwatch.config.model import Store as Limits
 from crewwatch.core.alerts import Alert, Change
+from crewwatch.core.engine import refold
 from crewwatch.core.facts import Fact, Now, RunKey, Step
 from crewwatch.core.messages import Message
+from crewwatch.core.state import Run
 from crewwatch.store import schema
 from crewwatch.store.database import HOST, Store
 from crewwatch.store.records import Batch, RunBatch, is_corruption
@@ -24,15 +26,16 @@ SOON, LATER, IDLE = 1.0, 5.0, 60.0
 _RETRY = 2.0
 _PRUNE_EVERY = 60.0
 _MAX_BATCH_FACTS = 4000
+_FACTS_PER_PIECE = 2000
 _MAX_UNSAVED_FACTS = 200_000
 _CORRUPTION_SHOWN = 600.0
 log = structlog.get_logger()
 
 
 class Past(NamedTuple):
-    """What is stored of a run. With no cursor there are no steps, and it is read from its start."""
+    """What is stored of a run. With no cursor its state is empty, and it is read from its start."""
 
-    steps: Iterable[Step]
+    run: Run
     alerts: list[Alert]
     cursor: bytes | None
 
@@ -92,27 +95,32 @@ class Recorder:
     def outbox(self, sink: str) -> dict[int, Message]:
         return self._ask(lambda store: store.outbox(sink), {})
 
-    def recall(self, key: RunKey, restore: Callable[[Past], T]) -> T:
-        """Hand a run's past to `restore`, and prepare to record more of it."""
-        unsaved = self.batch.runs.get(key)
-
-        def from_store(store: Store) -> tuple[T, bool]:
-            stored = store.run(key)
-            cursor = unsaved.cursor if unsaved else stored.cursor if stored else None
-            steps = store.steps(stored.id) if stored and not (unsaved and unsaved.fresh) else ()
-            return from_memory(steps, store.alerts_of(stored.id) if stored else [], cursor)
-
-        def from_memory(steps: Iterable[Step], alerts: list[Alert], cursor: bytes | None) -> tuple[T, bool]:
-            if unsaved:
-                steps, alerts = chain(steps, unsaved.steps), [*alerts, *unsaved.alerts.values()]
-            return restore(Past(steps if cursor else (), alerts, cursor)), cursor is None
-
-        restored, fresh = self._ask(from_store, None) or from_memory((), [], None)
+    def recall(self, key: RunKey) -> Iterator[Past | None]:
+        """Refold a run and prepare to record more of it. Yields None between pieces, and last its past."""
+        unsaved, store = self.batch.runs.get(key), self._store
+        stored = self._ask(lambda store: store.run(key), None)
+        alerts = self._ask(lambda store: store.alerts_of(stored.id), list[Alert]()) if stored else []
+        steps: Iterable[Step] = store.steps(stored.id, self.meta("batch", 0)) if store and stored else ()
+        cursor = stored.cursor if stored else None
+        if unsaved:
+            steps = chain(() if unsaved.fresh else steps, unsaved.steps)
+            alerts, cursor = [*alerts, *unsaved.alerts.values()], unsaved.cursor
+        run, folded = Run(key), 0
+        try:
+            for step in steps if cursor else ():
+                refold(run, [step])
+                if (folded := folded + len(step.facts)) > _FACTS_PER_PIECE:
+                    folded = 0
+                    yield None
+        except sqlite3.Error as error:
+            if store is self._store:
+                self._failed(error)
+            run, cursor = Run(key), None
         self._unrecorded.discard(key)
-        if fresh:
+        if cursor is None:
             part = self.part(key)
             part.steps, part.fresh = [], True
-        return restored
+        yield Past(run, alerts, cursor)
 
     # Writing
 

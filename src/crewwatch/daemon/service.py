@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from crewwatch.sinks.metrics import MetricsServer
 
 # After a file event, further ones gather for this long. It bounds both wake-ups and added latency.
-_GATHER = 0.04
+_GATHER = 0.065
 _DRAIN_ON_EXIT = 3.0
 log = structlog.get_logger()
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_NUMBERS = (int, float)
+
 
 def table(value: Any) -> dict[str, Any]:
     return value if type(value) is dict else {}
@@ -21,4 +23,4 @@ def pid(value: Any) -> int | None:
 
 def amount(value: Any) -> float:
     """A count or a price; zero where it is missing, redacted or absurd."""
-    return value if type(value) in {int, float} and 0 < value < 1e13 else 0
+    return value if type(value) in _NUMBERS and 0 < value < 1e13 else 0

@@ -1,5 +1,6 @@
 """Following a file of lines through appends, replacement and truncation."""
 
+import io
 import os
 import zlib
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Restart(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    lines: list[bytes]
+    lines: list[bytes]  # each with its newline
     more: bool = False
     too_long: int = 0
     restart: Restart | None = None
@@ -127,12 +128,12 @@ class Tail:
         want = min(budget, max(self.size - start + 1, 4096))
         new = os.pread(self._handle, want, start)
         data, too_long = self._partial + new, 0
-        end = data.rfind(b"\n") + 1
-        lines = data[: end - 1].split(b"\n") if end else []
-        if lines and (position.skipping or len(lines[0]) > MAX_LINE):
+        lines = io.BytesIO(data).readlines()  # several times faster than `split`
+        self._partial = lines.pop() if data and not data.endswith(b"\n") else b""
+        end = len(data) - len(self._partial)
+        if lines and (position.skipping or len(lines[0]) > MAX_LINE + 1):
             too_long, position.skipping = int(not position.skipping), False
             lines[0] = b""
-        self._partial = data[end:]
         if position.skipping or len(self._partial) > MAX_LINE:
             too_long += not position.skipping
             position.skipping, end, self._partial = True, len(data), b""

@@ -69,11 +69,11 @@ class Store:
         """Oldest first."""
         return list(self._runs("updated >= ? AND open >= ? ORDER BY updated, id", since, only_open))
 
-    def steps(self, run: int) -> Iterator[Step]:
+    def steps(self, run: int, last_batch: int = 2**62) -> Iterator[Step]:
         """Read a page at a time, so that the caller may take its time without holding a transaction."""
         batch = -1
-        query = "SELECT batch, data FROM steps WHERE run = ? AND batch > ? ORDER BY batch LIMIT 16"
-        while rows := self._db.execute(query, (run, batch)).fetchall():
+        query = "SELECT batch, data FROM steps WHERE run = ? AND batch > ? AND batch <= ? ORDER BY batch LIMIT 16"
+        while rows := self._db.execute(query, (run, batch, last_batch)).fetchall():
             for batch, data in rows:  # noqa: B007 - the next page starts after it
                 yield from unpack_steps(data)
 

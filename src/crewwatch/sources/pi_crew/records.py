@@ -3,6 +3,8 @@
 This is the hot path of reports and catching up. Content stays raw bytes, to be hashed or skipped.
 """
 
+import re
+from collections.abc import Callable
 from typing import Any, Literal
 from zlib import crc32
 
@@ -16,6 +18,8 @@ from crewwatch.sources.files import decode
 from crewwatch.sources.loose import amount, table, whole
 
 _NONE = Raw(b"null")
+_BLANK = re.compile(rb'null|"(?: |\\[nrt])*+"')
+_TELLING = frozenset({"message_end", "tool_execution_start", "tool_execution_end"})
 _NEW_TURN = frozenset({"session", "turn_start"})
 _USAGE_KEYS = ("usage", "tokenUsage", "tokens", "stats")
 _SPELLINGS = (
@@ -69,7 +73,7 @@ _PARTS = msgspec.json.Decoder(list[_Part] | str | None)
 def transcript_facts(task: str, lines: list[bytes], at: float) -> tuple[list[Fact], int]:
     """Facts and the count of malformed lines. A transcript has no times, so all get `at`."""
     records, bad = _decode_all(RECORD, lines)
-    return _facts(task, records, [at] * len(records)), bad
+    return _facts(task, records, lambda _: at), bad
 
 
 def agent_log_facts(task: str, lines: list[bytes], at: float, after: int) -> tuple[list[Fact], int, int]:
@@ -78,12 +82,11 @@ def agent_log_facts(task: str, lines: list[bytes], at: float, after: int) -> tup
     last = (whole(entries[-1].seq) or 0) if entries else 0
     if after:
         entries = [entry for entry in entries if (whole(entry.seq) or after + 1) > after]
-    times = [epoch(entry.time) or at for entry in entries]
-    return _facts(task, [entry.event for entry in entries], times), bad, last
+    return _facts(task, [entry.event for entry in entries], lambda index: epoch(entries[index].time) or at), bad, last
 
 
 def record_facts(task: str, record: Record, at: float) -> list[Fact]:
-    return _facts(task, [record], [at])
+    return _facts(task, [record], lambda _: at)
 
 
 def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple[list[Any], int]:
@@ -99,14 +102,25 @@ def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple
     return found, bad
 
 
-def _facts(task: str, records: list[Record], times: list[float]) -> list[Fact]:
+def _facts(task: str, records: list[Record], time_of: Callable[[int], float]) -> list[Fact]:
+    """`time_of` is asked only about the records that matter: most merely show life, and the last of those is enough."""
     facts: list[Fact] = []
     add = facts.append
-    # Of the records that only show life, the last is enough.
-    quiet = new_turn = False
-    for record, at in zip(records, times, strict=True):
+    new_turn, told = False, -1
+    for index, record in enumerate(records):
         kind = record.type
-        if kind == "message_end":
+        if kind not in _TELLING:
+            new_turn = new_turn or kind in _NEW_TURN
+            continue
+        at = time_of(index)
+        if kind == "tool_execution_end":
+            add(ToolEnded(task, at))
+        elif kind == "tool_execution_start":
+            if new_turn:
+                add(Heard(task, at, True))
+                new_turn = False
+            add(ToolStarted(task, at, label(record.tool_name or record.name, 64) or "tool", crc32(record.args)))
+        else:
             message = record.message if type(record.message) is _Message else None
             role = message.role if message else None
             if message and role == "toolResult":
@@ -115,26 +129,17 @@ def _facts(task: str, records: list[Record], times: list[float]) -> list[Fact]:
                 add(_reply(task, at, record, message))
                 new_turn = False
             else:
-                quiet = True
                 continue
-        elif kind == "tool_execution_start":
-            if new_turn:
-                add(Heard(task, at, True))
-                new_turn = False
-            add(ToolStarted(task, at, label(record.tool_name or record.name, 64) or "tool", crc32(record.args)))
-        elif kind == "tool_execution_end":
-            add(ToolEnded(task, at))
-        else:
-            quiet, new_turn = True, new_turn or kind in _NEW_TURN
-            continue
-        quiet = False
-    if quiet or new_turn:
-        add(Heard(task, times[-1], new_turn))
+        told = index
+    if told < len(records) - 1 or new_turn:
+        add(Heard(task, time_of(len(records) - 1), new_turn))
     return facts
 
 
 def _usage(record: Record, message: _Message | None) -> dict[str, Any]:
     """The reply's own usage, wherever this version keeps it."""
+    if message and type(message.usage) is dict and "input" in message.usage:
+        return message.usage
     places = (
         message.usage if message else None,
         record.usage,
@@ -144,7 +149,7 @@ def _usage(record: Record, message: _Message | None) -> dict[str, Any]:
     )
     for place in places:
         if type(place) is dict:
-            for usage in (place, *(table(place.get(key)) for key in _USAGE_KEYS)) if "input" not in place else (place,):
+            for usage in (place, *(table(place.get(key)) for key in _USAGE_KEYS)):
                 if not _ALL_SPELLINGS.isdisjoint(usage):
                     return usage
     return {}
@@ -188,8 +193,7 @@ def _reply(task: str, at: float, record: Record, message: _Message | None) -> Re
 def _is_blank(parts: list[_Part] | str) -> bool:
     if isinstance(parts, str):
         return not parts.strip()
-    texts = (bytes(part.text) for part in parts if part.type == "text" and part.text is not _NONE)
-    return not any(text.replace(b"\\n", b"").replace(b"\\t", b"").strip(b'" ') for text in texts)
+    return all(_BLANK.fullmatch(part.text) for part in parts if part.type == "text")
 
 
 def readable_error(text: Any) -> str:

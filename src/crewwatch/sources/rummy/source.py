@@ -8,8 +8,6 @@ from functools import partial
 from itertools import islice
 from sqlite3 import Connection
 
-import structlog
-
 from crewwatch.core.facts import Now, RunKey, Sample
 from crewwatch.core.state import LONG_DEAD, Run
 from crewwatch.sources.base import Listed, Marker, Memory
@@ -26,7 +24,6 @@ _WALK_PAUSE, _LEAST_PAUSE = 0.05, 0.9
 _HOT, _COLD_PER_SCAN = 3600.0, 20
 # A task's database may be copied out a moment after its verdict.
 _COPY_WAIT = 2.0
-log = structlog.get_logger()
 
 
 @dataclass(slots=True)
@@ -193,7 +190,9 @@ class Rummy:
         has_verdict = layout.reward(database.path) is not None
         if has_verdict or not self._is_recent(database):
             database.runs[NO_RUN] = ""
-            log.warning("database_unreadable", path=database.path, reason=problem)
+            import structlog  # a quarter of the memory of a report, which never gets here
+
+            structlog.get_logger().warning("database_unreadable", path=database.path, reason=problem)
         known = self._memory.stamp(RunKey(self.name, database.path, NO_RUN))
         return [NO_RUN] if has_verdict and self._is_recent(database) and not known else []
 
