@@ -62,7 +62,6 @@ def churn(folder, _):
                 largest = max(largest, sum(path.stat().st_size for path in daemon.state.glob("crewwatch.db*")))
                 time.sleep(0.02)
             until(lambda: not daemon.status().runs)
-            time.sleep(1)
             levels.append(holdings(pid) | {"memory": megabytes(pid)})
         show("failures announced, of 500", len(daemon.alerts(rule="task_failed")))
         show("memory after 1,000 runs", levels[0]["memory"], "MB")

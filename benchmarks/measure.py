@@ -30,6 +30,12 @@ def megabytes(pid):
 
 
 def holdings(pid):
+    """The least of a few looks, since a checkpoint holds a thread and a descriptor for a moment."""
+    looks = [time.sleep(0.5) or _holdings(pid) for _ in range(6)]
+    return {name: min(look[name] for look in looks) for name in looks[0]}
+
+
+def _holdings(pid):
     infos = [path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir()]
     return {
         "threads": len(os.listdir(f"/proc/{pid}/task")),

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from crewwatch.store import schema
+from crewwatch.store.checkpoint import Checkpointer
 from crewwatch.store.database import Store
 from tests.support.night import Night
 
@@ -52,7 +54,7 @@ def test_the_oldest_runs_go_when_it_is_too_large(night):
         run.set_status("completed")
         night.wait(10)
     night.stop()
-    assert 0.5e6 < size(night) < 1.1e6
+    assert 0.2e6 < size(night) < 1e6
     assert stored_runs(night)[-1] == run.name
 
 
@@ -64,11 +66,25 @@ def test_one_live_run_larger_than_the_store_keeps_its_totals_and_alerts(night):
     noisy(run, 40_000)
     night.wait(5)
     night.stop()
-    assert size(night) < 1.1e6
+    assert size(night) < 1e6
     run.work("build")
     night.wait(5)
     assert night.task(run, "build").tool_calls == 3
     assert night.told() == [("high", "worker_died", "docs")]
+
+
+def test_a_checkpoint_that_hangs_on_a_busy_disk_delays_no_alert(night, monkeypatch):
+    run, disk_is_free = night.run(), threading.Event()
+    monkeypatch.setattr(Checkpointer, "_checkpoint", lambda _: disk_is_free.wait())
+    noisy(run, 20_000)
+    night.wait(2)
+    run.complete_after_sigkill("build")
+    night.wait(1)
+    told, stored = night.told(), night.stored()
+    disk_is_free.set()
+    night.stop()
+    assert (told, stored) == ([("high", "worker_died", "build")], [])
+    assert [alert.message.rule for alert in night.stored()] == ["worker_died"]
 
 
 def test_an_idle_monitor_writes_nothing(night):

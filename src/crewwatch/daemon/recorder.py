@@ -16,6 +16,7 @@ from crewwatch.core.facts import Fact, Now, RunKey, Step
 from crewwatch.core.messages import Message
 from crewwatch.core.state import Run
 from crewwatch.store import schema
+from crewwatch.store.checkpoint import Checkpointer
 from crewwatch.store.database import HOST, Store
 from crewwatch.store.records import Batch, RunBatch, is_corruption
 
@@ -25,6 +26,9 @@ T = TypeVar("T")
 SOON, LATER, IDLE = 1.0, 5.0, 60.0
 _RETRY = 2.0
 _PRUNE_EVERY = 60.0
+# An alert waits this long for a checkpoint to end. After that it is announced first and stored later.
+_CHECKPOINT_WAIT = 0.025
+_WAL_ROOM = 800_000
 _MAX_BATCH_FACTS = 4000
 _FACTS_PER_PIECE = 2000
 _MAX_UNSAVED_FACTS = 200_000
@@ -50,6 +54,7 @@ class Recorder:
         self.replaced = False  # a corrupt store was set aside, so what is in memory needs saving again
         self._folder = folder
         self._store: Store | None = None
+        self._checkpointer = Checkpointer(folder)
         self._order = self._facts = 0
         self._retry_t = self._prune_t = 0.0
         self._unrecorded: set[RunKey] = set()
@@ -154,11 +159,15 @@ class Recorder:
         self.batch.meta["t"] = now.t
         if self._store is None:
             self._connect()
-        if self._ask(self._write, False):
+        free = self._checkpointer.done(None if last_chance else _CHECKPOINT_WAIT if self.batch.queued else 0.0)
+        written = free and self._ask(self._write, False)
+        self._checkpointer.start_if_due()
+        if written:
             self._unrecorded -= {key for key, part in self.batch.runs.items() if not part.open}
             self.batch, self.due_t, self._facts, self._order, self.problem = Batch(), float("inf"), 0, 0, ""
             return
-        self.due_t = self._retry_t = now.t + _RETRY
+        if free:
+            self.due_t = self._retry_t = now.t + _RETRY
         if self._facts > _MAX_UNSAVED_FACTS:
             # Alerts are kept. These runs' facts are not, so a restart reads their files again.
             self._unrecorded.update(filter(None, self.batch.runs))
@@ -166,9 +175,10 @@ class Recorder:
 
     def prune(self) -> bool:
         """Keep the store within its limits, a little at a time. Returns whether there is more to do."""
-        if self._now.t < self._prune_t:
+        if self._now.t < self._prune_t or not self._checkpointer.done(_CHECKPOINT_WAIT):
             return False
         more = self._ask(self._prune, False)
+        self._checkpointer.start_if_due()
         self._prune_t = self._now.t + (0.0 if more else _PRUNE_EVERY)
         return more
 
@@ -178,21 +188,26 @@ class Recorder:
         return self.problem or (message if self._now.t < until_t else "")
 
     def close(self) -> None:
+        self._checkpointer.done(None)
         if self._store:
             with contextlib.suppress(sqlite3.Error):
                 self._store.close()
         self._store = None
 
+    @property
+    def _max_size(self) -> float:
+        return self.limits.max_size - min(_WAL_ROOM, self.limits.max_size / 2)
+
     def _write(self, store: Store) -> bool:
         store.write(self.batch, self._now.wall)
-        if store.size() > self.limits.max_size:
+        if store.size() > self._max_size:
             self._prune_t = 0.0
         return True
 
     def _prune(self, store: Store) -> bool:
-        more = store.prune(self._now.wall - self.limits.max_age, self.limits.max_size)
+        more = store.prune(self._now.wall - self.limits.max_age, self._max_size)
         self._horizon = store.meta("horizon", 0.0)
-        if not more and store.size() > self.limits.max_size and (key := store.largest_open_run()):
+        if not more and store.size() > self._max_size and (key := store.largest_open_run()):
             log.warning("run_too_large_to_store", run=key.run, fix="raise store.max_size")
             self._unrecorded.add(key)
             store.shed(key)

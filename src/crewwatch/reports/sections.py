@@ -157,7 +157,7 @@ def detail_sections(report: Json) -> Iterator[Section]:
                 alert["severity"],
                 alert["rule"],
                 alert["summary"],
-                "muted" if alert["muted_by"] else alert["state"],
+                "muted" if alert["muted_by"] else "announced" if alert["kind"] == "finding" else alert["state"],
             ]
             for alert in report["alerts"]
         ],

@@ -68,7 +68,7 @@ def connect_writing(path: Path) -> sqlite3.Connection:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -1024;"
-            "PRAGMA wal_autocheckpoint = 100; PRAGMA journal_size_limit = 450000;"
+            "PRAGMA wal_autocheckpoint = 0;"
         )
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
@@ -76,3 +76,8 @@ def connect_writing(path: Path) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def connect_again(path: Path) -> sqlite3.Connection:
+    """A second writer for a store that is open. Raises sqlite3.Error."""
+    return sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None, timeout=0.2)
