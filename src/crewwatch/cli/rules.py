@@ -56,7 +56,7 @@ def _shown(tuned: Tuned, name: str) -> str:
 
 def reference(rules: RuleSet) -> Iterator[str]:
     """The manual's tables of rules and causes."""
-    yield from ("## Rules", "", "| Rule | Kind | Severity | Fires when | Limits |", "|---|---|---|---|---|")
+    yield from ("## Reference", "", "| Rule | Kind | Severity | Fires when | Limits |", "|---|---|---|---|---|")
     for name, tuned in sorted(rules.all.items()):
         rule = tuned.rule
         limits = "<br>".join(f"`{key}` {_shown(tuned, key)}: {limit.meaning}" for key, limit in rule.limits.items())

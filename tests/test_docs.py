@@ -1,0 +1,58 @@
+"""The manual is true of the code."""
+
+import json
+import re
+from dataclasses import fields, is_dataclass
+
+import msgspec
+import pytest
+
+from crewwatch import config
+from crewwatch.cli import COMMANDS
+from crewwatch.core.messages import Message
+from scripts.generate_docs import pages
+from tests.support.programs import REPOSITORY
+
+PAGES = {path: path.read_text() for path in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}
+
+
+def blocks(language):
+    return [block for text in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)]
+
+
+def test_generated_pages_are_current():
+    assert [path.name for path, text in pages().items() if path.read_text() != text] == [], "run `make docs`"
+
+
+@pytest.mark.parametrize("example", blocks("toml"), ids=lambda block: block.split()[0])
+def test_example_settings_load(tmp_path, example):
+    (tmp_path / "example.toml").write_text(example)
+    assert config.load(tmp_path / "example.toml") != config.Settings()
+
+
+def test_example_commands_parse(cli):
+    examples = re.findall(r"(?m)^crewwatch ([^#\n]+)", "".join(blocks("sh")))
+    assert len(examples) > 10
+    for example in examples:
+        words = re.findall(r'"[^"]*"|\S+', example)
+        assert "unrecognized arguments: --nonsense\n" in cli(*words, "--nonsense", expect=2).err
+
+
+def test_the_example_message_has_every_field():
+    (example,) = blocks("json")
+    assert msgspec.to_builtins(msgspec.json.decode(example, type=Message)) == json.loads(example)
+
+
+def test_every_setting_and_command_is_documented():
+    sections = (section for section in fields(config.Settings) if is_dataclass(section.type))
+    keys = [f"`{section.name}.{key.name}`" for section in sections for key in fields(section.type)]
+    assert [key for key in keys if key not in PAGES[REPOSITORY / "docs/settings.md"]] == []
+    assert [name for name in COMMANDS if f"`{name}" not in PAGES[REPOSITORY / "docs/commands.md"]] == []
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / name).resolve() if name else path
+            assert target.exists(), (path.name, name)
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in PAGES[target].lower(), (path.name, anchor)
