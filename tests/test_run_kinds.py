@@ -175,6 +175,7 @@ def test_a_live_session_task_has_no_pid(night):
         {"usage": {"input": 7, "output": 3, "cacheRead": 2}},
         {"usage": {"inputTokens": 7, "outputTokens": 3, "cacheReadTokens": 2}},
         {"tokenUsage": {"input_tokens": 7, "output_tokens": 3, "cache_read": 2}},
+        {"usage": {"input": "7", "output": "3.0", "cacheRead": 2, "cacheWrite": "***"}},
         {"stats": {"tokens": {"input": 7, "output": 3, "cacheRead": 2}}},
         {"message": {"role": "assistant", "usage": {"input": 7.0, "output": 3, "cacheRead": 2, "cacheWrite": None}}},
     ],

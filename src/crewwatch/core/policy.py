@@ -16,7 +16,7 @@ Overrides = Mapping[str, Mapping[str, Any]]
 
 def parse_severity(value: object) -> Severity:
     for severity in RANK:
-        if value == severity:
+        if str(value).lower() == severity:
             return severity
     raise ValueError('write "low", "medium" or "high"')
 

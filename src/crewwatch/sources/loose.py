@@ -1,8 +1,10 @@
 """Values from JSON that may hold anything. What is not of the expected type is unknown."""
 
+import re
 from typing import Any
 
 _NUMBERS = (int, float)
+_NUMERAL = re.compile(r"-?[0-9]{1,16}(\.[0-9]{1,20})?")
 
 
 def table(value: Any) -> dict[str, Any]:
@@ -13,14 +15,24 @@ def items(value: Any) -> list[Any]:
     return value if type(value) is list else []
 
 
+def _number(value: Any) -> float | None:
+    """Tools that rewrite JSON may quote its numbers."""
+    if type(value) is str and _NUMERAL.fullmatch(value):
+        return float(value)
+    return value if type(value) in _NUMBERS else None
+
+
 def whole(value: Any) -> int | None:
-    return value if type(value) is int and abs(value) < 2**53 else None
+    number = _number(value)
+    return int(number) if number is not None and abs(number) < 2**53 and number % 1 == 0 else None
 
 
 def pid(value: Any) -> int | None:
-    return value if type(value) is int and 1 < value <= 2**22 else None
+    number = whole(value)
+    return number if number and 1 < number <= 2**22 else None
 
 
 def amount(value: Any) -> float:
     """A count or a price; zero where it is missing, redacted or absurd."""
-    return value if type(value) in _NUMBERS and 0 < value < 1e13 else 0
+    number = value if type(value) in _NUMBERS else _number(value) or 0
+    return number if 0 < number < 1e13 else 0

@@ -58,9 +58,6 @@ class Batch:
     roots: dict[str, tuple[float, str | None]] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self.runs or self.queued or self.dequeued or self.roots or self.meta)
-
 
 def pack_steps(steps: list[Step]) -> bytes:
     data = msgspec.msgpack.encode(steps)

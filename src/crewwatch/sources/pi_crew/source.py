@@ -10,7 +10,7 @@ from crewwatch.core.facts import Now, RunKey, Sample
 from crewwatch.core.state import LONG_DEAD, RUN_ENDED, Run
 from crewwatch.core.units import epoch
 from crewwatch.sources.base import Listed, Marker, Memory, Watcher
-from crewwatch.sources.files import expand, homes, stamp_of, why
+from crewwatch.sources.files import Stamp, expand, homes, stamp_of, why
 from crewwatch.sources.loose import table
 from crewwatch.sources.pi_crew import discovery
 from crewwatch.sources.pi_crew.cache import ManifestCache
@@ -33,7 +33,7 @@ class _Root:
     path: str
     listing: frozenset[str] = frozenset()
     inode: int | None = None
-    stamps: dict[str, str] = field(default_factory=dict)  # of each run's manifest, when last checked
+    stamps: dict[str, Stamp | str] = field(default_factory=dict)  # of each run's manifest, when last checked
     newest_first: list[str] = field(default_factory=list)
     turn: float = 0.0  # how far the sweep of the older runs has come
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -207,11 +207,12 @@ class PiCrew:
     # Runs
 
     def _needs_reading(self, root: _Root, run: str, now: Now) -> bool:
-        key = RunKey(self.name, root.path, run)
-        folder, before = run_folder(key), root.stamps.get(run)
+        folder, before = f"{root.path}/state/runs/{run}", root.stamps.get(run)
         try:
-            stamp = root.stamps[run] = text_stamp(self.cache.stamp(folder))
-            if stamp == before or stamp == self._memory.stamp(key):
+            if (stamp := self.cache.stamp(folder)) == before:
+                return False
+            root.stamps[run] = stamp
+            if text_stamp(stamp) == self._memory.stamp(RunKey(self.name, root.path, run)):
                 return False
             cached = self.cache.manifest(folder, now.t, force=True)
         except OSError as error:
