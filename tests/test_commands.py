@@ -71,7 +71,7 @@ def test_top_at_80_columns(daemon, python):
     run.complete_after_sigkill("01_explore")
     top = Terminal("top", "--interval", "0.2s", *daemon.options)
     try:
-        wanted = r"02_a-rather\S+ +running +tool a_too\S+ +\S+s +▁{4} +0% +█{4} +[\d.]+MB +5.1k +\$0.0[01]"
+        wanted = r"02_a-rather\S+ +running +tool a_\S+ +\S+s +▁{4} +0% +█{4} +[\d.]+MB +5.1k +\$0.0[01]"
         until(lambda: re.search(wanted, top.screen()), top.screen)
         screen = top.screen()
         assert max(map(len, screen.splitlines())) <= 80
@@ -82,6 +82,44 @@ def test_top_at_80_columns(daemon, python):
         top.finish()
     finally:
         stop(top.process)
+
+
+def test_top_fits_a_crowded_host_on_one_screen(daemon):
+    for number in range(12):
+        run = started(daemon.root, f"team_{number:02}")
+        run.complete_after_sigkill("01_explore")
+        run.start("02_execute", runtime="live-session")
+    until(lambda: len(daemon.alerts()) == 12)
+    top = Terminal("top", "--interval", "0.2s", *daemon.options)
+    try:
+        screen = until(top.screen)
+    finally:
+        stop(top.process)
+    assert len(screen.splitlines()) <= 24
+    assert (screen.count("worker_died"), screen.count("02_execute")) == (4, 6)
+    assert re.search(r"and 8 more alerts.*running shop, .*1 of 2 tasks shown.*and 6 more runs", screen, re.DOTALL)
+
+
+def test_a_slip_in_the_usual_settings_hides_no_alert(daemon, cli, home):
+    (home / ".config/crewwatch/config.toml").write_text("[rules.staled]")
+    started(daemon.root).complete_after_sigkill("build")
+    daemon.alert("worker_died")
+    for command in ("status", "top", "alerts"):
+        assert "worker_died" in cli(command, "--state-dir", daemon.state).out
+    assert cli("silence", "--for", "1h", "--state-dir", daemon.state).err == ""
+    assert "no daemon is running" in cli("silence", "--for", "1h", "--state-dir", "typo").err
+    assert "--run is empty" in cli("silence", "--for", "1h", "--run", "", expect=2).err
+    cli("silence", "--remove", "", expect=2)
+
+
+def test_doctor_names_each_root_without_runs_and_a_port_that_is_taken(cli, broker, monkeypatch, tmp_path):
+    started(tmp_path / "work/shop/.crew")
+    monkeypatch.setenv("CREWWATCH_METRICS_LISTEN", f"127.0.0.1:{broker.start().port}")
+    (tmp_path / "other/shop").mkdir(parents=True)
+    printed = cli("doctor", "--root", "work/shop", "--root", "other", "--root", "typo", expect=1).out
+    assert re.search(
+        r"ok +root: \S+/.crew.*other holds no run.*other/\*.*typo does not exist.*FAIL metrics", printed, re.DOTALL
+    )
 
 
 def test_colour_and_progress_only_on_a_terminal(cli, tmp_path):

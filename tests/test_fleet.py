@@ -9,7 +9,9 @@ import msgspec
 import pytest
 from jinja2 import Template
 
+from crewwatch.core.facts import Now
 from crewwatch.core.messages import RunView, TaskView, notice
+from crewwatch.sinks.mqtt.fleet import Fleet
 from tests.support.crew import started
 from tests.support.daemon import Logged
 from tests.support.programs import CREWWATCH, REPOSITORY, until
@@ -87,8 +89,34 @@ def test_a_named_session_hears_what_came_while_it_was_away(broker, subscriber):
     client = broker.start().listen("nothing")
     subscriber.argv += ["--session", "pager"]
     subscriber.start().stop()
+    client.publish("crewwatch/devbox/active/heard-before", alert(0), retain=True)
     client.publish("crewwatch/devbox/alerts/high/test", alert(1))
-    assert subscriber.start().alert("test")["summary"].startswith("Alert 1")
+    subscriber.start()
+    client.publish("crewwatch/devbox/alerts/high/test", alert(2))
+    until(lambda: len(subscriber.alerts()) > 1)
+    assert [item["summary"][:7] for item in subscriber.alerts()] == ["Alert 1", "Alert 2"]
+
+
+def test_a_broker_that_restarts_is_one_page_about_the_broker(daemons, broker, subscriber, monkeypatch):
+    monkeypatch.setenv("CREWWATCH_MQTT_TIMEOUT", "1s")
+    daemons(broker.start().setting).start()
+    subscriber.start()
+    until(lambda: broker.retained())
+    # A clean shutdown publishes every client's will.
+    broker.process.terminate()
+    broker.process.wait()
+    assert subscriber.alert("broker_offline")["severity"] == "high"
+    broker.start()
+    subscriber.alert("broker_offline", state="resolved")
+    assert subscriber.alerts(rule="host_offline") == []
+
+
+def test_a_host_that_is_back_within_the_hold_raises_nothing():
+    fleet = Fleet("crewwatch")
+    for second, payload in ((0, b"online"), (1, b"offline"), (9, b"online"), (30, b"offline")):
+        assert list(fleet.newly_offline(Now(second, 1.8e9))) == []
+        assert fleet.receive("crewwatch/devbox/status", payload, Now(second, 1.8e9), retained=False) is None
+    assert [len(list(fleet.newly_offline(Now(second, 1.8e9)))) for second in (39, 40, 41)] == [0, 1, 0]
 
 
 def test_500_hosts_with_those_in_trouble_first(broker, cli):

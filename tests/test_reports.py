@@ -109,6 +109,18 @@ def test_naming_a_run(night, run, report):
     assert run.name in report(run.name.replace("team", "teem"), expect=2).err
 
 
+def test_latest_is_the_projects_own_and_a_pattern_finds_a_deleted_run(night, run, cli, monkeypatch):
+    night.configure("", [other := night.folder / "other/.crew"])
+    later = night.run(other)
+    options = ["--state-dir", night.state, "--out", night.folder / "out", "--json"]
+    assert cli("report", "latest", *options).json["runId"] == later.name
+    (night.root.parent / "src").mkdir()
+    monkeypatch.chdir(night.root.parent / "src")
+    assert cli("report", "latest", *options).json["runId"] == run.name
+    shutil.rmtree(night.root)
+    assert cli("report", "latest", "--root", night.folder / "sh*", *options).json["runId"] == run.name
+
+
 @pytest.fixture
 def nasty(night):
     run = night.run(goal=NASTY, workflow=NASTY)

@@ -522,7 +522,8 @@ def judged_task(night, content, judged):
     (task / "agent/rummy.db").write_bytes(content)
     if judged:
         verdict(task, 0)
-    night.wait(6)
+    night.wait(10)
+    assert "high" not in [severity for severity, _, _ in night.told()]
 
 
 @case("medium", "tidy__a1/agent/rummy.db: the file is empty")

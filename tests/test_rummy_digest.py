@@ -129,4 +129,4 @@ def test_other_schemas(cli, corpus, tmp_path, name):
         assert [row["turn"] for row in runs[0]["turnRows"]] == list(range(1, runs[0]["turns"] + 1))
         assert any(row["emissions"] for row in runs[0]["turnRows"])
         assert runs[0]["markers"] == ["strike_abandon", "reasoning_runaway_t4"]
-    assert cli("report", database, "--json").json["summary"]["status"] != "unknown"
+    assert ("are missing" in cli("report", database, "--json").out) == name.startswith("real")

@@ -170,7 +170,7 @@ def test_a_new_prompt_reopens_a_run(night, rummy):
     assert night.told() == [("high", "dispatch_500", None)] * 2
 
 
-def test_a_task_that_is_copied_in_finished_is_judged_and_an_old_one_is_not(night, tmp_path):
+def test_a_task_that_is_copied_in_finished_is_judged_and_an_old_one_is_not(night, tmp_path, cli):
     made = Server(tmp_path / "made/agent/rummy.db")
     clean(made.run())
     made.close()
@@ -183,6 +183,8 @@ def test_a_task_that_is_copied_in_finished_is_judged_and_an_old_one_is_not(night
     shutil.copytree(tmp_path / "made", tmp_path / "sweep/job/new__a1")
     night.wait(3)
     assert night.told() == [("high", "claim_success_verifier_fail", None)]
+    assert night.heard[0].message.summary.startswith("new: ")
+    assert "new__a1" in cli("report", "new", "--root", "sweep", "--json").json["source"]["root"]
 
 
 @pytest.mark.parametrize("damage", ["corrupt", "half-copied", "locked", "empty"])

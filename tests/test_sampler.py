@@ -21,7 +21,7 @@ def test_the_stat_parser_takes_any_name_and_survives_any_damage(seed):
         ppid, start, pages, own, reaped = (chance.randrange(2**31) for _ in range(5))
         line = stat_line(7, name, ppid, start, pages * PAGE, own / HZ, reaped / HZ)
         stat = parse_stat(line)
-        assert stat[1:] == (ppid, start, pages * PAGE, own / HZ, reaped / HZ, False, False)
+        assert stat[1:] == (ppid, start, pages * PAGE, own / HZ, reaped / HZ, False, False, False)
         assert stat.name.isprintable()
         damaged = line[: chance.randrange(len(line))] + chance.randbytes(chance.randrange(5))
         assert isinstance(parse_stat(damaged), Stat | None)

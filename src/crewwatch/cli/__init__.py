@@ -61,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_argument("--config", metavar="FILE", help="the settings file")
             command.add_argument("--state-dir", metavar="DIR", help="the folder of the daemon's store")
             command.set_defaults(run=module.run)
+    if words and words[0].startswith(("--config", "--state-dir")):
+        parser.error("--config and --state-dir go after the command, as in: crewwatch status --config FILE")
     args = parser.parse_args(words)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

@@ -1,14 +1,12 @@
 """`crewwatch alerts`."""
 
 import argparse
-import sys
 import time
 
 import msgspec
 
-from crewwatch.cli.common import add_json, add_since, print_json, settings_of, state_of, stored
+from crewwatch.cli.common import add_json, add_since, check_named_settings, print_json, state_of, stored, warn_if_down
 from crewwatch.cli.present import DAY, is_active
-from crewwatch.daemon import control
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +16,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings_of(args)
+    check_named_settings(args)
     folder, wall = state_of(args), time.time()
     with stored(folder) as store:
         alerts = store.alerts(wall - (DAY if args.since is None else args.since)) if store else []
     rules = {alert.message.id: alert.message.rule for alert in alerts}
     alerts = [alert for alert in alerts if args.all or is_active(alert)]
-    if not control.is_running(folder):
-        print(f"crewwatch: no daemon is running on {folder}, so this list may be out of date.", file=sys.stderr)
+    warn_if_down(folder, "this list may be out of date")
     if args.json:
         print_json([msgspec.to_builtins(alert.message) | {"muted_by": alert.muted_by} for alert in alerts])
     elif alerts:

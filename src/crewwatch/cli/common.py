@@ -50,6 +50,19 @@ def settings_of(args: argparse.Namespace) -> Settings:
     return config.load(config.config_path(args.config), flags)
 
 
+def check_named_settings(args: argparse.Namespace) -> None:
+    """For commands that use no setting: a slip in the usual file must not hide a running daemon's alerts."""
+    if args.config:
+        settings_of(args)
+
+
+def warn_if_down(folder: Path, effect: str) -> None:
+    from crewwatch.daemon import control
+
+    if not control.is_running(folder):
+        print(f"crewwatch: no daemon is running on {folder}, so {effect}.", file=sys.stderr)
+
+
 def state_of(args: argparse.Namespace) -> Path:
     return config.state_dir(args.state_dir, reading=True)
 

@@ -27,7 +27,9 @@ The daemon is the real one, with the memory limit lowered to 200MB. This takes a
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", help="where the report goes (default: a new temporary folder)")
+    parser.add_argument(
+        "--out", metavar="DIR", type=os.path.expanduser, help="where the report goes (default: a new temporary folder)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -56,7 +56,7 @@ class _Item(NamedTuple):
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a crew root or project; a rummy sweep, task folder or database")
     parser.add_argument("name", metavar="RUN", nargs="?", help="only this run: its name or a unique part of it")
-    parser.add_argument("--out", metavar="DIR", required=True, help="the folder to write to")
+    parser.add_argument("--out", metavar="DIR", type=os.path.expanduser, required=True, help="the folder to write to")
     add_json(parser)
 
 
@@ -67,6 +67,8 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"There is no {args.path}.")
     if os.path.realpath(args.out) == path:
         raise UsageError("--out is the folder being read, which a digest leaves untouched. Give another.")
+    if (key := runs.run_at(path)) and not args.name:
+        path, args.name = key.root, key.run
     crew = sources_for([path])["pi-crew"]
     if crew_runs := list(crew.listing()):
         outcome = _crew(crew, crew_runs, args.name, policy, out)
@@ -127,11 +129,13 @@ def _rummy(path: str, wanted: str | None, policy: Policy, out: Folder) -> _Outco
         items = [_select(wanted, items)]
     limits = {name: tuned.limits for name, tuned in policy.rules(path).all.items()}
     index, records, unreadable = list[Json](), [], {}
+    noted: set[str] = set()
     for item in _progress(items):
         try:
             data = _digest_run(item, limits, out)
             records += data["errors"]
-            if "note" in data and not (index and "note" in index[-1]):
+            if "note" in data and item.database not in noted:
+                noted.add(item.database)
                 print(flat(f"crewwatch: {item.database}: {data['note']}", 1000), file=sys.stderr)
         except UnreadableError as error:
             unreadable[item.database] = str(error)

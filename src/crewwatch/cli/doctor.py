@@ -6,7 +6,7 @@ from typing import Literal
 
 from crewwatch import config
 from crewwatch.cli.common import add_json, add_mqtt, add_roots, print_json, settings_of, state_of
-from crewwatch.cli.doctor_checks import Check, host_checks, root_checks, store_checks
+from crewwatch.cli.doctor_checks import Check, host_checks, metrics_checks, root_checks, store_checks
 from crewwatch.cli.doctor_outputs import output_checks
 from crewwatch.core.errors import UsageError
 from crewwatch.core.text import flat
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         *store_checks(folder),
         *root_checks(settings, folder),
         *host_checks(),
+        *metrics_checks(settings, folder),
         *asyncio.run(output_checks(settings, send=args.send_test)),
     ]
     _show(checks, args.json)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import socket
 import sqlite3
 import time
 from collections import Counter
@@ -66,28 +67,35 @@ def store_checks(folder: Path) -> Iterator[Check]:
 
 
 def root_checks(settings: Settings, folder: Path) -> Iterator[Check]:
-    for pattern in settings.watch.roots:
-        if not any(map(os.path.lexists, expand([pattern]))) and not _is_hidden(pattern):
-            yield Check(
-                "root", "warn", f"{pattern} does not exist yet", "It is picked up when it appears. Check its spelling."
-            )
     try:
         with stored(folder) as store:
             sources = runs.sources_of(settings, store, only_given=not settings.watch.discover)
     except (sqlite3.Error, UsageError):
         sources = runs.sources_of(settings, None, only_given=not settings.watch.discover)
-    any_found = False
+    with_runs: list[str] = []
     for source in sources.values():
         by_root: dict[str, list[Listed]] = {}
         for run in source.listing():
             by_root.setdefault(run.key.root, []).append(run)
-        any_found |= bool(by_root)
+        with_runs += by_root
         for root, found in by_root.items():
             yield _root_check(source, root, found)
-    if not any_found:
+    for pattern in settings.watch.roots:
+        if not any(runs.is_under(root, [pattern]) for root in with_runs) and not _is_hidden(pattern):
+            yield _empty_root(pattern)
+    if not (with_runs or settings.watch.roots):
         on = settings.watch.discover
         fix = "Runs are found when they start. To be sure, name the project with --root." if on else "Set watch.roots."
-        yield Check("roots", "warn" if on or settings.watch.roots else "fail", "no run was found", fix)
+        yield Check("roots", "warn" if on else "fail", "no run was found", fix)
+
+
+def _empty_root(pattern: str) -> Check:
+    if not any(map(os.path.lexists, expand([pattern]))):
+        return Check(
+            "root", "warn", f"{pattern} does not exist yet", "It is watched once it appears. Check its spelling."
+        )
+    fix = f"A root is one project or crew root. For all the projects in a folder, give '{pattern}/*'."
+    return Check("root", "warn", f"{pattern} holds no run yet", fix)
 
 
 def _is_hidden(path: str) -> bool:
@@ -113,6 +121,17 @@ def _root_check(source: Source, root: str, found: list[Listed]) -> Check:
     fix = _AS_OWNER if "permission denied" in problems[0] else "Mend or remove it; the other runs are still watched."
     more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
     return Check("root", "fail", f"{root}: {problems[0]}{more}", fix)
+
+
+def metrics_checks(settings: Settings, folder: Path) -> Iterator[Check]:
+    """While a daemon runs, the port is rightly taken."""
+    if (address := settings.metrics.listen) and not control.is_running(folder):
+        try:
+            socket.create_server(address, family=socket.getaddrinfo(*address)[0][0]).close()
+        except OSError as error:
+            yield Check("metrics", "fail", f"it cannot listen: {error.strerror}", "Choose another metrics.listen.")
+        else:
+            yield Check("metrics", "ok", f"port {address[1]} is free")
 
 
 def host_checks() -> Iterator[Check]:

@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     usual = loader.SYSTEM_CONFIG if args.system else loader.user_config()
+    args.config = args.config or os.environ.get("CREWWATCH_CONFIG")
     settings = (args.config and loader.config_path(args.config)) or usual
     unit = _unit(args, settings)
     if args.print:
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"Kept {settings}")
         else:
             _write(settings, _shipped("config/config.toml"))
+            settings.chmod(0o600)  # it will hold tokens
     except PermissionError as error:
         raise UsageError(f"No permission to write {error.filename}.{' Run this with sudo.' * args.system}") from None
     control = "sudo systemctl" if args.system else "systemctl --user"

@@ -79,7 +79,7 @@ async def fleet_of(settings: Settings) -> AsyncIterator[tuple["Fleet", asyncio.T
         async def follow() -> None:
             nonlocal heard
             async for message in link.messages:
-                fleet.receive(message.topic.value, message.payload, time.time(), retained=message.retain)
+                fleet.receive(message.topic.value, message.payload, Now(0.0, time.time()), retained=message.retain)
                 heard = time.monotonic() if message.retain else heard
 
         # At QoS 1 a broker queues only so many messages for one client, and drops the rest.

@@ -39,7 +39,11 @@ def run(args: argparse.Namespace) -> None:
         return
     from crewwatch.reports import terminal
 
-    groups = {"Would be new": added, "Would be gone": removed, "Would differ": [after for _, after in changed]}
+    groups = {
+        "Would be new": added,
+        "Would be gone": removed,
+    }
+    groups |= {"Were": [before for before, _ in changed], "and would instead be": [after for _, after in changed]}
     for title, messages in groups.items():
         if messages:
             terminal.show(

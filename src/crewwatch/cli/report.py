@@ -37,7 +37,13 @@ _OF_READING = (f.Opened, f.Behind, f.Closed, f.Tick, f.Blind, f.Sample, f.Booted
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="RUN", help="a run's id, a unique prefix of it, its path, or `latest`")
     add_roots(parser, "--crew-root")
-    parser.add_argument("--out", metavar="DIR", default="crewwatch-report", help="(default: %(default)s)")
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        type=os.path.expanduser,
+        default="crewwatch-report",
+        help="the folder to write to (default: %(default)s)",
+    )
     parser.add_argument("--resources", metavar="FILE", help="samples from pi-crew's sampler")
     parser.add_argument("--events", action="store_true", help="also write every event as CSV")
     parser.add_argument("--agents", action="store_true", help="also write a page for each task")
@@ -72,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         print_json(report)
         return
     figures = ", ".join(f"{name.lower()} {value}" for name, value in sections.headline(report).items())
-    lines = [f"{report['runId']}: {figures}", sections.provenance(report)]
+    lines = [f"{report['runId']} in {key.root}", figures.capitalize(), sections.provenance(report)]
     shown = (item for item in report["anomalies"] if not item["mutedBy"] and item["severity"] != "LOW")
     lines += [f"{item['severity']} {item['category']}: {item['message']}" for item in shown]
     lines += [f"Wrote {os.path.join(args.out, name)}" for name in names]
@@ -87,12 +93,14 @@ def _find(args: argparse.Namespace, settings: Settings, store: Store | None) -> 
         settings = replace(settings, watch=replace(settings.watch, roots=(root,)))
     sources = runs.sources_of(settings, store, only_given=given)
     found = {run.key: run for source in sources.values() for run in source.listing()}
-    roots = tuple(f"{os.path.realpath(root)}/" for root in settings.watch.roots)
     for stored in store.runs() if store else ():
-        if stored.cursor and (not given or f"{stored.key.root}/".startswith(roots)):
+        if stored.cursor and (not given or runs.is_under(stored.key.root, settings.watch.roots)):
             found.setdefault(stored.key, Listed(stored.key, stored.name, stored.updated))
     where = f"in {', '.join(settings.watch.roots)}" if given else "in the known roots or the store"
-    key = runs.choose(wanted, list(found.values()), where).key
+    here = runs.project_roots() if wanted == "latest" and not given else []
+    key = runs.choose(
+        wanted, [run for run in found.values() if run.key.root in here] or list(found.values()), where
+    ).key
     return sources[key.source], key
 
 
@@ -115,7 +123,7 @@ def _gather(args: argparse.Namespace, settings: Settings, source: Source, key: R
     alive = partial(runs.leader_alive, run, wall) if origin == "files" else lambda: None
     anomalies = hindsight.judge(run, policy, wall, samples, partial(resources.watch, run), alive)
     if args.resources and not resources.count:
-        print(f"crewwatch: {args.resources} has no samples of this run.", file=sys.stderr)
+        print(f"crewwatch: {args.resources} has no samples of this run, or is not plain JSON Lines.", file=sys.stderr)
     live = store.alerts_of(stored.id) if store and stored else []
     samples_from = samples_from if resources.count else None
     return Evidence(run, anomalies, live, events, resources, source.goal(key), origin, samples_from, args.profile, wall)

@@ -2,15 +2,19 @@
 
 import difflib
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from crewwatch.config import Settings
 from crewwatch.core.errors import UsageError
 from crewwatch.core.facts import Fact, Now, RunKey, Sample
 from crewwatch.core.state import RUN_ACTIVE, Run
 from crewwatch.sources.base import Listed, Source
-from crewwatch.sources.pi_crew.discovery import key_of
+from crewwatch.sources.files import expand
+from crewwatch.sources.pi_crew.discovery import crew_roots, key_of
 from crewwatch.sources.procs.sampler import Sampler
 from crewwatch.sources.registry import sources_for
 from crewwatch.store.database import Store
@@ -24,8 +28,23 @@ def sources_of(settings: Settings, store: Store | None, *, only_given: bool = Fa
     if only_given:
         return sources_for(settings.watch.roots)
     known = {root: found_by for root, (_, found_by) in store.roots().items()} if store else {}
-    here = [os.path.abspath(name) for name in (".crew", ".pi/teams")]
-    return sources_for([*settings.watch.roots, *here, *known], discover=settings.watch.discover, known=known)
+    return sources_for([*settings.watch.roots, *project_roots(), *known], discover=settings.watch.discover, known=known)
+
+
+def project_roots() -> list[str]:
+    """The crew roots of the project that holds the working directory."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if found := [os.path.realpath(root) for root in crew_roots(str(folder)) if os.path.isdir(f"{root}/state/runs")]:
+            return found
+    return []
+
+
+def is_under(root: str, patterns: Sequence[str]) -> bool:
+    """Whether a root that was found, and may since be gone, is one that these name or hold."""
+    named = (os.path.realpath(found) for path in expand(patterns) for found in crew_roots(path))
+    return any(f"{root}/".startswith(f"{path}/") for path in named) or any(
+        fnmatchcase(f"{root}/", f"{pattern}/*") for pattern in patterns
+    )
 
 
 def run_at(path: str) -> RunKey | None:
@@ -48,6 +67,8 @@ def choose(wanted: str, runs: Sequence[Listed], where: str) -> Listed:
         runs[:1] if wanted == "latest" else [],
         [run for run in runs if wanted and run.name.startswith(wanted)],
         [run for run in runs if wanted and wanted in run.name],
+        # A benchmark's runs are known by their task, which names their folder.
+        [run for run in runs if re.search(rf"/{re.escape(wanted)}(__\w+)?/agent/[^/]+$", run.key.root)],
     ):
         if len(matches) == 1:
             return matches[0]

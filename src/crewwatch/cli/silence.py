@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from crewwatch.cli.common import add_json, duration_option, print_json, settings_of, state_of
+from crewwatch.cli.common import add_json, check_named_settings, duration_option, print_json, state_of, warn_if_down
 from crewwatch.core.errors import UsageError
 from crewwatch.core.facts import Silence
 from crewwatch.core.rules.table import RULES
@@ -25,14 +25,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     action.add_argument("--list", action="store_true", help="list the silences in force")
     action.add_argument("--remove", metavar="ID", help="end a silence now")
     parser.add_argument("--rule", help="only this rule")
-    parser.add_argument("--run", dest="run_id", metavar="ID", help="only runs whose id begins with this")
+    parser.add_argument("--run", dest="run_id", metavar="ID", help="only runs whose id contains this")
     parser.add_argument("--task", metavar="ID", help="only this task")
     parser.add_argument("--comment", metavar="TEXT", help="why")
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    settings_of(args)
+    check_named_settings(args)
     folder, wall = state_of(args), time.time()
     if args.list:
         current = silences.read(folder, wall)
@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
         else:
             print("\n".join(_as_text(silence, wall) for silence in current) or "No silences.")
         return
-    new = None if args.remove else _new(args, wall)
+    new = None if args.length is None else _new(args, wall)
+    warn_if_down(folder, "this applies once one is")
     with silences.editing(folder, wall) as current:
         changed = new or next((silence for silence in current if silence.id == args.remove), None)
         if changed is None:
@@ -54,6 +55,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _new(args: argparse.Namespace, wall: float) -> Silence:
+    for option, value in {"--rule": args.rule, "--run": args.run_id, "--task": args.task}.items():
+        if value is not None and not value.strip():
+            raise UsageError(f"{option} is empty. To silence every alert, leave it out.")
     if args.rule and args.rule not in RULES:
         near = difflib.get_close_matches(args.rule, RULES, 1)
         fix = f"Did you mean {near[0]}?" if near else "`crewwatch rules` lists them."

@@ -5,7 +5,7 @@ import asyncio
 import time
 
 from crewwatch.cli import present
-from crewwatch.cli.common import add_json, add_mqtt, add_since, print_json, settings_of, state_of
+from crewwatch.cli.common import add_json, add_mqtt, add_since, check_named_settings, print_json, settings_of, state_of
 from crewwatch.config import Settings
 from crewwatch.core.messages import FleetStatus, Status
 from crewwatch.sinks.base import SinkError
@@ -20,22 +20,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = settings_of(args)
     status: Status | FleetStatus
-    if args.fleet:
-        status = asyncio.run(_fleet(settings))
+    if args.fleet or args.mqtt:
+        status = asyncio.run(_fleet(settings_of(args)))
     else:
+        check_named_settings(args)
         status = present.host_status(state_of(args), args.since or present.DAY, finished=args.all)
     if args.json:
         print_json(status)
         return
-    from crewwatch.reports import terminal
+    from crewwatch.reports import status_view, terminal
 
     wall, width = time.time(), terminal.console().width
     if isinstance(status, FleetStatus):
-        terminal.show(terminal.fleet_view(status, wall, width))
+        terminal.show(status_view.fleet_view(status, wall, status_view.Room(width)))
     else:
-        terminal.show(terminal.host_view(status, wall, width))
+        terminal.show(status_view.host_view(status, state_of(args), wall, status_view.Room(width)))
 
 
 async def _fleet(settings: Settings) -> FleetStatus:

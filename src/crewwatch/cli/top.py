@@ -16,15 +16,17 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from crewwatch.cli import present, status
-from crewwatch.cli.common import add_json, add_mqtt, duration_option, settings_of, state_of
+from crewwatch.cli.common import add_json, add_mqtt, check_named_settings, duration_option, settings_of, state_of
 from crewwatch.config import Settings
-from crewwatch.reports import terminal
+from crewwatch.reports import status_view, terminal
 from crewwatch.sinks.base import SinkError, in_thread
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fleet", action="store_true", help="show every host, from the broker")
-    parser.add_argument("--interval", metavar="TIME", type=duration_option, default=1.0, help="(default: 1s)")
+    parser.add_argument(
+        "--interval", metavar="TIME", type=duration_option, default=1.0, help="time between refreshes (default: 1s)"
+    )
     add_mqtt(parser)
     add_json(parser)
     parser.set_defaults(all=False, since=None)
@@ -35,10 +37,11 @@ def run(args: argparse.Namespace) -> None:
     if args.json or not sys.stdout.isatty():
         status.run(args)
         return
-    settings = settings_of(args)
+    check_named_settings(args)
+    fleet_settings = settings_of(args) if args.fleet or args.mqtt else None
     with _single_keys(), Live(console=terminal.console(), screen=True, auto_refresh=False) as live:
         screen = _Screen(live, max(0.1, args.interval))
-        asyncio.run(screen.run(settings if args.fleet else None, state_of(args)))
+        asyncio.run(screen.run(fleet_settings, state_of(args)))
 
 
 @contextlib.contextmanager
@@ -55,7 +58,7 @@ def _single_keys() -> Iterator[None]:
 
 class _Screen:
     def __init__(self, live: Live, interval: float) -> None:
-        self._live, self._interval, self._trends = live, interval, terminal.Trends()
+        self._live, self._interval, self._trends = live, interval, status_view.Trends()
 
     async def run(self, fleet_settings: Settings | None, folder: Path) -> None:
         loop = asyncio.get_running_loop()
@@ -71,15 +74,15 @@ class _Screen:
         title = terminal.plain(f"crewwatch {time.strftime('%H:%M:%S')}, q quits", "dim")
         self._live.update(Group(title, *parts), refresh=True)
 
-    def _room(self) -> tuple[int, terminal.Trends, int]:
+    def _room(self) -> status_view.Room:
         size = self._live.console.size
-        return size.width, self._trends, max(2, size.height // 8)
+        return status_view.Room(size.width, size.height - 1, self._trends)
 
     async def _host(self, folder: Path) -> None:
         while True:
             shown = await in_thread(lambda: present.host_status(folder))
             self._trends.update(("", run) for run in shown.runs if shown.daemon.pid)
-            self._draw(terminal.host_view(shown, time.time(), *self._room()))
+            self._draw(status_view.host_view(shown, folder, time.time(), self._room()))
             await asyncio.sleep(self._interval)
 
     async def _fleet(self, settings: Settings) -> None:
@@ -89,7 +92,7 @@ class _Screen:
                     while not following.done():
                         shown = fleet.status()
                         self._trends.update((host.host, run) for host in shown.hosts for run in host.runs)
-                        self._draw(terminal.fleet_view(shown, time.time(), *self._room()))
+                        self._draw(status_view.fleet_view(shown, time.time(), self._room()))
                         await asyncio.wait([following], timeout=self._interval)
                     following.result()
             except SinkError as error:

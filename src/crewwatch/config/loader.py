@@ -1,6 +1,5 @@
 """Reading settings: flags beat `CREWWATCH_*` variables, which beat the file."""
 
-import codecs
 import difflib
 import os
 import tomllib
@@ -14,6 +13,7 @@ from crewwatch.config.model import Settings
 from crewwatch.core.errors import UsageError
 from crewwatch.core.policy import PARSERS, Overrides, parse_severity
 from crewwatch.core.rules.table import RULES
+from crewwatch.core.text import saved_text
 
 SYSTEM_CONFIG = Path("/etc/crewwatch/config.toml")
 SYSTEM_STATE = Path("/var/lib/crewwatch")
@@ -38,7 +38,18 @@ def config_path(given: str | None = None) -> Path | None:
     """The settings file in force. One that was named need not exist; loading it then fails."""
     if named := given or os.environ.get("CREWWATCH_CONFIG"):
         return Path(os.path.expanduser(named)).absolute()
-    return next((path for path in (user_config(), SYSTEM_CONFIG) if os.path.exists(path)), None)
+    if os.path.exists(user_config()):
+        return user_config()
+    # The system daemon's file may be closed to other users, who then go without.
+    return SYSTEM_CONFIG if _opens(SYSTEM_CONFIG) else None
+
+
+def _opens(path: Path) -> bool:
+    try:
+        path.open().close()
+    except OSError:
+        return False
+    return True
 
 
 def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
@@ -55,6 +66,8 @@ def load(path: Path | None, flags: Flags | None = None) -> Settings:
     document = _read(path) if path else {}
     origin, folder = str(path), path.parent if path else Path.cwd()
     _check_keys(document, [*_SECTIONS, "rules", "roots"], origin, "")
+    if isinstance(document.get("roots"), list | str):
+        raise UsageError(f"{origin}: the list of roots is watch.roots. Write [watch] on the line above it.")
     sections = {}
     for name, section in _SECTIONS.items():
         table = _table(document.get(name, {}), origin, name)
@@ -82,9 +95,7 @@ def load(path: Path | None, flags: Flags | None = None) -> Settings:
 def _read(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(saved_text(data).replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
     except UnicodeDecodeError as error:

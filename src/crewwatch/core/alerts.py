@@ -1,14 +1,16 @@
 """The alert lifecycle: hold, fire, escalate, mute and resolve. Rules only say what is true now."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from crewwatch.core.causes import AFTERMATH, CAUSES, OUTAGES, matches
+from crewwatch.core.causes import AFTERMATH, CAUSES, OUTAGE_MEMORY, OUTAGES, PROVIDER, matches
 from crewwatch.core.facts import RANK, Now, RunKey, Severity
 from crewwatch.core.host import Host
 from crewwatch.core.messages import Context, Message
@@ -73,10 +75,23 @@ class Book:
     # Breaches being held, and firing conditions: when each began, and when it was last seen.
     watched: dict[Slot, tuple[float, float]] = field(default_factory=dict)
 
+    # High alerts whose slot a recurrence has taken. They may still stand for its outage.
+    past_pages: deque[Alert] = field(default_factory=lambda: deque(maxlen=16))
+
+    def put(self, alert: Alert) -> None:
+        before, self.alerts[alert.slot] = self.alerts.get(alert.slot), alert
+        if before and before.told == "high" and before.message.id != alert.message.id:
+            self.past_pages.append(before)
+
+    def all(self) -> Iterator[Alert]:
+        return chain(self.past_pages, self.alerts.values())
+
     @classmethod
     def of(cls, alerts: Iterable[Alert], now: Now) -> "Book":
         """Take up stored alerts, oldest first. Holds begin anew."""
-        book = cls({alert.slot: alert for alert in alerts})
+        book = cls()
+        for alert in alerts:
+            book.put(alert)
         firing = sorted(slot for slot, alert in book.alerts.items() if alert.firing)
         book.watched = dict.fromkeys(firing, (now.t, now.t))
         return book
@@ -113,7 +128,7 @@ class Lifecycle:
             elif known and not run and now.t - known.t > _HOST_MEMORY:
                 known = None
             if change := self._raise(run, book, Found(tuned, subject, breach), slot, life, known, now):
-                book.alerts[slot] = change.alert
+                book.put(change.alert)
                 changes.append(change)
         return changes, breached
 
@@ -210,11 +225,23 @@ class Lifecycle:
                     and alert.message.id not in {other.message.id, other.muted_by}
                 ):
                     yield entry.action, other
-        if reach := OUTAGES.get(rule):
-            for other in self.firing() if reach == "host" else own:
-                same = (other.slot.rule, other.group, other.told) == (rule, alert.group, "high")
-                if same and other.message.id != alert.message.id and (other.firing or now.t - other.t <= AFTERMATH):
-                    yield "lower", other
+        if run and rule in OUTAGES:
+            yield from (("lower", page) for page in self._pages_of_outage(self.books[run.key].all(), alert, now))
+
+    def _pages_of_outage(self, own: Iterable[Alert], alert: Alert, now: Now) -> Iterator[Alert]:
+        rule, hostwide = alert.slot.rule, OUTAGES[alert.slot.rule] == "host"
+        memory = OUTAGE_MEMORY if hostwide or alert.group == PROVIDER else AFTERMATH
+        recent = (
+            other
+            for other in own
+            if other.life == alert.life
+            and (other.slot.rule == rule or alert.group == PROVIDER)
+            and (other.firing or now.t - other.t <= memory)
+        )
+        elsewhere = (other for other in self.firing() if other.slot.rule == rule) if hostwide else ()
+        for other in chain(recent, elsewhere):
+            if (other.group, other.told) == (alert.group, "high") and other.message.id != alert.message.id:
+                yield other
 
     def _silence(self, message: Message, now: Now) -> str | None:
         for silence in self.host.silences:
@@ -222,7 +249,7 @@ class Lifecycle:
                 now.wall < silence.until
                 and silence.rule in {None, message.rule}
                 and silence.task in {None, message.task}
-                and (silence.run is None or (message.run or "").startswith(silence.run))
+                and (silence.run is None or silence.run in (message.run or ""))
             ):
                 return f"silence:{silence.id}"
         return None

@@ -5,6 +5,10 @@ from typing import Literal
 
 # A condition that has just resolved still explains what follows from it.
 AFTERMATH = 10.0
+# The group of every alert that a provider's errors explain, whatever its rule.
+PROVIDER = "provider"
+# A provider's errors or silence reach a run's tasks one after another, so a page for one lasts this long.
+OUTAGE_MEMORY = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +70,7 @@ CAUSES = (
     Cause((*_TASK_FAILURES, "stalled"), ("run_problem:timeout",), "task", only_high=True),
     Cause((*_TASK_FAILURES, *_RUN_FAILURES, "tool_loop:mark", "worker_respawn_churn"),
           (*_SUMMARIES, *_ECHOES), "run", only_high=True),
-    Cause(("high_failure_rate",), ("run_not_completed",), "run"),
+    Cause(("high_failure_rate", "exfil_fail", "digest_failed"), ("run_not_completed",), "run"),
 )
 # fmt: on
 

@@ -52,7 +52,7 @@ class Engine:
 
     def release(self, key: RunKey) -> tuple[Run, list[Alert]]:
         del self._due[key], self._rules[key]
-        return self.runs.pop(key), list(self.lifecycle.books.pop(key).alerts.values())
+        return self.runs.pop(key), list(self.lifecycle.books.pop(key).all())
 
     def start(self, name: str, alerts: Iterable[Alert], now: Now) -> None:
         """Begin as a fresh daemon does: of the host's past, only its firing conditions remain."""
@@ -127,7 +127,7 @@ class Engine:
         for name in sorted(tasks):
             task = run.tasks[name]
             self._check(rules.task, name, (run, task), now, found, unknown)
-            if run.task_settled(task, now):
+            if run.task_settled(task, now) and not run.is_bystander(task):
                 self._check(rules.ended, name, (run, task), now, found, unknown)
             if trees and task.tree.procs:
                 self._check(rules.tree, name, (run, name, task.tree), now, found, unknown)

@@ -177,6 +177,7 @@ class TaskStatus(Record, frozen=True, tag=20):
     stopped: bool = False  # the framework ended the last worker
     signalled: bool = False  # the last worker ended by a signal
     opaque: bool = False  # keeps no log of its own
+    aborted: bool = False  # the framework broke off its work
 
 
 class Unlisted(Record, frozen=True, tag=21):
@@ -233,6 +234,7 @@ class Stopping(Record, frozen=True, tag=27):
     task: str
     at: float
     pid: int | None = None
+    aborted: bool = False  # before its work was done, and through no fault of its own
 
 
 class SpawnFailed(Record, frozen=True, tag=28):
@@ -308,6 +310,7 @@ class Proc(Record, frozen=True):
     reaped: float = 0.0
     zombie: bool = False
     old: bool = False  # first seen long after it began, so its CPU time is no rate
+    suspended: bool = False
 
 
 class Sample(Record, frozen=True, tag=40):

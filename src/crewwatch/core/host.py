@@ -71,7 +71,8 @@ class Host:
             failure = Failure(now.t, run.key, run.name, fact.task, fact.error)
             if fact.cause == "disk":
                 self.no_space[run.key.root] = failure
-            if isinstance(fact, f.TaskEnded) and fact.error:
+            aborted = fact.task in run.tasks and run.life in run.tasks[fact.task].aborted_at
+            if isinstance(fact, f.TaskEnded) and fact.error and not aborted:
                 self.failures.append((signature(fact.error), failure))
 
 

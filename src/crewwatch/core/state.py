@@ -114,6 +114,7 @@ class Task:
     retry_until_t: float = NEVER
     timeline: Timeline = field(default_factory=Timeline)
     failures: dict[int, TaskEnded] = field(default_factory=dict)  # by life
+    aborted_at: dict[int, float] = field(default_factory=dict)  # by life
     spawn_failures: dict[int, SpawnFailed] = field(default_factory=dict)  # by life
     workers: dict[int, Worker] = field(default_factory=dict)
     worker: Worker | None = None
@@ -160,6 +161,9 @@ class Task:
         worker, started = self.worker, self.started_at or NEVER
         if worker and worker.exited_at is not None:
             return "slot" if started > worker.exited_at else "finishing"
+        # A cancel or a dead leader logs no exit, so the worker may be an earlier life's.
+        if worker and worker.life < self.life and (self.recorded_at or NEVER) < started:
+            return "slot"
         if self.recorded_at is not None:
             if worker is None or self.recorded_at >= worker.spawned_at:
                 return "tool" if self.open_tools else "model"
@@ -229,6 +233,7 @@ class Run:
     problems: dict[tuple[int, str, str], tuple[Problem, float]] = field(default_factory=dict)
     marks: dict[str, list[tuple[int, Mark]]] = field(default_factory=dict)
     stopped_by_person: bool | None = None
+    stopped_lives: set[int] = field(default_factory=set)
     awaiting_t: float | None = None
     spawn_times: deque[float] = field(default_factory=lambda: deque(maxlen=1000))
     spawn_peak: tuple[int, float] = (0, 0.0)  # most spawns in a minute, and when
@@ -288,6 +293,17 @@ class Run:
 
     def tree_of(self, task: str) -> Tree:
         return self.tasks[task].tree if task else self.leader_tree
+
+    def is_bystander(self, task: Task, life: int | None = None) -> bool:
+        """Whether a task was aborted because the run was stopped, or another failed. pi-crew calls that failed."""
+        life = life or task.life or self.life
+        if (aborted_at := task.aborted_at.get(life)) is None:
+            return False
+        return life in self.stopped_lives or any(
+            other.aborted_at.get(life, NEVER) < aborted_at
+            for other in self.tasks.values()
+            if life in other.failures or (other.status == "failed" and life == self.life)
+        )
 
     def settled(self, now: Now) -> bool:
         """Ended long enough ago for all of its files to say so."""

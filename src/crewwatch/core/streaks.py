@@ -12,6 +12,9 @@ MAX_PERIOD = 5
 _KEPT = 16
 _MAX_OPEN_CALLS = 1024
 
+# A tool, and the digests of its arguments and its result.
+Call = tuple[str, int, int]
+
 
 @dataclass(slots=True)
 class Storm:
@@ -32,6 +35,7 @@ class Loop:
 
     number: int
     tools: tuple[str, ...]
+    calls: frozenset[Call]
     started_at: float
     last_at: float
     rounds: int = 2
@@ -65,7 +69,7 @@ class Loops:
     found: list[Loop] = field(default_factory=list)
     count: int = 0
     _open: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=_MAX_OPEN_CALLS))
-    _recent: deque[tuple[str, int, int]] = field(default_factory=lambda: deque(maxlen=MAX_PERIOD))
+    _recent: deque[Call] = field(default_factory=lambda: deque(maxlen=MAX_PERIOD))
     _times: deque[float] = field(default_factory=lambda: deque(maxlen=2 * MAX_PERIOD))
     # By period: how many calls in a row equalled the call one period before.
     _matches: list[int] = field(default_factory=list)
@@ -113,8 +117,8 @@ class Loops:
             if current:
                 current.over = True
             began = self._times[-min(length, len(self._times))]
-            tools = tuple(call[0] for call in list(self._recent)[-period:])
-            current = Loop(first, tools, began, at, rounds=0)
+            calls = list(self._recent)[-period:]
+            current = Loop(first, tuple(call[0] for call in calls), frozenset(calls), began, at, rounds=0)
             self.found = [*_longest(self.found, lambda loop: loop.rounds), current]
         if length // period > current.rounds:
             current.rounds = length // period

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 
 EXCERPT_CHARS = 160
 MASK = "***"
@@ -23,6 +24,11 @@ _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,19}|(?:[A-Z][a-z]{2,}){1,4}|[A-Z]{1,12}
 _ERROR_CODE = re.compile(r"[a-z_]+_(?:error|exceeded|found|quota)|ERR_[A-Z_]+|empty-or-stderr-only-result")
 _KNOWN_FIELD = re.compile(r"failureCause|errorMessage|exitCode|stopReason")
 _VARIABLE = re.compile(r"\b[0-9a-f]{8,}\b|(?<![a-z\d])(?![45]\d\d\b)\d+(?:\.\d+)?", re.IGNORECASE)
+
+
+def saved_text(data: bytes, errors: str = "strict") -> str:
+    """Text as editors save it: UTF-8 with or without a BOM, or UTF-16 with one."""
+    return data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", errors)
 
 
 def printable(text: str) -> str:

@@ -29,6 +29,7 @@ from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.daemon.systemd import Notifier
 from crewwatch.sinks.log import Format, Log
+from crewwatch.sources.files import expand
 from crewwatch.sources.procs.headroom import Headroom
 
 if TYPE_CHECKING:
@@ -92,7 +93,14 @@ class _Service:
         self._delivery.apply([self._log_output, *outputs])
         # One turn first, so that the roots are watched by the time anybody is told so.
         self._monitor.turn(self._now())
-        log.info("ready", version=__version__, host=self._settings.watch.host, state_dir=str(self._folder))
+        watch = self._settings.watch
+        where = {"roots": list(watch.roots), "discover": watch.discover, "state_dir": str(self._folder)}
+        log.info("ready", version=__version__, host=watch.host, **where)
+        if not (watch.roots or watch.discover):
+            log.warning("nothing_to_watch", fix="give --root, or turn on watch.discover")
+        for root in watch.roots:
+            if not any(map(os.path.lexists, expand([root]))):
+                log.warning("root_absent", root=root, action="it is watched once it appears")
         self._systemd.send("READY=1")
         gc.freeze()
         self._listen()

@@ -45,8 +45,9 @@ def errors(run: Run, alerts: list[Alert]) -> Iterator[dict[str, Any]]:
         if task.status == "failed":
             life = task.life or run.life
             failures[life] = task.listing.error or failures.get(life, "")
-        for error in failures.values():
-            yield _record(run, task.id, "task_failed", error or "no reason given")
+        for life, error in failures.items():
+            if not run.is_bystander(task, life):
+                yield _record(run, task.id, "task_failed", error or "no reason given")
     for alert in alerts:
         message = alert.message
         is_problem = message.rule == "run_problem" and message.severity == "high"

@@ -66,7 +66,7 @@ def _page(summary: Json, errors: list[Json]) -> Iterator[str]:
     yield "## Top signatures"
     for group in summary["topSignatures"]:
         example = group["exemplar"]
-        yield f"### {group['count']} times: {inline(example['body'] or group['outcome'] or NONE, 80)}"
+        yield f"### {plural(group['count'], 'time')}: {inline(example['body'] or group['outcome'] or NONE, 80)}"
         facts = {
             "Outcome": group["outcome"],
             "Source": group["sourcePathPattern"],

@@ -1,6 +1,7 @@
 """A JSON Lines file of alerts, for log shippers."""
 
 import asyncio
+import contextlib
 import os
 from functools import partial
 
@@ -18,14 +19,14 @@ class JsonLines:
 
     def __init__(self, path: str, min_severity: Severity) -> None:
         self._path, self.min_severity = path, min_severity
-        try:
-            self._append(b"")
-        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
-            raise UsageError(f"alert_file.path: cannot write {path}: {error.strerror}. Check its folder.") from None
-        except OSError:
-            pass  # a full disk is an outage, not a bad setting
+        # Only a look: a file that `sudo crewwatch doctor` made would be closed to the daemon.
+        target = path if os.path.exists(path) else os.path.dirname(path) + "/."
+        if os.path.isdir(path) or not os.access(target, os.W_OK, effective_ids=True):
+            raise UsageError(f"alert_file.path: cannot write {path}. Name a file in a folder that is yours to write.")
 
     async def serve(self, feed: Feed, _: Live) -> None:
+        with contextlib.suppress(OSError):  # the first alert will say why
+            await in_thread(partial(self._append, b""))
         while True:
             if not feed.waiting:
                 await feed.wait()

@@ -1,6 +1,5 @@
 """Opening and decoding files that somebody else writes."""
 
-import codecs
 import errno
 import glob
 import os
@@ -12,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
+
+from crewwatch.core.text import saved_text
 
 T = TypeVar("T")
 Stamp = tuple[int, int, int]
@@ -91,8 +92,7 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T | N
 
 
 def _mend(data: bytes) -> bytes:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    data = data.decode("utf-16" if wide else "utf-8-sig", "replace").encode()
+    data = saved_text(data, "replace").encode()
     # A crash leaves NULs, and Node writes half of a surrogate pair where it cuts an emoji.
     return _SURROGATE.sub(lambda match: match[1] or b"?", data.replace(b"\0", b""))
 

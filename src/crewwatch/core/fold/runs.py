@@ -7,6 +7,7 @@ from crewwatch.core import facts as f
 from crewwatch.core.facts import Now
 from crewwatch.core.fold.tasks import add_task, note_waiting, when
 from crewwatch.core.state import (
+    GRACE,
     MAX_KEPT,
     RUN_ACTIVE,
     RUN_ENDED,
@@ -66,11 +67,15 @@ def _run_status(run: Run, fact: f.RunStatus, now: Now) -> str:
         run.status_t = run.changed_t = now.t
         run.moved_t = max(run.moved_t, when(run, fact.at, now))
         logged = run.resumed_at and run.resumed_at[-1] >= run.ended_at - _RESUME_LAG
-        if before.status in RUN_ENDED and fact.status in RUN_ACTIVE and not logged:
+        # While pi-crew winds a run down, its status may flicker.
+        flicker = 0 <= fact.at - run.ended_at < GRACE
+        if before.status in RUN_ENDED and fact.status in RUN_ACTIVE and not (logged or flicker):
             run.unlogged_resumes.append(fact.at)
             _begin_life(run, fact.at, now)
         elif fact.status in RUN_ENDED:
             run.ended_at = fact.at
+        if fact.status == "cancelled":
+            run.stopped_lives.add(run.life_of(fact.at))
     if not fact.awaits:
         run.awaiting_t = None
     elif run.awaiting_t is None:
@@ -99,6 +104,7 @@ def _begin_life(run: Run, at: float, now: Now) -> None:
 
 def _stop_requested(run: Run, fact: f.StopRequested, _: Now) -> None:
     run.stopped_by_person = run.stopped_by_person or fact.by_person
+    run.stopped_lives.add(run.life)
 
 
 def _leader(run: Run, fact: f.Leader, _: Now) -> None:

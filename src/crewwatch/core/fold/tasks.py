@@ -66,6 +66,8 @@ def _task_status(run: Run, task: Task, fact: f.TaskStatus, now: Now) -> None:
     if task.listed:
         ended = fact.status in TASK_ENDED
         _set_status(run, task, fact.status, fact.finished_at if ended else fact.started_at, now)
+    if fact.aborted and fact.finished_at and fact.status in TASK_ENDED:
+        task.aborted_at.setdefault(run.life_of(fact.finished_at), fact.finished_at)
     if fact.pid and fact.pid not in task.workers and fact.started_at:
         _add_worker(run, task, fact.pid, fact.started_at).named_at = fact.pid_at or fact.started_at
     note_waiting(run, task, run.info.asked_at or now.wall, now)
@@ -75,6 +77,8 @@ def _task_started(run: Run, task: Task, fact: f.TaskStarted, now: Now) -> None:
     _join_life(run, task)
     task.dispatches += 1
     task.dispatch_spawns, task.empty_result = 0, False
+    if task.aborted_at.get(run.life, fact.at) < fact.at:
+        del task.aborted_at[run.life]
     task.role, task.runtime, task.parent = fact.role or task.role, fact.runtime, fact.parent
     task.opaque |= fact.opaque
     task.timeline.first_started_at = task.timeline.first_started_at or fact.at
@@ -171,6 +175,8 @@ def _stopping(run: Run, task: Task, fact: f.Stopping, _: Now) -> None:
     worker = _worker_of(run, task, fact.pid, fact.at)
     if worker.exited_at is None or fact.at - worker.exited_at < GRACE:
         worker.stopped = True
+    if fact.aborted:
+        task.aborted_at[run.life_of(fact.at)] = fact.at
 
 
 def _spawn_failed(run: Run, task: Task, fact: f.SpawnFailed, _: Now) -> None:

@@ -1,7 +1,9 @@
 """Is it alive?"""
 
+from collections.abc import Iterable
+
 from crewwatch.core import graph
-from crewwatch.core.facts import Now
+from crewwatch.core.facts import Now, Proc
 from crewwatch.core.rules.base import UNKNOWN, Breach, Limits, Verdict, named, see_report
 from crewwatch.core.state import GRACE, RUN_ACTIVE, TASK_ENDED, Run, Task, Worker
 from crewwatch.core.trees import Tree
@@ -11,6 +13,12 @@ from crewwatch.core.units import duration, plural, size
 _OBSERVE = 10.0
 # Long enough for a dead leader to be named first.
 _LEADER_FIRST = 5.0
+# A worker that ends this close to a cancel was ended by it.
+_WIND_DOWN = 5.0
+
+
+def _leader_first(run: Run, now: Now) -> bool:
+    return run.leader_gone_t is not None and now.t - run.leader_gone_t < _LEADER_FIRST
 
 
 def leader_died(run: Run, limits: Limits, now: Now) -> Verdict:
@@ -54,13 +62,16 @@ def worker_died(run: Run, task: Task, _: Limits, now: Now) -> Verdict:
         if worker.signal and not worker.stopped:
             last = worker is task.worker
             # Wait for the task's fate, which the alert tells and which may show a cancel.
-            if last and task.status not in TASK_ENDED and now.t - worker.exited_t < GRACE:
+            if last and task.status not in TASK_ENDED and (now.t - worker.exited_t < GRACE or _leader_first(run, now)):
                 continue
-            if not (last and (task.listing.stopped or "cancelled" in {task.status, run.status})):
+            with_the_run = run.status == "cancelled" and abs(run.ended_at - (worker.exited_at or 0.0)) < _WIND_DOWN
+            if not (last and (task.listing.stopped or task.status == "cancelled" or with_the_run)):
                 breaches.append(_killed(task, worker, worker.signal))
     # The exit may be missing from the log: compacted away, or dropped from a full one.
     unlogged = task.worker if task.worker and task.worker.exited_at is None and not task.worker.stopped else None
-    if unlogged and task.listing.signalled and not task.listing.stopped and run.task_settled(task, now):
+    # A resume keeps the old verdict in the list until the task has a new one.
+    verdict = task.status in {"completed", "failed"} and task.listing.signalled and not task.listing.stopped
+    if unlogged and verdict and run.task_settled(task, now):
         breaches.append(_killed(task, unlogged, "a signal"))
     return breaches
 
@@ -90,13 +101,14 @@ def stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
     if phase in {"queued", "done", "slot", "waiting"} or run.over or task.delegates:
         return None
     limit = limits.get(phase, limits["tool"])
+    if (worker := task.worker and task.tree.procs.get(task.worker.pid)) and worker.suspended:
+        phase, limit = "suspended", min(limit, limits["model"])
     silent = task.silence(now)
     if silent < limit:
         return None
-    leader_just_gone = run.leader_gone_t is not None and now.t - run.leader_gone_t < _LEADER_FIRST
     unobserved = run.sampled_t is None or now.t - (run.caught_up_t or now.t) < min(limit, _OBSERVE)
     unread = any(task.id in where for where in run.blind)
-    if leader_just_gone or unobserved or unread or (phase == "working" and not task.tree.procs):
+    if _leader_first(run, now) or unobserved or unread or (phase == "working" and not task.tree.procs):
         return UNKNOWN
     time, tool = duration(silent), task.current_tool
     summary, hint = {
@@ -116,6 +128,10 @@ def stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
             f"{task.id} has used no CPU and received nothing for {time}",
             "Check the provider's status and the worker's terminal.",
         ),
+        "suspended": (
+            f"The worker for {task.id} is suspended by a signal, and has been silent for {time}",
+            f"`kill -CONT {task.worker and task.worker.pid}` lets it go on.",
+        ),
         "finishing": (
             f"{task.id} is still marked running {time} after its worker ended",
             "The leader may be stuck. Cancel and resume the run.",
@@ -127,7 +143,7 @@ def stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         silent,
         limit,
         "seconds",
-        {"phase": phase, "tool": tool or None},
+        {"tool": tool or None},
         severity="high" if silent >= 2 * limit else "medium",
         at=now.wall - silent,
         group=phase,
@@ -192,28 +208,39 @@ def orphan_process(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) -
         return None
     # A report judges old samples against the final status, so the time of the end counts too.
     over = run.over and (run.vanished_t is not None or now.wall >= run.info.at)
+    procs: Iterable[Proc] = tree.procs.values()
     if not owner:
         outlived = "run" if over and run.background_pids & tree.procs.keys() else ""
-    elif tree.has_worker:
-        outlived = "run" if over else "leader" if run.leader_gone_t is not None else ""
-    else:
+    elif not tree.has_worker:
         outlived = "worker" if tree.had_worker or run.tasks[owner].status in TASK_ENDED else ""
-    count = len(tree.procs) - len(tree.zombies)
-    if not outlived or not count:
+    elif over or run.leader_gone_t is not None:
+        outlived = "run" if over else "leader"
+    else:
+        outlived, procs = "earlier attempt", _of_earlier_attempts(run, run.tasks[owner])
+    left = [proc for proc in procs if not proc.zombie] if outlived else []
+    if not left:
         return None
     if run.sampled_t is None:
         return UNKNOWN
-    largest = tree.largest()
-    who = f"{plural(count, 'process')} of {owner}" if owner else "The background runner"
+    largest, rss = max(left, key=lambda proc: proc.rss), sum(proc.rss for proc in left)
+    who = f"{plural(len(left), 'process')} of {owner}" if owner else "The background runner"
     return Breach(
-        f"{who} outlived the {outlived}, holding {size(tree.rss)}; the largest is {named(largest)}",
-        f"Nothing will stop {'it' if count == 1 else 'them'} now. If unwanted: `kill {largest.pid}`.",
-        count,
+        f"{who} outlived the {outlived}, holding {size(rss)}; the largest is {named(largest)}",
+        f"Nothing will stop {'it' if len(left) == 1 else 'them'} now. If unwanted: `kill {largest.pid}`.",
+        len(left),
         unit="processes",
-        context={"pid": largest.pid, "process": largest.name, "rss_bytes": tree.rss},
+        context={"pid": largest.pid, "process": largest.name, "rss_bytes": rss},
         hold=limits["after"],
         once=True,
     )
+
+
+def _of_earlier_attempts(run: Run, task: Task) -> Iterable[Proc]:
+    procs = task.tree.procs
+    if task.worker and task.worker.life < run.life and not task.opaque:
+        return procs.values()
+    current = procs.get(task.worker.pid) if task.worker and len(task.workers) > 1 else None
+    return [proc for proc in procs.values() if proc.start < current.start] if current else ()
 
 
 def proc_zombie(run: Run, owner: str, tree: Tree, limits: Limits, _: Now) -> Verdict:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from crewwatch.core.causes import PROVIDER
 from crewwatch.core.facts import Now, Proc, RunKey, Severity
 from crewwatch.core.host import Host
 from crewwatch.core.messages import Context, Kind
@@ -81,6 +82,11 @@ class Rule:
 def above(value: float, medium: float, high: float) -> Severity | None:
     """The grade of a value against two limits."""
     return "high" if value > high else "medium" if value > medium else None
+
+
+def outage_of(task: Task, otherwise: str) -> str:
+    """A breach's group: whatever follows failed replies belongs to the provider's outage."""
+    return PROVIDER if task.last_outcome == "error" else otherwise
 
 
 def named(proc: Proc) -> str:

@@ -23,10 +23,11 @@ def marked(
     """
 
     def check(run: Run, limits: Limits, _: Now) -> Verdict:
+        job = f"{run.info.workflow}: " if run.info.workflow else ""
         return [
             Breach(
-                summary.format(detail=mark.detail, value=f"{mark.value or 0:,.0f}"),
-                f"{hint} See {see_report(run)}.",
+                job + summary.format(detail=mark.detail, value=f"{mark.value or 0:,.0f}"),
+                f"{hint} See {see_report(run)}." if run.tasks else hint,
                 mark.value,
                 limits.get(limit),
                 unit,

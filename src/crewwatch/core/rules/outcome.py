@@ -3,7 +3,7 @@
 import re
 
 from crewwatch.core.facts import Now
-from crewwatch.core.rules.base import About, Breach, Limits, Verdict, see_report
+from crewwatch.core.rules.base import About, Breach, Limits, Verdict, outage_of, see_report
 from crewwatch.core.state import TASK_ENDED, Run, Task
 from crewwatch.core.text import exit_meaning, signature
 from crewwatch.core.units import plural
@@ -25,7 +25,7 @@ def failed_before_resume(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     return [
         _failed(run, task, failure.error, failure.cause, failure.at, life)
         for life, failure in task.failures.items()
-        if life < run.life
+        if life < run.life and not run.is_bystander(task, life)
     ]
 
 
@@ -48,7 +48,7 @@ def _failed(run: Run, task: Task, error: str, cause: str, at: float | None, life
         at=at,
         life=life,
         tag=cause,
-        group=signature(error),
+        group=outage_of(task, signature(error)) if life == run.life else signature(error),
     )
 
 
@@ -67,7 +67,7 @@ def false_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
         f"{task.id} was marked completed, but {why}",
         "Treat its work as not done: later tasks will build on it. Check the result and run it again.",
         at=task.ended_at,
-        group=task.last_outcome,
+        group=outage_of(task, task.last_outcome),
     )
 
 
@@ -97,7 +97,7 @@ def zero_output_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
         0,
         unit="tokens",
         at=task.ended_at,
-        group="no output",
+        group=outage_of(task, "no output"),
     )
 
 
@@ -135,17 +135,20 @@ def run_not_completed(run: Run, _: Limits, now: Now) -> Verdict:
         return None
     if run.status == "cancelled" and cancelled_by_person(run):
         return Breach("The run was cancelled on request", "Nothing to do.", severity="low", at=run.info.at)
+    crash = run.problems.get((run.life, "async.failed", "")) if run.status == "cancelled" else None
+    reason = (crash[0].detail if crash else "") or run.info.detail
     return Breach(
-        f"The run ended {run.status}: {run.info.detail or 'no reason given'}",
+        f"The run ended {run.status}: {reason or 'no reason given'}",
         f"{see_report(run)} shows how far it got. It can be resumed.",
         at=run.info.at,
     )
 
 
 def high_failure_rate(run: Run, limits: Limits, now: Now) -> Verdict:
-    if not run.settled(now):
+    if not run.settled(now) or (run.status == "cancelled" and cancelled_by_person(run)):
         return None
-    ended = [task.status for task in run.tasks.values() if task.status in TASK_ENDED - {"skipped", "cancelled"}]
+    counted = TASK_ENDED - {"skipped", "cancelled"}
+    ended = [task.status for task in run.tasks.values() if task.status in counted and not run.is_bystander(task)]
     failed = ended.count("failed")
     if len(ended) < limits["tasks"] or not failed or failed / len(ended) <= limits["share"]:
         return None

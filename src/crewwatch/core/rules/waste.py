@@ -1,9 +1,10 @@
 """Is it wasting time or money?"""
 
+from crewwatch.core.causes import PROVIDER
 from crewwatch.core.facts import Now
-from crewwatch.core.rules.base import Breach, Limits, Verdict, above, see_report
-from crewwatch.core.state import GRACE, TASK_ENDED, Run, Task
-from crewwatch.core.streaks import Loop
+from crewwatch.core.rules.base import Breach, Limits, Verdict, above, outage_of, see_report
+from crewwatch.core.state import GRACE, NEVER, TASK_ENDED, Run, Task
+from crewwatch.core.streaks import Call, Loop
 from crewwatch.core.units import compact, duration, money, plural
 
 
@@ -21,7 +22,7 @@ def api_error_storm(run: Run, task: Task, limits: Limits, _: Now) -> Verdict:
             severity="high" if storm.count >= limits["high"] else "medium",
             at=storm.started_at,
             key=str(storm.number),
-            group="provider",
+            group=PROVIDER,
             life=run.life_of(storm.last_at),
             once=True,
             over=storm.over or ended or run.life_of(storm.last_at) < run.life,
@@ -60,7 +61,7 @@ def model_cascade(_: Run, task: Task, limits: Limits, __: Now) -> Verdict:
         limits["failed"],
         "attempts",
         at=task.timeline.exit_at,
-        group="models",
+        group=outage_of(task, "models"),
     )
 
 
@@ -108,10 +109,14 @@ def _pace(loop: Loop, rounds: int) -> float:
 
 def tool_loop(run: Run, task: Task, limits: Limits, _: Now) -> Verdict:
     breaches = []
+    ended_at: dict[frozenset[Call], float] = {}
     for loop in task.loops.found:
         if loop.rounds < limits["repeats"] or _pace(loop, int(limits["repeats"])) > limits["slow"]:
             continue
         lasted = loop.last_at - loop.started_at
+        # A loop that is taken up again after a stray call has been announced.
+        again = loop.started_at - ended_at.get(loop.calls, NEVER) < limits["slow"]
+        ended_at[loop.calls] = loop.last_at
         calls = f"the same {loop.tools[0]} call" if len(loop.tools) == 1 else f"the calls {', '.join(loop.tools)}"
         breaches.append(
             Breach(
@@ -121,7 +126,7 @@ def tool_loop(run: Run, task: Task, limits: Limits, _: Now) -> Verdict:
                 limits["repeats"],
                 "repeats",
                 {"tool": loop.tools[0]},
-                severity="high" if lasted >= limits["high"] else "medium",
+                severity="high" if lasted >= limits["high"] else "low" if again else "medium",
                 at=loop.started_at,
                 key=str(loop.number),
                 life=run.life_of(loop.last_at),

@@ -1,31 +1,37 @@
 """The fleet as a subscriber sees it. Anything may arrive on these topics, so nothing is trusted."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from crewwatch.core.facts import Now, Severity
 from crewwatch.core.messages import FleetStatus, HostView, Message, RunView, notice
 from crewwatch.core.text import label
 from crewwatch.core.units import iso
 
 T = TypeVar("T")
 _REMEMBERED = 50_000
+# Time for a daemon to restart or reconnect. A broker that shuts down publishes every will.
+_OFFLINE_HOLD = 10.0
 
 
 @dataclass(slots=True)
 class _Host:
     online: bool | None = None
+    offline_t: float | None = None
+    found_offline: bool = False
     outage: Message | None = None
     runs: dict[str, RunView] = field(default_factory=dict)
     alerts: dict[str, Message] = field(default_factory=dict)
 
 
 class Fleet:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str, *, active_is_news: bool = True) -> None:
+        self._prefix, self._active_is_news = prefix, active_is_news
         self._hosts: dict[str, _Host] = defaultdict(_Host)
         self._seen: OrderedDict[tuple[str, str], int] = OrderedDict()
         self.malformed = 0
@@ -37,15 +43,15 @@ class Fleet:
     def forget_state(self) -> None:
         """Before reconnecting: what was cleared meanwhile will not be cleared again."""
         for host in self._hosts.values():
-            host.runs, host.alerts = {}, {}
+            host.runs, host.alerts, host.offline_t = {}, {}, None
 
-    def receive(self, topic: str, payload: bytes, wall: float, *, retained: bool) -> Message | None:
+    def receive(self, topic: str, payload: bytes, now: Now, *, retained: bool) -> Message | None:
         """Take in one message. Returns the alert in it, if that is news."""
         name, kind, item = [*topic.removeprefix(f"{self._prefix}/").split("/"), "", ""][:3]
         name = label(name)
         host = self._hosts[name]
         if kind == "status":
-            return self._status(name, host, payload, wall, retained=retained)
+            return self._status(host, payload, now, retained=retained)
         if not payload:
             (host.runs if kind == "runs" else host.alerts).pop(item, None)
         elif kind == "runs":
@@ -56,8 +62,22 @@ class Fleet:
             message = replace(message, host=name)
             if kind == "active":
                 host.alerts[item] = message
+                if not self._active_is_news:
+                    return None
             return message if self._is_news(message) else None
         return None
+
+    def newly_offline(self, now: Now) -> Iterator[Message]:
+        hint = "Check that the host is up and can reach the broker, then `systemctl status crewwatch` there."
+        for name, host in self._hosts.items():
+            if host.offline_t is not None and now.t - host.offline_t >= _OFFLINE_HOLD and host.outage is None:
+                summary = f"{name} is offline, so trouble with its agents will not be heard of"
+                # A host that was down before we came is worth a line, not a page.
+                alert = outage(
+                    "host_offline", "medium" if host.found_offline else "high", name, summary, hint, now.wall
+                )
+                host.outage = replace(alert, late=host.found_offline)
+                yield host.outage
 
     def firing(self) -> list[Message]:
         return [alert for host in self._hosts.values() for alert in (*host.alerts.values(), host.outage) if alert]
@@ -92,22 +112,20 @@ class Fleet:
             self._seen.popitem(last=False)
         return True
 
-    def _status(self, name: str, host: _Host, payload: bytes, wall: float, *, retained: bool) -> Message | None:
-        was, outage = host.online, host.outage
+    def _status(self, host: _Host, payload: bytes, now: Now, *, retained: bool) -> Message | None:
+        was, alert = host.online, host.outage
         host.online = {b"online": True, b"offline": False}.get(payload)
         if host.online is False:
-            if outage:
-                return None
-            # A host that was down before we came is worth a line, not a page.
-            host.outage = _outage(name, wall, old=retained and was is None)
-            return host.outage
-        host.outage = None
-        return outage and replace(outage, state="resolved", revision=2, at=iso(wall))
+            if host.offline_t is None:
+                host.offline_t, host.found_offline = now.t, host.found_offline or (retained and was is None)
+            return None
+        host.outage, host.offline_t, host.found_offline = None, None, False
+        return alert and resolved(alert, now.wall)
 
 
-def _outage(host: str, wall: float, *, old: bool) -> Message:
-    summary = f"{host} is offline, so trouble with its agents will not be heard of"
-    hint = "Check that the host is up and can reach the broker, then `systemctl status crewwatch` there."
-    return replace(
-        notice("host_offline", "medium" if old else "high", host, summary, hint, wall), kind="condition", late=old
-    )
+def outage(rule: str, severity: Severity, host: str, summary: str, hint: str, wall: float) -> Message:
+    return replace(notice(rule, severity, host, summary, hint, wall), kind="condition")
+
+
+def resolved(message: Message, wall: float) -> Message:
+    return replace(message, state="resolved", revision=2, at=iso(wall))

@@ -15,6 +15,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from crewwatch.config.model import Mqtt as Settings
 from crewwatch.core.errors import UsageError
+from crewwatch.core.text import saved_text
 from crewwatch.sinks.base import SinkError
 
 _UNSUPPORTED_VERSION = 132
@@ -126,12 +127,11 @@ class Connector:
         if path is None:
             return self.broker.password or self.settings.password
         try:
-            return Path(path).read_text("utf-8-sig").strip("\r\n")
-        except (OSError, UnicodeDecodeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-            raise UsageError(
-                f"mqtt.password_file: cannot read {path}: {reason}. Check the path and its permissions."
-            ) from None
+            return saved_text(Path(path).read_bytes()).strip("\r\n")
+        except OSError as error:
+            raise UsageError(f"mqtt.password_file: cannot read {path}: {error.strerror}. Check the path.") from None
+        except UnicodeDecodeError:
+            raise UsageError(f"mqtt.password_file: {path} is not UTF-8. Save it as UTF-8.") from None
 
 
 def _tls_context(settings: Settings, wanted: bool) -> ssl.SSLContext | None:

@@ -204,6 +204,7 @@ def _status(task: _Task, panes: dict[str, int]) -> f.TaskStatus:
         stopped=bool(ending.get("cancelled") or ending.get("timedOut") or ending.get("killed")),
         signalled=ending.get("crashClass") == "signal_exit" and task.exit_code != 0,
         opaque=task.agent == "delegate" or name in panes,
+        aborted=ending.get("cancelled") is True,
     )
 
 

@@ -100,6 +100,9 @@ def _run_facts(name: str, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
         yield f.LeaderLost(at)
     elif name in _STOPS_BY_PERSON or name in _STOPS_FROM_OUTSIDE:
         yield f.StopRequested(by_person=name in _STOPS_BY_PERSON)
+    elif name == "async.failed" and (data.get("reason") or data.get("signal") == "SIGINT"):
+        # The runner aborts itself, in words that read like a person's cancel. It survives other signals.
+        yield f.StopRequested(by_person=False)
     elif name.startswith("task.coalesced_dispatch_"):
         # The group shares one worker, which logs nothing about its tasks.
         for member in filter(None, map(label, items(data.get("taskIds"))[:100])):
@@ -144,4 +147,4 @@ def _worker_facts(name: str, task: str, data: dict[str, Any], at: float) -> Iter
     elif name == "worker.spawn_error":
         yield f.SpawnFailed(task, at, readable_error(data.get("error")))
     elif name in _STOPPING:
-        yield f.Stopping(task, at, worker)
+        yield f.Stopping(task, at, worker, aborted=name == "worker.cancelled")

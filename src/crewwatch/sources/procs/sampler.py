@@ -110,19 +110,8 @@ class Sampler:
                     task, role = tracked.owners[key]
                     # A leader's children are charged to their tasks.
                     reaped = stat.reaped if task else 0.0
-                    proc = Proc(
-                        pid,
-                        stat.ppid,
-                        stat.start,
-                        stat.name,
-                        task,
-                        role,
-                        stat.rss,
-                        stat.own,
-                        reaped,
-                        stat.zombie,
-                        old,
-                    )
+                    figures = (stat.rss, stat.own, reaped, stat.zombie, old, stat.suspended)
+                    proc = Proc(pid, stat.ppid, stat.start, stat.name, task, role, *figures)
                     self._news[key].changed.append(proc)
                 tracked.untold.clear()
             if tracked.io and (words := tracked.io.read(64).split(None, 2)):

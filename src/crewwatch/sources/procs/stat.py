@@ -20,6 +20,7 @@ class Stat(NamedTuple):
     reaped: float
     zombie: bool
     thread: bool
+    suspended: bool
 
 
 def parse_stat(data: bytes) -> Stat | None:
@@ -37,6 +38,7 @@ def parse_stat(data: bytes) -> Stat | None:
             # A process whose first thread has ended shows as a zombie while its others run.
             fields[0] in {b"Z", b"X"} and int(fields[17]) <= 1,
             fields[35] == b"-1",
+            fields[0] == b"T",
         )
     except (IndexError, ValueError):
         return None

@@ -62,11 +62,8 @@ def digest(db: Connection, run: RunRow, given: Given) -> Digest:
     data = _totals(history, given)
     data |= {"markers": _markers(history, entries, numbers, data["status"], given), "prompt": tables.prompt(db, run.id)}
     data |= {"turnRows": rows, "errors": errors}
-    if not history.generation.has_log:
-        data["note"] = (
-            f"This database is from rummy {history.generation.value}. Its status, turns, tokens, cost and reasoning "
-            "are shown. Actions, updates, errors and packets are missing, and so are the markers that need them."
-        )
+    if note := history.generation.shortfall:
+        data["note"] = note
     packets = tables.packets(db, history)
     return Digest(
         data,

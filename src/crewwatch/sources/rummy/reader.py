@@ -124,6 +124,8 @@ class RunReader:
             last = loop is loops[-1]
             if loop.id > cursor.loop:
                 yield from self._begin(loop, floor * last, now)
+                if note := history.generation.shortfall:
+                    yield f.Problem(self._at, "an old schema", "note", detail=note)
             if cursor.ended_at is None:
                 status = self._ending_status(loop, history.run, now) if last else loop.status
                 yield from self._turns(history, loop, entries, status, floor * last)
@@ -225,6 +227,7 @@ class RunReader:
                 detail=cursor.error,
                 name=label(run.alias),
                 created_at=run.created_at,
+                workflow=label(layout.task_folder(self._path) and layout.task_name(self._path)),
                 model=label(run.model),
                 has_graph=False,
                 asker=TASK if asked_at else "",
@@ -248,7 +251,7 @@ class RunReader:
     def _lost_task(self, now: Now) -> list[f.Fact]:
         if self._told:
             return []
-        self._told = (f.RunStatus("completed", now.wall, name=label(layout.task_name(self._path)), has_graph=False),)
+        self._told = (f.RunStatus("failed", now.wall, name=label(layout.task_name(self._path)), has_graph=False),)
         try:
             connection.read(self._path, tables.runs)
         except UnreadableError as error:

@@ -34,6 +34,15 @@ class Generation(enum.Enum):
     def has_log(self) -> bool:
         return self in {Generation.V2, Generation.LATER}
 
+    @property
+    def shortfall(self) -> str:
+        if self.has_log:
+            return ""
+        return (
+            f"This database is from rummy {self.value}. Its status, turns, tokens, cost and reasoning are shown. "
+            "Actions, updates, errors and packets are missing, and so are the markers that need them."
+        )
+
 
 class RunRow(NamedTuple):
     id: int
