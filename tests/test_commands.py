@@ -97,7 +97,7 @@ def test_top_fits_a_crowded_host_on_one_screen(daemon):
         stop(top.process)
     assert len(screen.splitlines()) <= 24
     assert (screen.count("worker_died"), screen.count("02_execute")) == (4, 6)
-    assert re.search(r"and 8 more alerts.*running shop, .*1 of 2 tasks shown.*and 6 more runs", screen, re.DOTALL)
+    assert re.search(r"and 8 more alerts.*running in shop, \+1 task,.*and 6 more runs", screen, re.DOTALL)
 
 
 def test_a_slip_in_the_usual_settings_hides_no_alert(daemon, cli, home):

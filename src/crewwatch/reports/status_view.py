@@ -131,10 +131,13 @@ def _runs(runs: list[_Shown], room: Room) -> Iterator[Text]:
         yield plain("No live runs.", "dim")
         return
     left = room.rows - 2
-    crowded = sum(1 + len(shown.run.tasks) for shown in runs) > left
+    spare = left - sum(1 + len(_at_work(shown.run)) for shown in runs)
     blocks = []
     for shown in sorted(runs, key=lambda shown: shown.run.status not in RUN_ACTIVE):
-        tasks = [task for task in shown.run.tasks if task.status in TASK_ACTIVE or not crowded][: max(0, left - 1)]
+        tasks = _at_work(shown.run)
+        if (others := len(shown.run.tasks) - len(tasks)) <= spare:
+            tasks, spare = shown.run.tasks, spare - others
+        tasks = tasks[: max(0, left - 1)]
         if left <= 0 or (left == 1 and shown.run.tasks):
             break
         left -= 1 + len(tasks)
@@ -150,13 +153,18 @@ def _runs(runs: list[_Shown], room: Room) -> Iterator[Text]:
         yield _more(len(runs) - len(blocks), "run")
 
 
+def _at_work(run: RunView) -> list[TaskView]:
+    return [task for task in run.tasks if task.status in TASK_ACTIVE]
+
+
 def _heading(shown: _Shown, tasks: int) -> Text:
     run = shown.run
     trouble = ", leader dead" * (run.leader_alive is False and run.status in RUN_ACTIVE) + ", stale" * shown.stale
     # A crew root is a hidden folder of its project.
     project = Path(run.root.rpartition("/.")[0] or run.root).name
-    notes = [f"{shown.host}:{project}".lstrip(":"), f"{_total(run.tokens)} tokens", _cost(run.cost)]
-    notes += [f"{tasks} of {len(run.tasks)} tasks shown"] * (tasks < len(run.tasks))
+    notes = [f"in {f'{shown.host}:{project}'.lstrip(':')}"]
+    notes += [f"+{plural(len(run.tasks) - tasks, 'task')}"] * (tasks < len(run.tasks))
+    notes += [_cost(run.cost), f"{_total(run.tokens)} tokens"]
     notes += [f"{plural(run.skipped_lines, 'line')} skipped"] * bool(run.skipped_lines)
     parts = (plain(run.run, "bold"), plain(run.status + trouble, "red" * bool(trouble)), plain(", ".join(notes), "dim"))
     return Text(" ").join(parts)
