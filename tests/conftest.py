@@ -70,7 +70,9 @@ def daemons(tmp_path):
     yield make
     for daemon in made:
         daemon.stop(signal.SIGKILL)
-        assert not daemon.events("internal_error") + daemon.events("run_quarantined")
+        assert (
+            not daemon.events("internal_error") + daemon.events("run_quarantined") + daemon.events("source_quarantined")
+        )
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from tests.support.crew import started
 from tests.support.namespaces import unshare
 from tests.support.programs import until
@@ -32,6 +34,19 @@ def test_its_own_disk_fills_and_is_freed(daemons, broker):
     (daemon.state / "filler").unlink()
     daemon.alert("monitor_blind", state="resolved")
     assert alert["id"].encode() in b"".join(path.read_bytes() for path in daemon.state.glob("crewwatch.db*"))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_start_on_a_disk_that_is_really_full_sends_what_was_waiting(daemons, broker, ending):
+    daemon = daemons(broker.setting).start()
+    alert = still_alerts(daemon)
+    daemon.stop(ending)
+    client, saved = broker.start().listen(), daemon.state.rename(daemon.state.with_name("saved"))
+    daemon.state.mkdir()
+    fill = f"cp {saved}/crewwatch.db* {daemon.state}; cat /dev/zero > {daemon.state}/filler 2>/dev/null || true"
+    daemon.start(wrapper=unshare(f"mount -t tmpfs -o size=2m none {daemon.state}; {fill}"))
+    assert client.alerts(1)[0] == alert
+    daemon.alert("disk_exhaustion")
 
 
 def test_a_corrupt_store_is_set_aside_and_reported(daemons):

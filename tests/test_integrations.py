@@ -93,6 +93,19 @@ def test_outputs_that_hang_or_fail_delay_no_other_and_lose_nothing(daemons, rece
     assert "hunter2" not in str(daemon.lines) + daemon.command("status").stdout
 
 
+@pytest.mark.parametrize("way", ["reload", "restart"])
+def test_a_mended_url_gets_what_was_waiting(daemons, receiver, way):
+    daemon = daemons(f"[notify]\nurls = ['json://127.0.0.1:{free_port()}']").start()
+    kill_worker(daemon, "team_1")
+    daemon.configure(f"{receiver.setting}group_wait = 0")
+    if way == "reload":
+        daemon.process.send_signal(signal.SIGHUP)
+    else:
+        daemon.stop(signal.SIGKILL)
+        daemon.start()
+    assert until(lambda: receiver.accepted)[0]["title"] == "devbox: worker_died"
+
+
 def test_a_central_subscriber_notifies(daemons, broker, receiver, tmp_path):
     (settings := tmp_path / "central.toml").write_text(f"{broker.start().setting}{receiver.setting}group_wait = 0")
     subscriber = Logged([*CREWWATCH, "subscribe", "--json", "--config", settings]).start()

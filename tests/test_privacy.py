@@ -85,3 +85,20 @@ def test_a_symlink_leads_to_no_other_file(night, link):
     night.stop()
     assert night.told() == [("medium", "monitor_blind", None)] * bool(link)
     assert b"canary" not in everything_stored(night.state)
+
+
+@pytest.mark.parametrize(
+    ("error", "secret"),
+    [
+        ("401: invalid token x9K!q2.Zp7", "x9K!q2.Zp7"),
+        ("Incorrect API key provided: x9K!q2.Zp7", "x9K!q2.Zp7"),
+        ("passphrase: Tr0ub4!dor&3", "Tr0ub4!dor"),
+        ("DB_PASSWORD=a&Tr0ub4!dor", "Tr0ub4!dor"),
+        ("cannot connect to postgres://app:Tr0/ub4!dor@db/shop", "Tr0/ub4!dor"),
+        ("cannot connect to app:Tr0ub4!dor@tcp(db:3306)/shop", "Tr0ub4!dor"),
+        ("Command failed: curl -u admin:Tr0ub4!dor https://x.example", "Tr0ub4!dor"),
+        ("Command failed: mysql -uroot -pTr0u!b4dor shop", "Tr0u!b4dor"),
+    ],
+)
+def test_a_password_with_punctuation_is_masked(error, secret):
+    assert secret not in excerpt(error)

@@ -133,6 +133,15 @@ def test_a_long_past_is_refolded_in_pieces_after_a_restart(night):
     assert night.task(large, "build").tool_calls == 10_000
 
 
+def test_a_bug_in_one_source_stops_no_other(night, monkeypatch):
+    night.expects_a_bug = True
+    night.start()
+    monkeypatch.setattr(night.monitor.sources["rummy"], "scan", lambda _: 1 / 0)
+    night.run().complete_after_sigkill("build")
+    night.wait(5)
+    assert sorted(night.told()) == [("high", "worker_died", "build"), ("medium", "monitor_blind", None)]
+
+
 def test_a_bug_in_one_runs_reader_harms_no_other(night, monkeypatch):
     night.expects_a_bug = True
     cursed, other = night.run(), night.run()

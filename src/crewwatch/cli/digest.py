@@ -185,9 +185,8 @@ def _digest_run(item: _Item, limits: dict[str, Any], out: Folder) -> Json:
     if item.run is None:
         raise item.problem or UnreadableError
     summary, several = layout.summary(item.database), len(item.among) > 1
-    # One verdict judges one run: the one that the summary names, or else the last.
-    judged = next((row for row in item.among if row.alias == summary.get("run")), item.among[-1])
-    reward = layout.reward(item.database) if judged == item.run else None
+    judged = layout.judged_run(item.database, [row.alias for row in item.among])
+    reward = layout.reward(item.database) if judged == item.run.alias else None
     given = Given(item.task, item.run.alias if several else None, reward, {} if several else summary, limits)
     result = connection.read(item.database, partial(digest, run=item.run, given=given))
     result.data["dir"] = "/".join(item.parts) or "."

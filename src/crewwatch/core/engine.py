@@ -17,6 +17,8 @@ from crewwatch.core.state import RUN_ACTIVE, TASK_ENDED, Run
 _LINGER = PROBLEM_WAIT + 1.0
 # A folder that never gets a status, or a dead leader that no rule reports, is given up after this.
 _GIVE_UP = 300.0
+# A running run whose leader was never found is followed until it has been silent this long.
+_LEADERLESS = 86400.0
 _OVERHEARD = (f.Reply, f.TaskEnded, f.TaskStatus)
 # These decide nothing until time passes, so a step of them alone need not be judged.
 _UNEVENTFUL = (f.Heard, f.ToolStarted, f.ToolEnded, f.Logged)
@@ -103,7 +105,8 @@ class Engine:
             return True
         if run.status in RUN_ACTIVE:
             reported = any(slot.rule == "leader_died" and slot.life == run.life for slot in book.alerts)
-            return not run.leader_alive and (reported or now.t - (run.leader_gone_t or now.t) > _GIVE_UP)
+            given_up = quiet > _LEADERLESS or now.t - (run.leader_gone_t or now.t) > _GIVE_UP
+            return not run.leader_alive and (reported or given_up)
         if run.status == "unknown":
             return not run.blind and not run.tasks and quiet > _GIVE_UP
         return run.over and not run.blind and not (run.status == "blocked" and (run.info.awaits or run.info.asker))

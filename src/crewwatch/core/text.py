@@ -12,13 +12,15 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _KEYED_SECRET = re.compile(
     r"""(?ix)
-    ( (?: key | token | secret | passw(?:or)?d | pwd | pass | credentials? | auth(?:orization)? | cookie )
-      \\?["']? \s* [=:] \s* (?: (?:bearer|basic|token) \s+ )?
-    | \b bearer \s+ | \b password \s+ (?:is\s+)? | --(?:password|token|api-key|secret) \s+ )
-    ( \\?"[^"]*"? | '[^']*'? | [^\s,;&]+ )
+    ( (?: key | token | secret | passw(?:or)?d | passphrase | pwd | pass | credentials? | auth(?:orization)? | cookie )
+      (?: \s+ provided )? \\?["']? \s* [=:] \s* (?: (?:bearer|basic|token) \s+ )?
+    | \b bearer \s+ | \b password \s+ (?:is\s+)? | (?: --(?:password|token|api-key|secret|user) | \s-u ) \s+ )
+    ( \\?"[^"]*"? | '[^']*'? | \S+ )
     """
 )
-_URL_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=[^\s\"']+")
+_URL_SECRET = re.compile(r"(?<=://)(?:[^/\s]+|[^/\s]+:\S+)(?=@)|(?<![\w:/])[\w.-]+:(?!//)\S+(?=@)|(?<=\?)\w+=[^\s\"']+")
+# Punctuation would split a password into pieces too short to be noticed.
+_JUMBLE = re.compile(r"(?<!\S)(?=\S{8})(?=\S*\d)(?=\S*[A-Za-z])\S*\w[!#$%^&*~]+\w\S*")
 _WORD = re.compile(r"[\w+=-]{8,}")
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,19}|(?:[A-Z][a-z]{2,}){1,4}|[A-Z]{1,12}|\d{1,9}(?:ms|s)?|")
 _ERROR_CODE = re.compile(r"[a-z_]+_(?:error|exceeded|found|quota)|ERR_[A-Z_]+|empty-or-stderr-only-result")
@@ -67,7 +69,7 @@ def excerpt(value: object, limit: int = EXCERPT_CHARS) -> str:
         return ""
     line = printable(value[:2000].strip().partition("\n")[0].replace("\r", " "))[: 4 * limit]
     line = _KEYED_SECRET.sub(rf"\1{MASK}", _URL_SECRET.sub(MASK, line))
-    return flat(_WORD.sub(_mask_unless_plain, line), limit)
+    return flat(_WORD.sub(_mask_unless_plain, _JUMBLE.sub(MASK, line)), limit)
 
 
 def signature(error: str) -> str:

@@ -56,18 +56,19 @@ def configured(settings: Settings, instance: str) -> list[Output]:
 
 
 class Delivery:
-    def __init__(self, live: Live, new_queue: Callable[[Sink], Queue], queues: dict[str, Queue]) -> None:
+    def __init__(self, live: Live, new_queue: Callable[[str], Queue], queues: dict[str, Queue]) -> None:
         self._live, self._new_queue, self.queues = live, new_queue, queues
         self._running: dict[str, tuple[object, asyncio.Task[None]]] = {}
 
     def apply(self, outputs: list[Output]) -> None:
         """Start, restart and stop sinks to match. Queues outlive restarts."""
         before, self._running = self._running, {}
+        added = [sink.name for sink, _ in outputs if sink.name not in self.queues]
         for sink, settings in outputs:
             running = before.pop(sink.name, None)
             if running is None or running[0] != settings:
                 if sink.name not in self.queues:
-                    self.queues[sink.name] = self._new_queue(sink)
+                    self.queues[sink.name] = self._new_queue(sink.name)
                 queue = self.queues[sink.name]
                 queue.min_severity = sink.min_severity
                 running = (
@@ -75,9 +76,12 @@ class Delivery:
                     asyncio.create_task(self._keep_serving(sink, queue, running and running[1])),
                 )
             self._running[sink.name] = running
-        for name, (_, task) in before.items():
+        for _, task in before.values():
             task.cancel()
-            del self.queues[name]
+        for name in self.queues.keys() - self._running.keys():
+            # A notifier is known by its URL, so one whose URL was mended comes back under another name.
+            heirs = [self.queues[heir] for heir in added if heir.partition("-")[0] == name.partition("-")[0]]
+            self.queues.pop(name).hand_over(heirs)
 
     async def stop(self, patience: float) -> None:
         """Give working outputs a moment to empty their queues. The rest stays stored."""

@@ -17,8 +17,7 @@ from crewwatch.core.views import run_view
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.recorder import IDLE, LATER, SOON, Past, Recorder
-from crewwatch.sinks.base import Sink
-from crewwatch.sources.base import Reader, Watcher
+from crewwatch.sources.base import Reader, Source, Watcher
 from crewwatch.sources.files import why
 from crewwatch.sources.procs.sampler import Sampler
 from crewwatch.sources.registry import all_sources, marker_in
@@ -58,6 +57,7 @@ class Monitor:
         self._behind: deque[RunKey] = deque()
         self._behind_since: dict[RunKey, float] = {}
         self._quarantined: dict[RunKey, float] = {}
+        self._failed_scans: dict[str, float] = {}  # when each may be tried again
         self._started, self._sample_t, self._late = now, now.t, 0.0
         self._pruning = False
         self._today: tuple[str, float] = (recorder.meta("day", ""), recorder.meta("day_cost", 0.0))
@@ -75,15 +75,14 @@ class Monitor:
         for source in self.sources.values():
             source.configure(settings.watch.roots, discover=settings.watch.discover)
 
-    def new_queue(self, sink: Sink) -> Queue:
-        stored = self.recorder.outbox(sink.name)
-        return Queue(sink.name, sink.min_severity, self._settings.store.outbox, stored, self._mirror)
+    def new_queue(self, name: str) -> Queue:
+        return Queue(name, "low", self._settings.store.outbox, self.recorder.outbox(name), self._mirror)
 
     @property
     def busy(self) -> bool:
         """Whether work is left over, so that the next turn should come at once."""
         opening = bool(self._to_open) and len(self._readers) < MAX_OPEN_RUNS
-        return opening or bool(self._behind) or self._pruning or any(source.busy for source in self.sources.values())
+        return opening or bool(self._behind) or self._pruning or any(source.busy for source in self._working_sources())
 
     def turn(self, now: Now) -> None:
         self.now = now
@@ -91,9 +90,9 @@ class Monitor:
         tick = now.t >= self.tick_t
         if silenced := self._host.silences(now):
             self._step(None, silenced, SOON)
-        for source in self.sources.values():
+        for source in self._working_sources():
             if tick or source.busy:
-                self._to_open.update(dict.fromkeys(key for key in source.scan(now) if key not in self._readers))
+                self._scan(source)
         for key in list(islice(self._to_open, max(0, min(_OPENS_PER_TURN, MAX_OPEN_RUNS - len(self._readers))))):
             self._open(key)
         if tick:
@@ -130,6 +129,18 @@ class Monitor:
 
     # Runs
 
+    def _working_sources(self) -> list[Source]:
+        return [source for name, source in self.sources.items() if self._failed_scans.get(name, 0) <= self.now.t]
+
+    def _scan(self, source: Source) -> None:
+        try:
+            self._to_open.update(dict.fromkeys(key for key in source.scan(self.now) if key not in self._readers))
+        except Exception:
+            log.exception("source_quarantined", source=source.name, seconds=_QUARANTINE)
+            self._failed_scans[source.name] = self.now.t + _QUARANTINE
+        else:
+            self._failed_scans.pop(source.name, None)
+
     def _open(self, key: RunKey) -> None:
         """A run with a long past takes many turns, each at the back of the line."""
         del self._to_open[key]
@@ -137,12 +148,17 @@ class Monitor:
         if (past := next(recalling)) is None:
             self._recalling[key], self._to_open[key] = recalling, None
             return
+        source = self.sources[key.source]
+        try:
+            self._readers[key] = source.open(key, past.cursor)
+        except ValueError:
+            log.warning("cursor_damaged", run=key.run, action="reading the run from its start")
+            past, self._readers[key] = self.recorder.anew(key, past.alerts), source.open(key, None)
         self.engine.admit(past.run, past.alerts, self.now)
-        self._readers[key] = self.sources[key.source].open(key, past.cursor)
         self._behind_since[key] = self.now.t
         part = self.recorder.part(key)
         part.open, part.stamp = True, None
-        self._step(key, [f.Opened(self.recorder.since(key.root), self._started.wall)], SOON)
+        self._step(key, [f.Opened(source.since(key), self._started.wall)], SOON)
 
     def _read(self) -> None:
         """Every run with news, but only one of those that are catching up."""
@@ -200,6 +216,7 @@ class Monitor:
         self._late = self.now.t - self.tick_t
         self.tick_t = self.tick_t + period if self._late < period / 2 else self.now.t + period
         problems = {where: reason for source in self.sources.values() for where, reason in source.problems().items()}
+        problems |= dict.fromkeys(self._failed_scans, "an internal error hides its new runs; the log has the details")
         if len(self._readers) >= MAX_OPEN_RUNS and self._to_open:
             problems["the host"] = f"over {MAX_OPEN_RUNS:,} runs are live, and the rest wait their turn"
         watching = bool(self.engine.lifecycle.books[None].watched)

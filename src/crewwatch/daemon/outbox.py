@@ -50,6 +50,13 @@ class Queue:
                 self._overflowing = True
                 log.warning("outbox_full", output=self.name, limit=self.limit, effect="dropping low alerts first")
 
+    def hand_over(self, heirs: "list[Queue]") -> None:
+        """Without an heir its messages stay stored, for when the output is turned on again."""
+        for number, message in list(self.waiting.items()) if heirs else ():
+            self._remove(number)
+            for heir in heirs:
+                heir.stage(message)
+
     def view(self) -> OutputView:
         self._view.waiting = len(self.waiting)
         return self._view

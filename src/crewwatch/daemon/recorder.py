@@ -28,6 +28,7 @@ _RETRY = 2.0
 _PRUNE_EVERY = 60.0
 # An alert waits this long for a checkpoint to end. After that it is announced first and stored later.
 _CHECKPOINT_WAIT = 0.025
+_LONGEST_CHECKPOINT = 30.0
 _WAL_ROOM = 800_000
 _MAX_BATCH_FACTS = 4000
 _FACTS_PER_PIECE = 2000
@@ -60,11 +61,15 @@ class Recorder:
         self._unrecorded: set[RunKey] = set()
         self._corruption: tuple[str, float] = ("", 0.0)
         self._now = Now(wall, wall)
+        self._writable = False
+        self._held_up_t: float | None = None
+        self._last_written = wall
         self._connect()
         self._roots: dict[str, tuple[float, str | None]] = self._ask(Store.roots, {})
         self._horizon: float = self.meta("horizon", 0.0)
         # A root that is new at start-up counts from the last daemon's end; on a first start, from now.
-        self._unwatched_since: float = min(self.meta("written_at", wall), wall)
+        self._unwatched_since: float = min(self.meta("written_at", self._last_written), wall)
+        self.replaced = False  # nothing is in memory yet
         self._started = wall
 
     # Reading
@@ -100,6 +105,9 @@ class Recorder:
     def outbox(self, sink: str) -> dict[int, Message]:
         return self._ask(lambda store: store.outbox(sink), {})
 
+    def sinks(self) -> list[str]:
+        return self._ask(Store.sinks, [])
+
     def recall(self, key: RunKey) -> Iterator[Past | None]:
         """Refold a run and prepare to record more of it. Yields None between pieces, and last its past."""
         unsaved, store = self.batch.runs.get(key), self._store
@@ -120,12 +128,15 @@ class Recorder:
         except sqlite3.Error as error:
             if store is self._store:
                 self._failed(error)
-            run, cursor = Run(key), None
+            cursor = None
         self._unrecorded.discard(key)
-        if cursor is None:
-            part = self.part(key)
-            part.steps, part.fresh = [], True
-        yield Past(run, alerts, cursor)
+        yield Past(run, alerts, cursor) if cursor else self.anew(key, alerts)
+
+    def anew(self, key: RunKey, alerts: list[Alert]) -> Past:
+        """Prepare to record a run from its start."""
+        part = self.part(key)
+        part.steps, part.fresh = [], True
+        return Past(Run(key), alerts, None)
 
     # Writing
 
@@ -157,10 +168,13 @@ class Recorder:
             part = self.batch.runs[key]
             part.steps, part.cursor, part.fresh = [], None, True
         self.batch.meta["t"] = now.t
-        if self._store is None:
+        if not self._writable:
             self._connect()
         free = self._checkpointer.done(None if last_chance else _CHECKPOINT_WAIT if self.batch.queued else 0.0)
-        written = free and self._ask(self._write, False)
+        written = free and self._writable and self._ask(self._write, False)
+        self._held_up_t = None if free else self._held_up_t or now.t
+        if now.t - (self._held_up_t or now.t) > _LONGEST_CHECKPOINT:
+            self.problem = "its store's disk does not answer, so it works from memory"
         self._checkpointer.start_if_due()
         if written:
             self._unrecorded -= {key for key, part in self.batch.runs.items() if not part.open}
@@ -175,7 +189,7 @@ class Recorder:
 
     def prune(self) -> bool:
         """Keep the store within its limits, a little at a time. Returns whether there is more to do."""
-        if self._now.t < self._prune_t or not self._checkpointer.done(_CHECKPOINT_WAIT):
+        if self._now.t < self._prune_t or not self._writable or not self._checkpointer.done(_CHECKPOINT_WAIT):
             return False
         more = self._ask(self._prune, False)
         self._checkpointer.start_if_due()
@@ -192,7 +206,7 @@ class Recorder:
         if self._store:
             with contextlib.suppress(sqlite3.Error):
                 self._store.close()
-        self._store = None
+        self._store, self._writable = None, False
 
     @property
     def _max_size(self) -> float:
@@ -231,9 +245,15 @@ class Recorder:
 
     def _connect(self) -> None:
         try:
-            self._store = Store.for_writing(self._folder)
+            store = Store.for_writing(self._folder)
         except (sqlite3.Error, OSError) as error:
             self._failed(error)
+            # On a full disk it can still be read, and its outbox and runs must not be forgotten.
+            with contextlib.suppress(sqlite3.Error, OSError):
+                self._store = self._store or Store.for_reading(self._folder, alone=True)
+        else:
+            self.close()
+            self._store, self._writable = store, True
 
     def _failed(self, error: Exception) -> None:
         if is_corruption(error):
@@ -248,6 +268,7 @@ class Recorder:
         path = self._folder / schema.FILE
         aside = f"{path}.corrupt-{int(self._now.wall)}"
         try:
+            self._last_written = path.stat().st_mtime
             for suffix in ("-wal", "-shm", ""):
                 with contextlib.suppress(FileNotFoundError):
                     Path(f"{path}{suffix}").rename(f"{aside}{suffix}")

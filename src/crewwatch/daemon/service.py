@@ -71,6 +71,7 @@ class _Service:
         self._offset = max(wall, recorder.meta("t", 0.0)) - time.monotonic()
         self._inotify, self._systemd = Inotify(), Notifier()
         self._monitor = Monitor(settings, recorder, self._inotify, HostWatch(folder, Headroom().sample), self._now())
+        self._monitor.queues.update((name, self._monitor.new_queue(name)) for name in recorder.sinks())
         self._delivery = Delivery(self._monitor, self._monitor.new_queue, self._monitor.queues)
         self._metrics: MetricsServer | None = None
         self._wake = asyncio.Event()

@@ -15,7 +15,7 @@ from crewwatch.core.messages import Message, RunView
 from crewwatch.daemon import delivery
 from crewwatch.daemon.delivery import Delivery, Output
 from crewwatch.daemon.outbox import Queue
-from crewwatch.sinks.base import Sink, SinkError
+from crewwatch.sinks.base import SinkError
 from crewwatch.sinks.log import Log
 from crewwatch.sinks.mqtt.fleet import Fleet, outage, resolved
 from crewwatch.sinks.mqtt.link import Connector
@@ -62,8 +62,8 @@ class _Subscriber:
             await following
         await self._delivery.stop(_DRAIN_ON_EXIT)
 
-    def _new_queue(self, sink: Sink) -> Queue:
-        return Queue(sink.name, sink.min_severity, self._settings.store.outbox, {}, lambda *_: None)
+    def _new_queue(self, name: str) -> Queue:
+        return Queue(name, "low", self._settings.store.outbox, {}, lambda *_: None)
 
     async def _keep_following(self) -> None:
         identifier, problem = f"crewwatch-subscribe-{self._session or secrets.token_hex(4)}", ""

@@ -102,7 +102,11 @@ class Source(Protocol):
     def busy(self) -> bool:
         """Whether a scan has work waiting, and should come before the next tick."""
 
-    def open(self, key: RunKey, cursor: bytes | None) -> Reader: ...
+    def open(self, key: RunKey, cursor: bytes | None) -> Reader:
+        """Raises ValueError if the cursor is damaged."""
+
+    def since(self, key: RunKey) -> float:
+        """When the place that holds this run was first watched."""
 
     def marker(self, environ: bytes) -> Marker | None:
         """Read this framework's markers, and nothing else, from a process's environment."""

@@ -38,12 +38,12 @@ class Store:
         return cls(schema.connect_writing(folder / schema.FILE))
 
     @classmethod
-    def for_reading(cls, folder: Path) -> Self | None:
+    def for_reading(cls, folder: Path, *, alone: bool = False) -> Self | None:
         """None if the daemon has stored nothing here."""
         path = folder / schema.FILE
         if not path.exists():
             return None
-        store = cls(schema.connect_reading(path))
+        store = cls(schema.connect_reading(path, alone=alone))
         if store._value("PRAGMA user_version"):
             return store
         store.close()
@@ -106,6 +106,10 @@ class Store:
     def outbox(self, sink: str) -> dict[int, Message]:
         rows = self._db.execute("SELECT seq, message FROM outbox WHERE sink = ? ORDER BY seq", (sink,))
         return {seq: unpack_message(message) for seq, message in rows}
+
+    def sinks(self) -> list[str]:
+        """Those with messages waiting."""
+        return [sink for (sink,) in self._db.execute("SELECT DISTINCT sink FROM outbox")]
 
     def verify(self) -> None:
         if (verdict := self._value("PRAGMA quick_check(1)")) != "ok":

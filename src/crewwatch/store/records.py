@@ -22,7 +22,8 @@ class CorruptError(sqlite3.DatabaseError):
 
 def is_corruption(error: Exception) -> bool:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return isinstance(error, CorruptError) or code in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+    garbled = str(error).startswith(("no such column", "no such table", "Could not decode"))
+    return garbled or isinstance(error, CorruptError) or code in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 
 
 class StoredRun(NamedTuple):

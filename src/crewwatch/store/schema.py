@@ -5,6 +5,7 @@ import sqlite3
 from pathlib import Path
 
 from crewwatch.core.errors import UsageError
+from crewwatch.store.records import CorruptError
 
 FILE = "crewwatch.db"
 # Entry n takes a store from version n to n + 1. Never change one that has been released.
@@ -41,14 +42,19 @@ class NewerStoreError(UsageError):
         )
 
 
-def connect_reading(path: Path) -> sqlite3.Connection:
+def connect_reading(path: Path, *, alone: bool = False) -> sqlite3.Connection:
     """Raises sqlite3.Error, or NewerStoreError. Leaves no file behind beside a store that was closed."""
-    closed = not os.path.exists(f"{path}-wal")
+    # With no daemon but us, an empty WAL is what a failed start has left.
+    closed = not os.path.exists(f"{path}-wal") or (alone and not os.path.getsize(f"{path}-wal"))
     db = sqlite3.connect(f"{path.as_uri()}?mode=ro{'&immutable=1' * closed}", uri=True, isolation_level=None)
     try:
         version = db.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise NewerStoreError(path, version)
+        db.execute("SELECT count(*) FROM sqlite_master")
+    except UnicodeDecodeError:  # SQLite's complaint quotes the damage
+        db.close()
+        raise CorruptError("its schema is damaged") from None
     except BaseException:
         db.close()
         raise

@@ -22,7 +22,7 @@ def _leader_first(run: Run, now: Now) -> bool:
 
 
 def leader_died(run: Run, limits: Limits, now: Now) -> Verdict:
-    breaches = [_dead_leader(run, "was found dead by pi-crew", at, life) for life, at in run.leader_lost.items()]
+    breaches = [_dead_leader(run, "was found dead", at, life) for life, at in run.leader_lost.items()]
     if run.status not in RUN_ACTIVE or run.over or run.life in run.leader_lost:
         return breaches
     if run.leader_gone_t is not None and now.t - run.leader_gone_t >= limits["after"]:

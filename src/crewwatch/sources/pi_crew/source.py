@@ -88,6 +88,9 @@ class PiCrew:
     def open(self, key: RunKey, cursor: bytes | None) -> RunReader:
         return RunReader(key, cursor, self.cache, self._watcher)
 
+    def since(self, key: RunKey) -> float:
+        return self._memory.since(key.root)
+
     def marker(self, environ: bytes) -> Marker | None:
         return discovery.marker(environ)
 

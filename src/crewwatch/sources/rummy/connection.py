@@ -69,6 +69,8 @@ def read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
         raise UnreadableError(why(error)) from None
     except sqlite3.Error as error:
         raise UnreadableError(excerpt(str(error))) from None
+    except UnicodeDecodeError:  # SQLite's complaint quotes the damage
+        raise UnreadableError("its schema is damaged") from None
     if stamps(path) != before:
         raise UnreadableError("it changed while it was read")
     return result

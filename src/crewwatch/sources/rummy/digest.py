@@ -132,7 +132,7 @@ def _turn_row(number: int, place: Place, turn: Turn | None, entries: list[Entry]
         "turn": number,
         **({"loop": place[0], "loopTurn": place[1]} if place[0] else {}),
         "totalTokens": turn.total if turn else None,
-        "reasoningChars": markers.utf16_length(turn.reasoning) if turn else 0,
+        "reasoningChars": turn.reasoning_length if turn else 0,
         "update": update and {"status": update.attributes.get("status"), "body": update.body, **_fate(update)},
         "emissions": [
             {

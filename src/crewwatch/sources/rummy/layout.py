@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -110,6 +110,12 @@ def reward(database: str) -> int | None:
     except OSError:
         return None
     return int(text) if text in {"0", "1"} else None
+
+
+def judged_run(database: str, aliases: Sequence[str]) -> str:
+    """One verdict judges one run: the one that the summary names, or else the last."""
+    named = summary(database).get("run") if len(aliases) > 1 else None
+    return next((alias for alias in aliases if alias == named), aliases[-1])
 
 
 def summary(database: str) -> dict[str, Any]:

@@ -8,11 +8,6 @@ _REPAIRS = ("Unclosed", "Mismatched", "Tool call limit")
 _LOOPED, _ABANDONED = "Loop detected", "Abandoned after"
 
 
-def utf16_length(text: str) -> int:
-    """Length as rummy counts it."""
-    return len(text) if text.isascii() else len(text.encode("utf-16-le", "replace")) // 2
-
-
 def own_errors(entries: Iterable[Entry]) -> list[Entry]:
     """Errors in rummy's own words. One spawned by an action may quote a file, which can say anything."""
     return [e for e in entries if e.action == "error" and not e.inherited and not e.attributes.get("sourcePath")]
@@ -24,7 +19,7 @@ def repairs(entries: Iterable[Entry]) -> list[Entry]:
 
 def idle_reasoning(turn: Turn, entries: Iterable[Entry]) -> int:
     """The length of a closed turn's reasoning, if nothing but errors came of it."""
-    return 0 if any(entry.action != "error" for entry in entries) else utf16_length(turn.reasoning)
+    return 0 if any(entry.action != "error" for entry in entries) else turn.reasoning_length
 
 
 def ending(status: int, reason: str, last_entries: Sequence[Entry]) -> tuple[str, str]:

@@ -56,6 +56,7 @@ class RunReader:
         self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
         self._files: object = None
         self._run: RunRow | None = None
+        self._reward: int | None = None
         self._told: tuple[f.Fact, ...] = ()
         self._problem, self._gone = "", False
         self._closing_t: float | None = None
@@ -103,7 +104,11 @@ class RunReader:
         return facts
 
     def _fetch(self, db: sqlite3.Connection) -> History | None:
-        self._run = next(iter(tables.runs(db, int(self._id))), None)
+        self._run = next((run for run in tables.runs(db, tables.id_in(self._id)) if run.key == self._id), None)
+        self._reward = layout.reward(self._path)
+        if self._run and self._reward is not None:
+            judged = layout.judged_run(self._path, [run.alias for run in tables.runs(db)])
+            self._reward = self._reward if judged == self._run.alias else None
         cursor = self._cursor
         return self._run and tables.history(db, self._run, cursor.closed_turn, cursor.view, _BODY_CHARS)
 
@@ -121,17 +126,20 @@ class RunReader:
         # A queued prompt has a loop that has not begun.
         loops = [loop for loop in history.loops if loop.id >= cursor.loop and loop.status != 100]
         for loop in loops:
-            last = loop is loops[-1]
+            # A new prompt changes the run's status before its loop begins.
+            last = loop is loops[-1] and (loop.status in ACTIVE or history.run.status not in ACTIVE)
             if loop.id > cursor.loop:
                 yield from self._begin(loop, floor * last, now)
                 if note := history.generation.shortfall:
                     yield f.Problem(self._at, "an old schema", "note", detail=note)
             if cursor.ended_at is None:
                 status = self._ending_status(loop, history.run, now) if last else loop.status
+                if loop.status in ACTIVE and status == 499 and self._was_killed(history.run):
+                    yield f.LeaderLost(self._time(history.written_at, floor))
                 yield from self._turns(history, loop, entries, status, floor * last)
-        if not cursor.judged and cursor.status == "completed" and (reward := layout.reward(self._path)) is not None:
+        if not cursor.judged and cursor.status == "completed" and self._reward is not None:
             cursor.judged = True
-            if reward == 0:
+            if self._reward == 0:
                 yield f.Mark(max(self._at, self._floor), "claim_success_verifier_fail")
                 cursor.ended_at = max(self._at, self._floor)
         if not loops and history.run.status not in ACTIVE:
@@ -154,7 +162,8 @@ class RunReader:
         self._find_holder(now)
 
     def _ending_status(self, loop: Loop, run: RunRow, now: Now) -> int:
-        if loop.status not in ACTIVE or run.status in ACTIVE:
+        status = 499 if run.status in ACTIVE and self._was_killed(run) else run.status
+        if loop.status not in ACTIVE or status in ACTIVE:
             self._closing_t = None
             return loop.status
         self._closing_t = self._closing_t or now.t
@@ -162,7 +171,13 @@ class RunReader:
         if now.t - self._closing_t < _CLOSING_WAIT and self._floor:
             return loop.status
         self._closing_t = None
-        return run.status
+        return status
+
+    def _was_killed(self, run: RunRow) -> bool:
+        """A run that has its verdict and no writer will never end. A server's next start aborts what was left."""
+        if run.status in ACTIVE:
+            return self._reward is not None and holder(self._path) is None
+        return self._holder is not None and holder(self._path) != self._holder[0]
 
     def _turns(self, history: History, loop: Loop, entries: list[Entry], status: int, floor: float) -> Iterator[f.Fact]:
         """A turn is closed only once a later one exists, or its loop has ended."""

@@ -1,7 +1,7 @@
 """Finding rummy's databases, and the runs in them that need reading."""
 
 import os
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +24,8 @@ _WALK_PAUSE, _LEAST_PAUSE = 0.05, 0.9
 _HOT, _COLD_PER_SCAN = 3600.0, 20
 # A task's database may be copied out a moment after its verdict.
 _COPY_WAIT = 2.0
+_LONGEST_RETRY = 300.0
+_ENDED_KEPT = 10_000
 
 
 @dataclass(slots=True)
@@ -35,7 +37,8 @@ class _Database:
     written_at: float = 0.0
     runs: dict[str, str] = field(default_factory=dict)  # each run's stamp
     problem: str = ""
-    problem_t: float = 0.0
+    changed_t: float = 0.0
+    retry_t: float = 0.0
 
 
 class Rummy:
@@ -44,7 +47,9 @@ class Rummy:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._patterns: Sequence[str] = ()
+        self._roots: list[str] = []
         self._databases: dict[str, _Database] = {}
+        self._ended: OrderedDict[tuple[str, ...], str] = OrderedDict()  # where each ended run was first seen
         self._walk: Iterator[tuple[str | None, bool]] | None = None
         self._walked: set[str] = set()
         self._walk_t, self._folders, self._first_walk = 0.0, 0, True
@@ -77,13 +82,16 @@ class Rummy:
         while self._due and reads < _READS_PER_SCAN:
             path = next(iter(self._due))
             del self._due[path]
-            if (database := self._databases.get(path)) and self._has_changed(database):
+            if (database := self._databases.get(path)) and self._has_changed(database, now):
                 reads += 1
                 keys += (RunKey(self.name, path, run) for run in self._read(database, now))
         return keys
 
     def open(self, key: RunKey, cursor: bytes | None) -> RunReader:
-        return RunReader(key, cursor, self._memory.since(key.root))
+        return RunReader(key, cursor, self.since(key))
+
+    def since(self, key: RunKey) -> float:
+        return self._since(key.root)
 
     def marker(self, environ: bytes) -> Marker | None:
         return None
@@ -103,7 +111,7 @@ class Rummy:
             if path:
                 try:
                     for run, at in connection.read(path, _dated_runs):
-                        yield Listed(RunKey(self.name, path, str(run.id)), run.alias, at)
+                        yield Listed(RunKey(self.name, path, run.key), run.alias, at)
                 except UnreadableError as error:
                     if certain:
                         yield Listed(RunKey(self.name, path, NO_RUN), path, 0.0, str(error))
@@ -113,12 +121,23 @@ class Rummy:
 
     def goal(self, key: RunKey) -> str | None:
         try:
-            return connection.read(key.root, partial(tables.prompt, run=int(key.run)))
+            return connection.read(key.root, partial(tables.prompt, run=tables.id_in(key.run)))
         except (UnreadableError, ValueError):
             return None
 
+    def _since(self, database: str) -> float:
+        """Its root's, however late a walk finds it."""
+        roots = (root for root in self._roots if f"{database}/".startswith(f"{root}/"))
+        return min(map(self._memory.since, roots), default=None) or self._memory.since(database)
+
+    def _find_roots(self) -> list[str]:
+        self._roots = list(dict.fromkeys(map(os.path.realpath, expand(self._patterns))))
+        for root in self._roots:
+            self._memory.since(root)
+        return self._roots
+
     def _find(self) -> Iterator[tuple[str | None, bool]]:
-        for root in dict.fromkeys(map(os.path.realpath, expand(self._patterns))):
+        for root in self._find_roots():
             if os.path.isfile(root):
                 yield root, True
             elif os.path.isdir(root):
@@ -138,21 +157,28 @@ class Rummy:
                     self._databases[path] = _Database(path, not self._first_walk, certain)
                     self._due[path] = None
         if len(found) < _FOLDERS_PER_SCAN:
-            self._databases = {path: self._databases[path] for path in self._walked}
+            # A walk may fail for a moment, and a database that then came back would be all news.
+            self._databases = {
+                path: database
+                for path, database in self._databases.items()
+                if path in self._walked or (not self._first_walk and os.path.lexists(path))
+            }
             self._walk, self._first_walk = None, False
             self._walk_t = now.t + max(_LEAST_PAUSE, self._folders * _WALK_PAUSE)
 
     @staticmethod
-    def _has_changed(database: _Database) -> bool:
+    def _has_changed(database: _Database, now: Now) -> bool:
         reward = layout.reward_file(database.path)
         files = (*connection.stamps(database.path), connection.stamps(reward)[0] if reward else None)
         changed, database.files = files != database.files, files
         database.written_at = max((stamp[2] / 1e9 for stamp in files if stamp), default=0.0)
+        if changed:
+            database.changed_t = now.t
         # A lock or a permission can change without the files changing.
-        return changed or bool(database.problem)
+        return changed or bool(database.problem and now.t >= database.retry_t)
 
     def _is_recent(self, database: _Database) -> bool:
-        return database.appeared or database.written_at >= self._memory.since(database.path) - LONG_DEAD
+        return database.appeared or database.written_at >= self._since(database.path) - LONG_DEAD
 
     def _read(self, database: _Database, now: Now) -> list[str]:
         """The ids of the runs that need a reader."""
@@ -165,13 +191,15 @@ class Rummy:
         return due[1]
 
     def _changed_runs(self, database: _Database, db: Connection) -> tuple[dict[str, str], list[str]]:
-        runs, since = tables.runs(db), self._memory.since(database.path)
+        runs, since = tables.runs(db), self._since(database.path)
         stamps, due = {}, []
         for run in runs:
-            name, stamp = str(run.id), run_stamp(run, database.path)
+            name, stamp = run.key, run_stamp(run, database.path)
             before = database.runs.get(name)
             stamps[name] = stamp
-            if stamp == before or stamp == self._memory.stamp(RunKey(self.name, database.path, name)):
+            if stamp == before or self._is_copy(database, run, stamp):
+                continue
+            if stamp == self._memory.stamp(RunKey(self.name, database.path, name)):
                 continue
             if run.status in tables.ACTIVE or before or database.appeared or database.runs:
                 due.append(name)
@@ -181,11 +209,21 @@ class Rummy:
                 due += [name] * ((at or 0.0) + 1 >= since)
         return stamps, due
 
+    def _is_copy(self, database: _Database, run: tables.RunRow, stamp: str) -> bool:
+        """Whether an ended run was seen before its database was backed up or its sweep renamed."""
+        if run.status in tables.ACTIVE:
+            return False
+        folder = layout.task_folder(database.path)
+        identity = (os.path.basename(folder) if folder else os.path.dirname(database.path), run.alias, run.key, stamp)
+        first_path = self._ended.setdefault(identity, database.path)
+        if len(self._ended) > _ENDED_KEPT:
+            self._ended.popitem(last=False)
+        return first_path != database.path and database.appeared
+
     def _unreadable(self, database: _Database, problem: str, now: Now) -> list[str]:
-        if not database.problem:
-            database.problem_t = now.t
-        database.problem = problem
-        if now.t - database.problem_t < _COPY_WAIT or NO_RUN in database.runs:
+        unchanged = now.t - database.changed_t
+        database.problem, database.retry_t = problem, now.t + min(unchanged / 4, _LONGEST_RETRY)
+        if unchanged < _COPY_WAIT or NO_RUN in database.runs:
             return []
         has_verdict = layout.reward(database.path) is not None
         if has_verdict or not self._is_recent(database):

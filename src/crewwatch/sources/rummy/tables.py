@@ -3,6 +3,7 @@
 import enum
 import re
 import sqlite3
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +53,15 @@ class RunRow(NamedTuple):
     created_at: float | None
     progress: str  # changes with each turn and loop
 
+    @property
+    def key(self) -> str:
+        """A database that is made anew uses the same ids again."""
+        return f"{self.id}@{self.created_at or 0:.0f}"
+
+
+def id_in(key: str) -> int:
+    return int(key.partition("@")[0])
+
 
 @dataclass(slots=True)
 class Loop:
@@ -74,6 +84,7 @@ class Turn:
     total: int
     cost: float
     reasoning: str
+    reasoning_length: int  # as rummy counts it, in UTF-16 units
     at: float | None
 
 
@@ -126,11 +137,11 @@ def _columns(db: sqlite3.Connection, name: str) -> set[str]:
     return {row[1] for row in db.execute(f"PRAGMA table_info({name})").fetchall()}
 
 
-def _rows(db: sqlite3.Connection, query: str, *values: object) -> list[dict[str, Any]]:
+def _rows(db: sqlite3.Connection, query: str, *values: object) -> Iterator[dict[str, Any]]:
     """By column name, since generations differ in their columns."""
     cursor = db.execute(query, values)
     names = [column[0] for column in cursor.description]
-    return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+    return (dict(zip(names, row, strict=True)) for row in cursor)
 
 
 def _text(value: Any) -> str:
@@ -161,7 +172,7 @@ def runs(db: sqlite3.Connection, only: int | None = None) -> list[RunRow]:
 def history(
     db: sqlite3.Connection, run: RunRow, after_turn: int = 0, after_view: int = 0, chars: int = 2**30
 ) -> History:
-    """`chars` bounds each entry's body."""
+    """`chars` bounds each entry's body and each turn's reasoning."""
     generation = generation_of(db)
     loops = []
     for row in _rows(
@@ -181,13 +192,16 @@ def history(
         place = (numbers.get(loop, 0), whole(row.get("sequence")) or 0)
         cost, reasoning = amount(row.get("cost")), _text(row.get("reasoning_content"))
         at = epoch(row.get("created_at"))
-        turns.append(Turn(row["id"], loop, place, prompt, cached, completion, thinking, total, cost, reasoning, at))
+        length = len(reasoning) if reasoning.isascii() else len(reasoning.encode("utf-16-le", "replace")) // 2
+        counted = (prompt, cached, completion, thinking, total)
+        turns.append(Turn(row["id"], loop, place, *counted, cost, reasoning[:chars], length, at))
     found = History(generation, run, loops, turns)
     if generation.has_log:
         found.entries = _entries(db, run.id, after_view, chars)
-        proposed = "v.run_id = ? AND v.state = 'proposed' AND e.scope = ?"
+        proposed = "v.run_id = ? AND v.state = 'proposed' AND e.scope = ? AND coalesce(v.loop_id = ?, 1)"
+        current = max((loop.id for loop in loops if loop.status != 100), default=0)
         query = f"SELECT min(v.created_at), count(*) FROM {_VIEWS} WHERE {proposed}"
-        at, count = db.execute(query, (run.id, f"run:{run.id}")).fetchall()[0]
+        at, count = db.execute(query, (run.id, f"run:{run.id}", current)).fetchall()[0]
         found.proposal_at = (epoch(at) or found.written_at) if count else None
     return found
 

@@ -1,0 +1,108 @@
+"""A store that is damaged, or on a disk that is full or stuck."""
+
+import resource
+import sqlite3
+import threading
+from contextlib import closing
+
+from crewwatch.store.checkpoint import Checkpointer
+from crewwatch.store.database import Store
+from tests.support.faults import flip_in_schema, limited
+
+
+def attach(night, name="mqtt"):
+    queue = night.monitor.queues[name] = night.monitor.new_queue(name)
+    queue.min_severity = "high"
+    return queue
+
+
+def test_one_bad_bit_in_the_schema(night):
+    night.wait(3)
+    night.stop()
+    flip_in_schema(night.state / "crewwatch.db", b"TABLE steps")
+    night.wait(5)
+    assert list(night.state.glob("*.corrupt-*"))
+
+
+def test_a_damaged_cursor(night, rummy):
+    rummy.run().turn()
+    night.wait(3)
+    night.stop()
+    with closing(sqlite3.connect(night.state / "crewwatch.db")) as db, db:
+        db.execute("UPDATE runs SET cursor = substr(cursor, 1, 9)")
+    night.wait(5)
+    assert [task.tokens.output for view in night.monitor.run_views() for task in view.tasks] == [100]
+
+
+def test_a_damaged_column_name(night):
+    night.run()
+    night.stop()
+    path = night.state / "crewwatch.db"
+    path.write_bytes(path.read_bytes().replace(b"open INTEGER", b"opan INTEGER"))
+    night.wait(30)
+    assert list(night.state.glob("*.corrupt-*"))
+
+
+def test_a_start_on_a_full_disk_keeps_the_outbox(night):
+    night.start()
+    queue = attach(night)
+    first, second = night.run(), night.run()
+    first.complete_after_sigkill("a")
+    night.wait(10)
+    waiting = {message.id for message in queue.waiting.values()}
+    assert waiting
+    night.stop()
+    first.folder.rename(night.folder / "gone")
+    with limited(night, resource.RLIMIT_FSIZE, 0):
+        night.start(settle=False)
+        queue = attach(night)
+        night.wait(10)
+    night.wait(10)
+    assert not night.monitor.recorder.problem
+    second.complete_after_sigkill("b")
+    night.wait(10)
+    in_memory = {message.id for message in queue.waiting.values()}
+    night.stop()
+    with closing(Store.for_reading(night.state)) as store:
+        stored = {message.id for message in store.outbox("mqtt").values()}
+    assert (waiting <= in_memory, waiting <= stored) == (True, True), (waiting, in_memory, stored)
+
+
+def test_a_start_on_a_full_disk_finds_what_failed_meanwhile(night):
+    run = night.run()
+    night.stop()
+    night.pass_time(60)
+    run.fail("a")
+    run.end_failed()
+    night.pass_time(60)
+    with limited(night, resource.RLIMIT_FSIZE, 0):
+        night.wait(10)
+    night.wait(30)
+    assert night.of("task_failed")
+
+
+def test_a_checkpoint_that_never_ends_is_reported(night, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(Checkpointer, "_checkpoint", lambda _: release.wait(60))
+    run = night.run()
+    run.begin("a")
+    try:
+        while night.monitor.recorder._checkpointer.done():
+            run.steady("a", 5, every=1)
+        monkeypatch.setattr("crewwatch.daemon.recorder._CHECKPOINT_WAIT", 0.0)
+        run.steady("a", 900)
+        assert night.monitor.recorder.trouble(), night.wall - night.monitor.recorder.meta("written_at", 0)
+    finally:
+        release.set()
+
+
+def test_a_corrupt_store_hides_nothing_that_failed_meanwhile(night):
+    run = night.run()
+    night.stop()
+    night.pass_time(60)
+    run.fail("a")
+    run.end_failed()
+    night.pass_time(60)
+    (night.state / "crewwatch.db").write_bytes(b"x" * 8192)
+    night.wait(30)
+    assert night.of("task_failed")
