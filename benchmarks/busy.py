@@ -85,7 +85,7 @@ def latency(folder, _):
 
 
 def recordings(folder, options):
-    """All recordings of the real pi-crew at once, with their lock files and bursts."""
+    """All recordings of the real pi-crew at once, with their bursts."""
     if not options.corpus:
         print("  skipped: it needs --corpus")
         return

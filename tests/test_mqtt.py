@@ -179,6 +179,7 @@ def certificate(folder, name, signer=None):
     argv += ["-subj", f"/CN={name}", "-keyout", key, "-out", cert]
     if signer:
         argv += ["-CA", signer[0], "-CAkey", signer[1], "-addext", "subjectAltName=IP:127.0.0.1"]
+        argv += ["-addext", "basicConstraints=critical,CA:FALSE"]
     else:
         argv += ["-addext", "keyUsage=keyCertSign"]
     subprocess.run(argv, check=True, capture_output=True)
