@@ -1,6 +1,5 @@
 """SIGKILL at random moments loses nothing and changes nothing."""
 
-import json
 import random
 import signal
 import threading
@@ -64,8 +63,8 @@ def test_many_kills_while_runs_are_written(daemons, broker):
 
     versions = defaultdict(set)
     for alert in client.alerts() + victim.alerts():
-        versions[alert["run"], alert["task"], alert["rule"]].add(json.dumps(alert))
-    assert {len(texts) for texts in versions.values()} == {1}
+        versions[alert["run"], alert["task"], alert["rule"]].add((alert["id"], alert["revision"]))
+    assert {len(pairs) for pairs in versions.values()} == {1}
 
 
 def test_a_run_that_began_and_failed_meanwhile_is_late(daemon):

@@ -343,26 +343,14 @@ def test_cancel_then_resume_with_an_aborted_task(night):
     assert night.told() == []
 
 
-def test_cancel_of_three_parallel_workers(night):
+@pytest.mark.parametrize("tasks", ["ab", "abc"])
+def test_cancel_of_parallel_workers(night, tasks):
     run = night.run()
-    for task in "abc":
+    for task in tasks:
         run.begin(task)
     night.wait(3)
     run.event("foreground.interrupt_requested")
-    for task in "abc":
-        abort(run, task)
-    run.set_status("cancelled", summary="Run cancelled by user request. (caller_cancelled)")
-    night.wait(10)
-    assert night.told() == []
-
-
-def test_cancel_of_two_parallel_workers(night):
-    run = night.run()
-    for task in "ab":
-        run.begin(task)
-    night.wait(3)
-    run.event("foreground.interrupt_requested")
-    for task in "ab":
+    for task in tasks:
         abort(run, task)
     run.set_status("cancelled", summary="Run cancelled by user request. (caller_cancelled)")
     night.wait(10)
