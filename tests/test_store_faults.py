@@ -16,6 +16,15 @@ def attach(night, name="mqtt"):
     return queue
 
 
+def fail_while_down(night):
+    run = night.run()
+    night.stop()
+    night.pass_time(60)
+    run.fail("a")
+    run.end_failed()
+    night.pass_time(60)
+
+
 def test_one_bad_bit_in_the_schema(night):
     night.wait(3)
     night.stop()
@@ -69,12 +78,7 @@ def test_a_start_on_a_full_disk_keeps_the_outbox(night):
 
 
 def test_a_start_on_a_full_disk_finds_what_failed_meanwhile(night):
-    run = night.run()
-    night.stop()
-    night.pass_time(60)
-    run.fail("a")
-    run.end_failed()
-    night.pass_time(60)
+    fail_while_down(night)
     with limited(night, resource.RLIMIT_FSIZE, 0):
         night.wait(10)
     night.wait(30)
@@ -97,12 +101,7 @@ def test_a_checkpoint_that_never_ends_is_reported(night, monkeypatch):
 
 
 def test_a_corrupt_store_hides_nothing_that_failed_meanwhile(night):
-    run = night.run()
-    night.stop()
-    night.pass_time(60)
-    run.fail("a")
-    run.end_failed()
-    night.pass_time(60)
+    fail_while_down(night)
     (night.state / "crewwatch.db").write_bytes(b"x" * 8192)
     night.wait(30)
     assert night.of("task_failed")

@@ -3,8 +3,6 @@
 import argparse
 import time
 
-import msgspec
-
 from crewwatch.cli.common import add_json, add_since, check_named_settings, print_json, state_of, stored, warn_if_down
 from crewwatch.cli.present import DAY, is_active
 
@@ -24,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     alerts = [alert for alert in alerts if args.all or is_active(alert)]
     warn_if_down(folder, "this list may be out of date")
     if args.json:
-        print_json([msgspec.to_builtins(alert.message) | {"muted_by": alert.muted_by} for alert in alerts])
+        print_json([alert.as_json() for alert in alerts])
     elif alerts:
         from crewwatch.reports import terminal
 

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from crewwatch import config
 from crewwatch.cli import runs
-from crewwatch.cli.common import add_json, print_json
+from crewwatch.cli.common import add_json, print_json, settings_of
 from crewwatch.core import hindsight
 from crewwatch.core.errors import UsageError
 from crewwatch.core.facts import RunKey
@@ -61,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    policy = config.load(config.config_path(args.config)).policy()
+    policy = settings_of(args).policy()
     path, out = os.path.realpath(args.path), Folder(args.out)
     if not os.path.exists(path):
         raise UsageError(f"There is no {args.path}.")
@@ -139,9 +138,8 @@ def _rummy(path: str, wanted: str | None, policy: Policy, out: Folder) -> _Outco
                 print(flat(f"crewwatch: {item.database}: {data['note']}", 1000), file=sys.stderr)
         except UnreadableError as error:
             unreadable[item.database] = str(error)
-            marker = "exfil_fail" if isinstance(error, EmptyError) else "digest_failed"
             data = dict.fromkeys(("status", "tokens", "cost", "wallSeconds"))
-            data |= {"task": item.name, "reward": layout.reward(item.database), "turns": 0, "markers": [marker]}
+            data |= {"task": item.name, "reward": layout.reward(item.database), "turns": 0, "markers": [error.marker]}
         index.append({key: value for key, value in data.items() if key not in {"turnRows", "errors"}})
     rummy_digest.write_index(out, index)
     return _Outcome(len(index), records, unreadable)
@@ -184,10 +182,11 @@ def _select(wanted: str, items: list[_Item]) -> _Item:
 def _digest_run(item: _Item, limits: dict[str, Any], out: Folder) -> Json:
     if item.run is None:
         raise item.problem or UnreadableError
-    summary, several = layout.summary(item.database), len(item.among) > 1
+    several = len(item.among) > 1
+    summary = {} if several else layout.summary(item.database)
     judged = layout.judged_run(item.database, [row.alias for row in item.among])
     reward = layout.reward(item.database) if judged == item.run.alias else None
-    given = Given(item.task, item.run.alias if several else None, reward, {} if several else summary, limits)
+    given = Given(item.task, item.run.alias if several else None, reward, summary, limits)
     result = connection.read(item.database, partial(digest, run=item.run, given=given))
     result.data["dir"] = "/".join(item.parts) or "."
     rummy_digest.write_run(out, item.parts, *result)

@@ -22,7 +22,7 @@ from crewwatch.core.units import plural, size
 from crewwatch.daemon import control
 from crewwatch.daemon.inotify import Inotify
 from crewwatch.sources.base import Listed, Source
-from crewwatch.sources.files import expand
+from crewwatch.sources.files import is_absent
 
 _RUNS_TRIED = 10
 _ENOUGH_WATCHES = 8192
@@ -81,7 +81,7 @@ def root_checks(settings: Settings, folder: Path) -> Iterator[Check]:
         for root, found in by_root.items():
             yield _root_check(source, root, found)
     for pattern in settings.watch.roots:
-        if not any(runs.is_under(root, [pattern]) for root in with_runs) and not _is_hidden(pattern):
+        if not runs.roots_under([pattern], with_runs) and not _is_hidden(pattern):
             yield _empty_root(pattern)
     if not (with_runs or settings.watch.roots):
         on = settings.watch.discover
@@ -90,7 +90,7 @@ def root_checks(settings: Settings, folder: Path) -> Iterator[Check]:
 
 
 def _empty_root(pattern: str) -> Check:
-    if not any(map(os.path.lexists, expand([pattern]))):
+    if is_absent(pattern):
         return Check(
             "root", "warn", f"{pattern} does not exist yet", "It is watched once it appears. Check its spelling."
         )

@@ -42,8 +42,9 @@ def run(args: argparse.Namespace) -> None:
     groups = {
         "Would be new": added,
         "Would be gone": removed,
+        "Were": [before for before, _ in changed],
+        "and would instead be": [after for _, after in changed],
     }
-    groups |= {"Were": [before for before, _ in changed], "and would instead be": [after for _, after in changed]}
     for title, messages in groups.items():
         if messages:
             terminal.show(

@@ -93,8 +93,10 @@ def _find(args: argparse.Namespace, settings: Settings, store: Store | None) -> 
         settings = replace(settings, watch=replace(settings.watch, roots=(root,)))
     sources = runs.sources_of(settings, store, only_given=given)
     found = {run.key: run for source in sources.values() for run in source.listing()}
-    for stored in store.runs() if store else ():
-        if stored.cursor and (not given or runs.is_under(stored.key.root, settings.watch.roots)):
+    kept = [stored for stored in store.runs() if stored.cursor] if store else []
+    inside = runs.roots_under(settings.watch.roots, (stored.key.root for stored in kept))
+    for stored in kept:
+        if not given or stored.key.root in inside:
             found.setdefault(stored.key, Listed(stored.key, stored.name, stored.updated))
     where = f"in {', '.join(settings.watch.roots)}" if given else "in the known roots or the store"
     here = runs.project_roots() if wanted == "latest" and not given else []

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -39,12 +39,14 @@ def project_roots() -> list[str]:
     return []
 
 
-def is_under(root: str, patterns: Sequence[str]) -> bool:
-    """Whether a root that was found, and may since be gone, is one that these name or hold."""
-    named = (os.path.realpath(found) for path in expand(patterns) for found in crew_roots(path))
-    return any(f"{root}/".startswith(f"{path}/") for path in named) or any(
-        fnmatchcase(f"{root}/", f"{pattern}/*") for pattern in patterns
-    )
+def roots_under(patterns: Sequence[str], roots: Iterable[str]) -> set[str]:
+    """Of roots that were found, and may since be gone, those that the patterns name or hold."""
+    named = tuple(f"{os.path.realpath(found)}/" for path in expand(patterns) for found in crew_roots(path))
+    return {
+        root
+        for root in set(roots)
+        if f"{root}/".startswith(named) or any(fnmatchcase(f"{root}/", f"{pattern}/*") for pattern in patterns)
+    }
 
 
 def run_at(path: str) -> RunKey | None:

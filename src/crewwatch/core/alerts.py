@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from crewwatch.core.causes import AFTERMATH, CAUSES, OUTAGE_MEMORY, OUTAGES, PROVIDER, matches
@@ -54,6 +54,10 @@ class Alert(Struct, frozen=True):
     def firing(self) -> bool:
         """Whether it is a condition that has yet to resolve."""
         return self.message.kind == "condition" and self.message.state == "firing"
+
+    def as_json(self) -> dict[str, Any]:
+        """As commands and reports list it."""
+        return {**to_builtins(self.message), "muted_by": self.muted_by}
 
 
 class Change(NamedTuple):

@@ -68,6 +68,10 @@ class Usage:
         """None where tokens were used and the provider named no price."""
         return None if self.tokens and not self.cost else self.cost
 
+    @property
+    def rounded_cost(self) -> float | None:
+        return None if self.known_cost is None else round(self.cost, 8)
+
     def add(self, tokens: tuple[int, int, int, int], cost: float) -> None:
         self.input += tokens[0]
         self.output += tokens[1]

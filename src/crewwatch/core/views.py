@@ -19,7 +19,7 @@ def run_view(run: Run, now: Now) -> RunView:
         started_at=iso(started) if started else None,
         leader_pid=leader.pid if leader else None,
         leader_alive=run.leader_alive,
-        cost=_cost(run.usage),
+        cost=run.usage.rounded_cost,
         tokens=_tokens(run.usage),
         skipped_lines=run.skipped,
         lower_bounds=run.gap,
@@ -44,7 +44,7 @@ def _task_view(task: Task, queue: str, now: Now) -> TaskView:
         cpu_pct=round(tree.cpu_pct, 1) if tree.procs else None,
         cpu_seconds=round(tree.cpu_seconds, 2) if tree.rss_stats.count else None,
         rss_bytes=tree.rss if tree.procs else None,
-        cost=_cost(task.usage),
+        cost=task.usage.rounded_cost,
         tokens=_tokens(task.usage),
         tool_calls=task.tool_calls,
         attempts=len(task.listing.attempts),
@@ -53,7 +53,3 @@ def _task_view(task: Task, queue: str, now: Now) -> TaskView:
 
 def _tokens(usage: Usage) -> Tokens:
     return Tokens(usage.input, usage.output, usage.cache_read, usage.cache_write)
-
-
-def _cost(usage: Usage) -> float | None:
-    return None if usage.known_cost is None else round(usage.cost, 8)

@@ -29,7 +29,7 @@ from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.daemon.systemd import Notifier
 from crewwatch.sinks.log import Format, Log
-from crewwatch.sources.files import expand
+from crewwatch.sources.files import is_absent
 from crewwatch.sources.procs.headroom import Headroom
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class _Service:
         if not (watch.roots or watch.discover):
             log.warning("nothing_to_watch", fix="give --root, or turn on watch.discover")
         for root in watch.roots:
-            if not any(map(os.path.lexists, expand([root]))):
+            if is_absent(root):
                 log.warning("root_absent", root=root, action="it is watched once it appears")
         self._systemd.send("READY=1")
         gc.freeze()

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from crewwatch.core import graph
 from crewwatch.core.alerts import Alert
 from crewwatch.core.facts import RANK, Proc
@@ -100,7 +98,7 @@ def analyse(evidence: Evidence) -> Json:
             "criticalPathMs": _ms(sum(seconds[name] for name in path)),
         },
         "emptyOutputs": [task.id for task in tasks if _is_empty(task)],
-        "alerts": [msgspec.to_builtins(alert.message) | {"muted_by": alert.muted_by} for alert in evidence.live_alerts],
+        "alerts": [alert.as_json() for alert in evidence.live_alerts],
         "recommendations": list(
             dict.fromkeys(f"{item['category']}: {item['hint']}" for item in anomalies if not item["mutedBy"])
         ),
@@ -194,9 +192,9 @@ def _subagent(task: Task, resources: Json | None) -> Json:
 
 
 def _problems(run: Run, tasks: list[Task]) -> Iterator[Json]:
-    def problem(rank: int, kind: str, task: str, message: str, value: object = None, seq: int | None = None) -> Json:
+    def problem(rank: int, kind: str, task: str, message: str, value: object = None) -> Json:
         found = {"severity": rank, "type": kind, "taskId": task or None, "message": message}
-        return found | {"value": value, "seq": seq, "phaseName": None}
+        return found | {"value": value, "seq": None, "phaseName": None}
 
     for task in tasks:
         for worker in task.workers.values():

@@ -7,6 +7,7 @@ from crewwatch.core.alerts import Alert
 from crewwatch.core.state import Run
 from crewwatch.core.text import flat
 from crewwatch.core.units import iso
+from crewwatch.reports.analysis import RUN
 from crewwatch.reports.errors import NONE
 
 COLUMNS = (
@@ -24,11 +25,10 @@ def index_row(run: Run, alerts: list[Alert]) -> list[object]:
     loud = (alert.message.rule for alert in alerts if alert.muted_by is None and alert.message.severity != "low")
     problem = "; ".join(f"{where}: {reason}" for where, reason in run.blind.items())
     markers = [*dict.fromkeys(rule for rule in loud if rule != "monitor_blind"), *["digest_failed"] * bool(problem)]
-    cost = None if usage.known_cost is None else round(usage.cost, 8)
     return [
         *(run.name, run.status, run.info.workflow, iso(started) if started else None, wall),
         *(len(statuses), statuses.count("completed"), statuses.count("failed")),
-        *(usage.input, usage.output, usage.cache_read, cost, ";".join(markers), problem),
+        *(usage.input, usage.output, usage.cache_read, usage.rounded_cost, ";".join(markers), problem),
     ]
 
 
@@ -53,7 +53,7 @@ def errors(run: Run, alerts: list[Alert]) -> Iterator[dict[str, Any]]:
         is_problem = message.rule == "run_problem" and message.severity == "high"
         if alert.muted_by is None and (message.rule in _SILENT_FAILURES or is_problem):
             body = message.summary.replace(message.task, "a task") if message.task else message.summary
-            yield _record(run, message.task or "(run)", message.rule, body)
+            yield _record(run, message.task or RUN, message.rule, body)
 
 
 def _record(run: Run, task: str, outcome: str, body: str, *, soft: bool = False) -> dict[str, Any]:

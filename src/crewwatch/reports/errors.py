@@ -45,11 +45,11 @@ def summarise(errors: list[Json]) -> Json:
     }
 
 
-def write(out: Folder, scope: str, errors: list[Json], *parts: str) -> Json:
+def write(out: Folder, scope: str, errors: list[Json]) -> Json:
     """errors.json and errors.md. Returns the summary."""
     summary = summarise(errors)
-    out.json({"scope": scope, "summary": summary, "errors": errors}, *parts, "errors.json")
-    out.blocks([f"# Errors: {inline(scope)}", *_page(summary, errors)], *parts, "errors.md")
+    out.json({"scope": scope, "summary": summary, "errors": errors}, "errors.json")
+    out.blocks([f"# Errors: {inline(scope)}", *_page(summary, errors)], "errors.md")
     return summary
 
 

@@ -60,7 +60,7 @@ def _task_page(report: dict[str, Any], task: dict[str, Any]) -> Iterator[str]:
         [
             sections.anomalies_section(report, task["taskId"]),
             *sections.task_sections([task]),
-            Section("Model attempts", ["Model", "Outcome", "Error"], attempts, "" if attempts else "None."),
+            sections.listed("Model attempts", ["Model", "Outcome", "Error"], attempts),
         ]
     )
 

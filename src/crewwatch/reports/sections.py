@@ -71,9 +71,7 @@ def anomalies_section(report: Json, task: str | None = None) -> Section:
         for item in report["anomalies"]
         if task in {None, item["subagent"]}
     ]
-    return Section(
-        "Anomalies", ["Severity", "Rule", "Task", "What happened", "Muted by"], rows, "" if rows else "None."
-    )
+    return listed("Anomalies", ["Severity", "Rule", "Task", "What happened", "Muted by"], rows)
 
 
 def task_sections(tasks: list[Json]) -> Iterator[Section]:
@@ -140,15 +138,13 @@ def _chain(task: Json) -> str:
     )
 
 
-def _listed(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], empty: str = "None.") -> Section:
+def listed(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], empty: str = "None.") -> Section:
     return Section(title, headers, rows, "" if rows else empty)
 
 
 def detail_sections(report: Json) -> Iterator[Section]:
-    yield _listed(
-        "Recommendations", ["Rule", "What to do"], [text.split(": ", 1) for text in report["recommendations"]]
-    )
-    yield _listed(
+    yield listed("Recommendations", ["Rule", "What to do"], [text.split(": ", 1) for text in report["recommendations"]])
+    yield listed(
         "Alerts raised live",
         ["Began", "Severity", "Rule", "Summary", "State"],
         [
@@ -192,18 +188,18 @@ def detail_sections(report: Json) -> Iterator[Section]:
         ],
         f"Critical path: {' → '.join(graph['criticalPath']) or NONE} ({millis(graph['criticalPathMs'])}).",
     )
-    yield _listed("Tasks with empty output", ["Task"], [[task] for task in report["emptyOutputs"]])
-    yield _listed(
+    yield listed("Tasks with empty output", ["Task"], [[task] for task in report["emptyOutputs"]])
+    yield listed(
         "Problems",
         ["Rank", "Type", "Task", "Detail"],
         [[item["severity"], item["type"], item["taskId"] or NONE, item["message"]] for item in report["problems"]],
     )
-    yield _listed(
+    yield listed(
         "Bottlenecks",
         ["Task", "Phase", "Took", "What"],
         [[item["taskId"], item["phase"], millis(item["durationMs"]), item["label"]] for item in report["bottlenecks"]],
     )
-    yield _listed(
+    yield listed(
         "Longest gaps",
         ["Gap", "Ended at", "By event", "Task"],
         [
@@ -211,4 +207,4 @@ def detail_sections(report: Json) -> Iterator[Section]:
             for gap in report["eventTimeline"]["topGaps"]
         ],
     )
-    yield _listed("Events", ["Type", "Count"], sorted(report["typeCounts"].items(), key=lambda item: -item[1]))
+    yield listed("Events", ["Type", "Count"], sorted(report["typeCounts"].items(), key=lambda item: -item[1]))

@@ -35,7 +35,7 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def columns(*headers: str, wrap: Sequence[str] = (), right: Sequence[str] = ()) -> Table:
-    table = Table(box=None, padding=(0, 1, 0, 0), header_style="dim", pad_edge=False, show_header=any(headers))
+    table = Table(box=None, padding=(0, 1, 0, 0), header_style="dim", pad_edge=False)
     for header in headers:
         table.add_column(header, no_wrap=header not in wrap, justify="right" if header in right else "left")
     return table

@@ -43,6 +43,10 @@ def expand(patterns: Iterable[str]) -> Iterator[str]:
         yield from [pattern] if literal else sorted(glob.glob(pattern))
 
 
+def is_absent(pattern: str) -> bool:
+    return not any(map(os.path.lexists, expand([pattern])))
+
+
 def open_regular(path: str) -> int:
     """Open a regular file for reading. No part of `path` may be a symbolic link.
 

@@ -7,9 +7,7 @@ from typing import Any
 from crewwatch.core import facts as f
 from crewwatch.core.facts import Now
 from crewwatch.core.fold.tasks import add_task
-from crewwatch.core.state import (
-    Run,
-)
+from crewwatch.core.state import Run
 
 # Below this, a tree is idling: one clock tick a second is 1%.
 _BUSY_PCT = 5.0

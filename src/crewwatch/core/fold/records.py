@@ -6,13 +6,7 @@ from typing import Any
 from crewwatch.core import facts as f
 from crewwatch.core.facts import Now
 from crewwatch.core.fold.tasks import note_waiting
-from crewwatch.core.state import (
-    MAX_KEPT,
-    NEVER,
-    Run,
-    Task,
-    Usage,
-)
+from crewwatch.core.state import MAX_KEPT, NEVER, Run, Task, Usage
 
 
 def _recorded(run: Run, task: Task, at: float, now: Now) -> None:

@@ -6,13 +6,7 @@ from typing import Any
 from crewwatch.core import facts as f
 from crewwatch.core.facts import Now
 from crewwatch.core.fold.tasks import add_task, note_waiting, when
-from crewwatch.core.state import (
-    GRACE,
-    MAX_KEPT,
-    RUN_ACTIVE,
-    RUN_ENDED,
-    Run,
-)
+from crewwatch.core.state import GRACE, MAX_KEPT, RUN_ACTIVE, RUN_ENDED, Run
 
 # How far the times of one resume may differ between the status and the log.
 _RESUME_LAG = 5.0

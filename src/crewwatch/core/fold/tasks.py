@@ -5,16 +5,7 @@ from typing import Any
 
 from crewwatch.core import facts as f
 from crewwatch.core.facts import Now
-from crewwatch.core.state import (
-    GRACE,
-    MAX_KEPT,
-    MAX_TASKS,
-    TASK_ACTIVE,
-    TASK_ENDED,
-    Run,
-    Task,
-    Worker,
-)
+from crewwatch.core.state import GRACE, MAX_KEPT, MAX_TASKS, TASK_ACTIVE, TASK_ENDED, Run, Task, Worker
 from crewwatch.core.text import signal_of
 
 _MAX_RETRY_DELAY = 10.0

@@ -27,9 +27,13 @@ _MAX_WORK = 50_000
 class UnreadableError(Exception):
     """A database cannot be read now. It may be readable later."""
 
+    marker = "digest_failed"
+
 
 class EmptyError(UnreadableError):
     """There is no database, or nothing in it."""
+
+    marker = "exfil_fail"
 
 
 def stamps(path: str) -> tuple[Stamp | None, Stamp | None]:

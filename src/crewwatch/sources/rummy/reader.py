@@ -270,8 +270,7 @@ class RunReader:
         try:
             connection.read(self._path, tables.runs)
         except UnreadableError as error:
-            rule = "exfil_fail" if isinstance(error, EmptyError) else "digest_failed"
-            return [f.Mark(now.wall, rule, f"{label(self._path, 250)}: {error}"), *self._told]
+            return [f.Mark(now.wall, error.marker, f"{label(self._path, 250)}: {error}"), *self._told]
         return list(self._told)
 
 
