@@ -35,8 +35,10 @@ def test_runs_are_found(daemons, home, tmp_path, python, way):
 def test_a_root_that_is_deleted_and_made_again(daemon):
     first = started(daemon.root, "team_1")
     first.complete_after_sigkill("build")
-    first.set_status("completed")
     daemon.alert("worker_died", run="team_1")
+    first.set_status("completed")
+    # Deleted before its end is read, it would be a running run that vanished.
+    until(lambda: all(run.status == "completed" for run in daemon.status().runs), "its end to be read")
     shutil.rmtree(daemon.root.parent)
     started(daemon.root, "team_2").complete_after_sigkill("build")
     daemon.alert("worker_died", run="team_2")
