@@ -2,14 +2,12 @@
 
 import os
 import shutil
-import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from crewwatch.store import schema
-from crewwatch.store.checkpoint import Checkpointer
 from crewwatch.store.database import Store
 from tests.support.night import Night
 
@@ -73,17 +71,15 @@ def test_one_live_run_larger_than_the_store_keeps_its_totals_and_alerts(night):
     assert night.told() == [("high", "worker_died", "docs")]
 
 
-def test_a_checkpoint_that_hangs_on_a_busy_disk_delays_no_alert(night, monkeypatch):
-    run, disk_is_free = night.run(), threading.Event()
-    monkeypatch.setattr(Checkpointer, "_checkpoint", lambda _: disk_is_free.wait())
-    noisy(run, 20_000)
-    night.wait(2)
-    run.complete_after_sigkill("build")
-    night.wait(1)
-    told, stored = night.told(), night.stored()
-    disk_is_free.set()
+def test_a_checkpoint_that_hangs_on_a_busy_disk_delays_no_alert(night):
+    run = night.run()
+    with night.disk.stuck():
+        noisy(run, 20_000)
+        night.wait(2)
+        run.complete_after_sigkill("build")
+        night.wait(1)
+        assert (night.told(), night.stored()) == ([("high", "worker_died", "build")], [])
     night.stop()
-    assert (told, stored) == ([("high", "worker_died", "build")], [])
     assert [alert.message.rule for alert in night.stored()] == ["worker_died"]
 
 

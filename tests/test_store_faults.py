@@ -2,10 +2,8 @@
 
 import resource
 import sqlite3
-import threading
 from contextlib import closing
 
-from crewwatch.store.checkpoint import Checkpointer
 from crewwatch.store.database import Store
 from tests.support.faults import flip_in_schema, limited
 
@@ -85,19 +83,18 @@ def test_a_start_on_a_full_disk_finds_what_failed_meanwhile(night):
     assert night.of("task_failed")
 
 
-def test_a_checkpoint_that_never_ends_is_reported(night, monkeypatch):
-    release = threading.Event()
-    monkeypatch.setattr(Checkpointer, "_checkpoint", lambda _: release.wait(60))
+def test_a_checkpoint_is_reported_once_it_has_hung_for_half_a_minute(night):
     run = night.run()
     run.begin("a")
-    try:
-        while night.monitor.recorder._checkpointer.done():
-            run.steady("a", 5, every=1)
-        monkeypatch.setattr("crewwatch.daemon.recorder._CHECKPOINT_WAIT", 0.0)
-        run.steady("a", 900)
-        assert night.monitor.recorder.trouble(), night.wall - night.monitor.recorder.meta("written_at", 0)
-    finally:
-        release.set()
+    with night.disk.stuck():
+        while night.disk.done():
+            run.steady("a", 1, every=1)
+        run.steady("a", 25, every=1)
+        assert night.told() == []
+        run.steady("a", 15, every=1)
+        assert "disk does not answer" in night.first("monitor_blind").message.summary
+    run.steady("a", 60, every=1)
+    assert [heard.message.state for heard in night.of("monitor_blind")] == ["firing", "resolved"]
 
 
 def test_a_corrupt_store_hides_nothing_that_failed_meanwhile(night):

@@ -13,6 +13,7 @@ from crewwatch.daemon.recorder import Recorder
 from crewwatch.sources.base import NoWatcher
 from crewwatch.store.database import Store
 from tests.support.crew import Crew
+from tests.support.disk import Disk
 from tests.support.proc import FakeProc
 
 
@@ -29,7 +30,7 @@ class Night:
         self.settings_file = folder / "settings.toml"
         self.state.mkdir()
         (self.root / "state/runs").mkdir(parents=True)
-        self.proc = FakeProc(folder / "proc")
+        self.proc, self.disk = FakeProc(folder / "proc"), Disk(self.state)
         self.second, self.heard, self.monitor = 0, [], None
         self.memory_free, self.disk_free = 16e9, 100e9
         self._start = self.wall = float(int(time.time()))
@@ -49,7 +50,7 @@ class Night:
 
     def start(self, *, settle=True):
         if self.monitor is None:
-            recorder = Recorder(self.state, self.settings.store, self.wall)
+            recorder = Recorder(self.state, self.settings.store, self.wall, self.disk)
             host = HostWatch(self.state, self._headroom)
             self.monitor = Monitor(self.settings, recorder, NoWatcher(), host, self.now, str(self.proc.path))
             self.monitor.queues["test"] = Queue("test", "low", 10_000, {}, lambda *_: None)

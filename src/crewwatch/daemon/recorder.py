@@ -46,7 +46,7 @@ class Past(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, folder: Path, limits: Limits, wall: float) -> None:
+    def __init__(self, folder: Path, limits: Limits, wall: float, checkpointer: Checkpointer | None = None) -> None:
         """Raises UsageError for a store of a newer version."""
         self.limits = limits
         self.batch = Batch()
@@ -55,7 +55,7 @@ class Recorder:
         self.replaced = False  # a corrupt store was set aside, so what is in memory needs saving again
         self._folder = folder
         self._store: Store | None = None
-        self._checkpointer = Checkpointer(folder)
+        self._checkpointer = checkpointer or Checkpointer(folder)
         self._order = self._facts = 0
         self._retry_t = self._prune_t = 0.0
         self._unrecorded: set[RunKey] = set()
