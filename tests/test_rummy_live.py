@@ -160,6 +160,19 @@ def test_the_general_rules_apply(night, rummy):
     assert ("stalled", "waiting") not in heard
 
 
+def test_a_verdict_with_no_database_is_announced_in_three_seconds_though_looks_are_uneven(night):
+    night.configure("", [night.folder / "sweep"])
+    night.start()
+    (task := night.folder / "sweep/tidy__a1").joinpath("agent").mkdir(parents=True)
+    (task / "agent/rummy.db").touch()
+    night.wait(1)
+    verdict(task, 0)
+    for pause, announced in ((1.125, False), (0.875, False), (1, True)):
+        night.pass_time(pause)
+        night._turn()
+        assert bool(night.of("exfil_fail")) == announced
+
+
 def test_a_new_prompt_reopens_a_run(night, rummy):
     run = rummy.run()
     for _ in range(2):

@@ -22,8 +22,9 @@ _READS_PER_SCAN = 5
 _WALK_PAUSE, _LEAST_PAUSE = 0.05, 0.9
 # Databases written this recently are statted each second, and so many of the others.
 _HOT, _COLD_PER_SCAN = 3600.0, 20
-# A task's database may be copied out a moment after its verdict.
-_COPY_WAIT = 2.0
+# A task's database may be copied out a moment after its verdict. This ends between two looks, which are a second
+# apart: a whole number would cost one more whenever a look came a little early.
+_COPY_WAIT = 1.5
 _LONGEST_RETRY = 300.0
 _ENDED_KEPT = 10_000
 
