@@ -130,9 +130,20 @@ def test_500_hosts_with_those_in_trouble_first(broker, cli):
             client.publish(f"{base}/runs/{name}", msgspec.json.encode(view), retain=True)
     client.publish("crewwatch/host456/active/1", alert(1), retain=True)
     screen = cli("status", "--fleet", "--mqtt", broker.url).out.splitlines()[:24]
-    assert screen[0] == "500 hosts, 1 offline, 1,000 runs, 1 alert"
-    assert "Alert 1 [red] [host456]" in screen[2]
-    assert [line.split()[0] for line in screen[5:8]] == ["host456", "host321", "host000"]
+    assert screen[0] == "500 hosts, 1 offline, 1,000 runs, 1 condition firing"
+    assert "Alert 1 [red] [host456]" in screen[3]
+    assert [line.split()[0] for line in screen[6:9]] == ["host456", "host321", "host000"]
+
+
+def test_the_fleet_view_does_not_call_a_host_with_a_killed_worker_quiet(daemons, broker, cli):
+    broker.start()
+    daemon = daemons(broker.setting).start()
+    started(daemon.root).complete_after_sigkill("build")
+    daemon.alert("worker_died")
+    until(lambda: broker.retained("+/+/runs/+"))
+    screen = cli("status", "--fleet", "--mqtt", broker.url).out
+    assert "No active alerts" not in screen
+    assert "Findings, such as a killed worker, are not shown" in screen
 
 
 def test_an_unreachable_broker_is_an_error_not_an_empty_fleet(broker, cli):

@@ -19,6 +19,8 @@ from crewwatch.reports.terminal import STYLES, alert_lines, columns, plain
 _SPARKS = "▁▂▃▄▅▆▇█"
 _HEADERS = ("TASK", "QUEUE", "PHASE", "SILENT", "CPU", "RSS", "TOKENS", "COST")
 _ENDLESS = 10**9
+# The broker retains no findings, so an empty list must not read as "all is well".
+_NO_FINDINGS = "Findings, such as a killed worker, are not shown: use `crewwatch subscribe`."
 
 
 class Trends:
@@ -75,9 +77,10 @@ def fleet_view(fleet: FleetStatus, wall: float, room: Room) -> Iterator[Renderab
     runs = [_Shown(run, host.host, host.stale) for host in hosts for run in host.runs]
     offline = sum(host.stale for host in hosts)
     counts = (
-        f"{plural(len(hosts), 'host')}, {offline} offline, {plural(len(runs), 'run')}, {plural(len(firing), 'alert')}"
+        f"{plural(len(hosts), 'host')}, {offline} offline, {plural(len(runs), 'run')}, "
+        f"{plural(len(firing), 'condition')} firing"
     )
-    alerts, rows = _alerts(firing, wall, room, hosts=True)
+    alerts, rows = _alerts(firing, wall, room, hosts=True) if firing else ([], 0)
     numbers = ("RUNS", "WORKING", "ALERTS", "COST")
     table, listed = columns("HOST", "STATE", *numbers, right=numbers), hosts[: max(1, room.rows // 4)]
     for host in listed:
@@ -86,9 +89,9 @@ def fleet_view(fleet: FleetStatus, wall: float, room: Room) -> Iterator[Renderab
         state = "offline, stale" if host.stale else "online"
         cells = (flat(host.host, 30), state, len(host.runs), working, len(host.alerts), cost)
         table.add_row(*map(plain, cells), style="red" if host.stale else "")
-    yield from (plain(counts, "bold red" if offline else "bold"), *alerts, "", table)
+    yield from (plain(counts, "bold red" if offline else "bold"), plain(_NO_FINDINGS, "dim"), *alerts, "", table)
     yield _more(len(hosts) - len(listed), "host")
-    yield from _runs(runs, room._replace(rows=room.rows - rows - len(listed) - 4))
+    yield from _runs(runs, room._replace(rows=room.rows - rows - len(listed) - 5))
 
 
 def _health(daemon: DaemonView, folder: Path) -> Iterator[Text]:
