@@ -66,6 +66,18 @@ def test_what_a_report_holds(run, report):
     assert "worker_died" in Path(f"out/{run.name}.agents/build.md").read_text()
 
 
+def test_recommendations_do_not_send_the_reader_to_the_report(night, report):
+    run = night.run()
+    run.begin("build")
+    run.crash("build")
+    run.end_failed()
+    night.wait(10)
+    data = report("latest", "--json").json
+    assert any("crewwatch report" in item["hint"] for item in data["anomalies"])
+    assert "task_failed: Mend the cause, then resume the run." in data["recommendations"]
+    assert "crewwatch report" not in " ".join(data["recommendations"])
+
+
 def test_from_files_alone_and_from_the_store_after_compaction_and_deletion(run, report):
     def essentials(data):
         tasks = [(task["taskId"], task["usage"], task["timeline"]) for task in data["subagents"]]

@@ -1,5 +1,6 @@
 """A run's report as data. It keeps every key of pi-crew's analyzer, and adds its own beside them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from crewwatch.core import graph
 from crewwatch.core.alerts import Alert
 from crewwatch.core.facts import RANK, Proc
+from crewwatch.core.rules.base import see_report
 from crewwatch.core.state import RUN_ENDED, Run, Task, Usage
 from crewwatch.core.text import exit_meaning
 from crewwatch.core.units import iso
@@ -99,10 +101,16 @@ def analyse(evidence: Evidence) -> Json:
         },
         "emptyOutputs": [task.id for task in tasks if _is_empty(task)],
         "alerts": [alert.as_json() for alert in evidence.live_alerts],
-        "recommendations": list(
-            dict.fromkeys(f"{item['category']}: {item['hint']}" for item in anomalies if not item["mutedBy"])
-        ),
+        "recommendations": list(dict.fromkeys(_recommendations(run, anomalies))),
     }
+
+
+def _recommendations(run: Run, anomalies: list[Json]) -> Iterator[str]:
+    """The hints, without the sentences that send the reader to this report."""
+    pointer = re.compile(rf"(See )?{re.escape(see_report(run))}[^.]*\. ?")
+    for item in anomalies:
+        if not item["mutedBy"] and (advice := pointer.sub("", item["hint"]).strip()):
+            yield f"{item['category']}: {advice}"
 
 
 def _is_empty(task: Task) -> bool:

@@ -154,7 +154,7 @@ def high_failure_rate(run: Run, limits: Limits, now: Now) -> Verdict:
         return None
     return Breach(
         f"{failed} of the {len(ended)} tasks that ended failed",
-        f"Look for a common cause: {see_report(run)} lists the errors.",
+        f"Look for a common cause. {see_report(run)} lists the errors.",
         failed / len(ended),
         limits["share"],
         "ratio",

@@ -74,8 +74,7 @@ def worker_respawn_churn(run: Run, task: Task, limits: Limits, now: Now) -> Verd
     over = run.settled(now)
     return Breach(
         f"{task.id} has been started {starts} times (limit {limits['limit']:g}), and not by model fallback",
-        "It may be in a restart loop that will not end. Cancel the run and look at the exit codes in "
-        f"{see_report(run)}.",
+        f"It may be in a restart loop that will not end. Cancel the run. {see_report(run)} lists the exit codes.",
         starts,
         limits["limit"],
         "starts",
