@@ -21,10 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     status: Status | FleetStatus
-    if args.fleet or args.mqtt:
-        status = asyncio.run(_fleet(settings_of(args)))
+    if settings := fleet_settings(args):
+        status = asyncio.run(_fleet(settings))
     else:
-        check_named_settings(args)
         status = present.host_status(state_of(args), args.since or present.DAY, finished=args.all)
     if args.json:
         print_json(status)
@@ -36,6 +35,14 @@ def run(args: argparse.Namespace) -> None:
         terminal.show(status_view.fleet_view(status, wall, status_view.Room(width)))
     else:
         terminal.show(status_view.host_view(status, state_of(args), wall, status_view.Room(width)))
+
+
+def fleet_settings(args: argparse.Namespace) -> Settings | None:
+    """None if it is this host that is to be shown."""
+    if args.fleet or args.mqtt:
+        return settings_of(args)
+    check_named_settings(args)
+    return None
 
 
 async def _fleet(settings: Settings) -> FleetStatus:

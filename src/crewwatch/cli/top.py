@@ -16,7 +16,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from crewwatch.cli import present, status
-from crewwatch.cli.common import add_json, add_mqtt, check_named_settings, duration_option, settings_of, state_of
+from crewwatch.cli.common import add_json, add_mqtt, duration_option, state_of
 from crewwatch.config import Settings
 from crewwatch.reports import status_view, terminal
 from crewwatch.sinks.base import SinkError, in_thread
@@ -37,8 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json or not sys.stdout.isatty():
         status.run(args)
         return
-    check_named_settings(args)
-    fleet_settings = settings_of(args) if args.fleet or args.mqtt else None
+    fleet_settings = status.fleet_settings(args)
     with _single_keys(), Live(console=terminal.console(), screen=True, auto_refresh=False) as live:
         screen = _Screen(live, max(0.1, args.interval))
         asyncio.run(screen.run(fleet_settings, state_of(args)))

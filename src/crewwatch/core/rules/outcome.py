@@ -30,7 +30,7 @@ def failed_before_resume(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
 
 
 def task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
-    if task.status != "failed" or (run.status == "cancelled" and cancelled_by_person(run) and task.listing.stopped):
+    if task.status != "failed" or (_cancelled_by_person(run) and task.listing.stopped):
         return None
     life = task.life or run.life
     failure = task.failures.get(life) or task.listing
@@ -122,7 +122,9 @@ def missing_transcript(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     )
 
 
-def cancelled_by_person(run: Run) -> bool:
+def _cancelled_by_person(run: Run) -> bool:
+    if run.status != "cancelled":
+        return False
     if run.stopped_by_person is not None:
         return run.stopped_by_person
     return not _NOT_A_PERSON.search(run.info.detail)
@@ -133,7 +135,7 @@ def run_not_completed(run: Run, _: Limits, now: Now) -> Verdict:
         return None
     if run.status == "blocked" and (run.info.awaits or run.info.asker):
         return None
-    if run.status == "cancelled" and cancelled_by_person(run):
+    if _cancelled_by_person(run):
         return Breach("The run was cancelled on request", "Nothing to do.", severity="low", at=run.info.at)
     crash = run.problems.get((run.life, "async.failed", "")) if run.status == "cancelled" else None
     reason = (crash[0].detail if crash else "") or run.info.detail
@@ -145,7 +147,7 @@ def run_not_completed(run: Run, _: Limits, now: Now) -> Verdict:
 
 
 def high_failure_rate(run: Run, limits: Limits, now: Now) -> Verdict:
-    if not run.settled(now) or (run.status == "cancelled" and cancelled_by_person(run)):
+    if not run.settled(now) or _cancelled_by_person(run):
         return None
     counted = TASK_ENDED - {"skipped", "cancelled"}
     ended = [task.status for task in run.tasks.values() if task.status in counted and not run.is_bystander(task)]
