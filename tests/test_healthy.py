@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture
 def run(night):
-    """A run with a task at work. The night must stay silent, and the run must leave memory once it has ended."""
+    """A run with a task at work."""
     run = night.run()
     run.begin("build")
     night.wait(2)
@@ -15,6 +15,7 @@ def run(night):
 
 
 def assert_silent(night, run):
+    """The night must stay silent, and the run must leave memory once it has ended."""
     for task in list(run.workers):
         run.succeed(task)
     if run.manifest["status"] == "running":
@@ -43,9 +44,7 @@ def test_a_resume_under_another_leader(night, run):
     run.finish("build", "cancelled")
     run.set_status("cancelled")
     night.wait(60)
-    run.leader = night.proc.spawn("pi")
-    run.resume("build")
-    run.beat(run.leader.pid)
+    run.resume_under(night.proc.spawn("pi"), "build")
     run.begin("build")
     run.steady("build", 30)
     assert night.view(run).leader_pid == run.leader.pid
@@ -58,10 +57,8 @@ def test_waiting_for_plan_approval_gets_one_reminder(night, run):
     run.set_status("blocked", planApproval={"status": "pending", "requestedAt": run.now()})
     night.proc.kill(run.leader)
     night.wait(1500)
-    run.leader = night.proc.spawn("pi")
     run.manifest["planApproval"] = {"status": "approved"}
-    run.resume()
-    run.beat(run.leader.pid)
+    run.resume_under(night.proc.spawn("pi"))
     run.begin("apply")
     night.wait(5)
     assert night.told() == [("medium", "waiting_for_human", None)]

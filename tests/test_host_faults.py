@@ -14,11 +14,6 @@ from tests.support.namespaces import unshare
 from tests.support.programs import until
 
 
-def still_alerts(daemon, name="team_after"):
-    started(daemon.root, name).complete_after_sigkill("build")
-    return daemon.alert("worker_died", run=name)
-
-
 def test_its_own_disk_fills_and_is_freed(daemons, broker):
     client, daemon = broker.start().listen(), daemons(broker.setting)
     daemon.state.mkdir()
@@ -26,7 +21,7 @@ def test_its_own_disk_fills_and_is_freed(daemons, broker):
     daemon.state = Path(f"/proc/{daemon.process.pid}/root{daemon.state}")
     with open(daemon.state / "filler", "wb", buffering=0) as filler:
         filler.write(bytes(3 * 2**20))
-    alert = still_alerts(daemon, "team_meanwhile")
+    alert = daemon.lose_a_worker("team_meanwhile")
     assert "has 0B free" in daemon.alert("disk_exhaustion", severity="high")["summary"]
     assert "store cannot be written" in daemon.alert("monitor_blind")["summary"]
     assert {"worker_died", "disk_exhaustion"} <= {alert["rule"] for alert in client.alerts(2)}
@@ -39,7 +34,7 @@ def test_its_own_disk_fills_and_is_freed(daemons, broker):
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_start_on_a_disk_that_is_really_full_sends_what_was_waiting(daemons, broker, ending):
     daemon = daemons(broker.setting).start()
-    alert = still_alerts(daemon)
+    alert = daemon.lose_a_worker()
     daemon.stop(ending)
     client, saved = broker.start().listen(), daemon.state.rename(daemon.state.with_name("saved"))
     daemon.state.mkdir()
@@ -55,7 +50,7 @@ def test_a_corrupt_store_is_set_aside_and_reported(daemons):
     (daemon.state / "crewwatch.db").write_bytes(garbage := b"not a database " * 500)
     assert "corrupt" in daemon.start().alert("monitor_blind")["summary"]
     assert Path(daemon.event("store_corrupt")["moved_to"]).read_bytes() == garbage
-    alert = still_alerts(daemon)
+    alert = daemon.lose_a_worker()
     assert alert["id"] in [stored["id"] for stored in daemon.json("alerts")]
 
 
@@ -104,7 +99,7 @@ def test_an_inotify_overflow(daemon):
 
 def test_exhausted_watches(daemons):
     daemon = daemons().start(wrapper=unshare("echo 1 > /proc/sys/user/max_inotify_watches"))
-    still_alerts(daemon)
+    daemon.lose_a_worker()
     assert "max_user_watches" in daemon.event("cannot_watch_files")["fix"]
 
 
@@ -141,7 +136,7 @@ def test_an_unreadable_run_harms_no_other(daemons):
     # Without its capabilities even root is refused.
     daemon.start(wrapper=[*unshare(""), "setpriv", "--bounding-set=-all"])
     assert "manifest.json: permission denied" in daemon.alert("monitor_blind", run="team_closed")["summary"]
-    still_alerts(daemon)
+    daemon.lose_a_worker()
     os.chmod(closed.folder / "manifest.json", 0o600)
     daemon.alert("monitor_blind", state="resolved")
 
@@ -153,7 +148,7 @@ def test_sighup_reloads_and_keeps_the_old_settings_if_the_new_are_bad(daemon):
     daemon.configure("[rules.worker_died]\nseverity = 'loud'")
     daemon.process.send_signal(signal.SIGHUP)
     assert "rules.worker_died.severity" in daemon.event("reload_failed")["reason"]
-    assert still_alerts(daemon)["severity"] == "medium"
+    assert daemon.lose_a_worker()["severity"] == "medium"
     assert daemon.stop() == 0
 
 

@@ -53,11 +53,6 @@ def fetch(port, path):
         return answer.read().decode()
 
 
-def kill_worker(daemon, name):
-    started(daemon.root, name).complete_after_sigkill("build")
-    return daemon.alert("worker_died", run=name)
-
-
 def test_a_burst_is_one_notification_and_the_next_waits_its_turn(daemons, receiver):
     daemon = daemons(f"{receiver.setting}group_wait = '3s'\ninterval = '1h'")
     daemon.start()
@@ -69,7 +64,7 @@ def test_a_burst_is_one_notification_and_the_next_waits_its_turn(daemons, receiv
     assert (sent["title"], sent["type"]) == ("devbox: worker_died and 11 more", "failure")
     assert "→ pi-crew did not send this signal" in sent["message"]
     assert "…and 2 more" in sent["message"]
-    kill_worker(daemon, "team_later")
+    daemon.lose_a_worker("team_later")
     until(lambda: sorted(output.waiting for output in daemon.status().daemon.outputs.values()) == [0, 1])
     assert len(receiver.accepted) == 1
 
@@ -81,7 +76,7 @@ def test_outputs_that_hang_or_fail_delay_no_other_and_lose_nothing(daemons, rece
     receiver.open.clear()
     receiver.status = 503
     for name in ("team_1", "team_2"):
-        kill_worker(daemon, name)
+        daemon.lose_a_worker(name)
     until(lambda: len(client.alerts()) == len(path.read_text().splitlines()) == 2)
     receiver.open.set()
     daemon.event("output_down", reason="the service did not accept the notification")
@@ -96,7 +91,7 @@ def test_outputs_that_hang_or_fail_delay_no_other_and_lose_nothing(daemons, rece
 @pytest.mark.parametrize("way", ["reload", "restart"])
 def test_a_mended_url_gets_what_was_waiting(daemons, receiver, way):
     daemon = daemons(f"[notify]\nurls = ['json://127.0.0.1:{free_port()}']").start()
-    kill_worker(daemon, "team_1")
+    daemon.lose_a_worker("team_1")
     daemon.configure(f"{receiver.setting}group_wait = 0")
     if way == "reload":
         daemon.process.send_signal(signal.SIGHUP)
@@ -110,7 +105,7 @@ def test_a_central_subscriber_notifies(daemons, broker, receiver, tmp_path):
     (settings := tmp_path / "central.toml").write_text(f"{broker.start().setting}{receiver.setting}group_wait = 0")
     subscriber = Logged([*CREWWATCH, "subscribe", "--json", "--config", settings]).start()
     try:
-        kill_worker(daemons(broker.setting).start(), "team_1")
+        daemons(broker.setting).start().lose_a_worker("team_1")
         assert until(lambda: receiver.accepted)[0]["title"] == "devbox: worker_died"
     finally:
         subscriber.stop()
@@ -195,11 +190,11 @@ def test_the_alert_file_under_logrotate_and_at_exit(daemons, tmp_path, mode):
     path, rules = tmp_path / "alerts.jsonl", tmp_path / "rotate.conf"
     daemon = daemons(f"[alert_file]\npath = '{path}'\nmin_severity = 'high'").start()
     started(daemon.root, "team_0").api_error("only-medium", 3)
-    first = kill_worker(daemon, "team_1")
+    first = daemon.lose_a_worker("team_1")
     until(path.read_text)
     rules.write_text(f"{path} {{\n rotate 1\n {mode}\n}}\n")
     rules.chmod(0o644)
     subprocess.run([program("logrotate"), "--force", "--state", tmp_path / "rotated", rules], check=True)
-    second = kill_worker(daemon, "team_2")
+    second = daemon.lose_a_worker("team_2")
     assert daemon.stop() == 0
     assert [json.loads(file.read_text()) for file in (tmp_path / "alerts.jsonl.1", path)] == [first, second]

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from crewwatch.core.rules.table import RULES
-from tests.support.rummy import Server, verdict
+from tests.support.rummy import Server, verdict, watched_task
 
 CASES = {}
 
@@ -516,10 +516,7 @@ def parser_warning(night, over):
 
 
 def judged_task(night, content, judged):
-    night.configure("", [night.folder / "sweep"])
-    night.start()
-    (task := night.folder / "sweep/tidy__a1").joinpath("agent").mkdir(parents=True)
-    (task / "agent/rummy.db").write_bytes(content)
+    task = watched_task(night, content)
     if judged:
         verdict(task, 0)
     night.wait(10)

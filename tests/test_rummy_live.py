@@ -9,7 +9,7 @@ import pytest
 
 from crewwatch.core.messages import Tokens
 from tests.support.programs import REPOSITORY, until
-from tests.support.rummy import Server, verdict
+from tests.support.rummy import Server, verdict, watched_task
 
 
 def clean(run):
@@ -161,10 +161,7 @@ def test_the_general_rules_apply(night, rummy):
 
 
 def test_a_verdict_with_no_database_is_announced_in_three_seconds_though_looks_are_uneven(night):
-    night.configure("", [night.folder / "sweep"])
-    night.start()
-    (task := night.folder / "sweep/tidy__a1").joinpath("agent").mkdir(parents=True)
-    (task / "agent/rummy.db").touch()
+    task = watched_task(night, b"")
     night.wait(1)
     verdict(task, 0)
     for pause, announced in ((1.125, False), (0.875, False), (1, True)):

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 from crewwatch.daemon import control
+from tests.support.crew import started
 from tests.support.programs import CREWWATCH, PATIENCE, crewwatch, until
 
 
@@ -84,6 +85,11 @@ class Daemon(Logged):
 
     def output(self, name):
         return self.status().daemon.outputs[name]
+
+    def lose_a_worker(self, name="team_after"):
+        """Stage a run whose worker is killed, and wait for the alert."""
+        started(self.root, name).complete_after_sigkill("build")
+        return self.alert("worker_died", run=name)
 
     def peak_memory(self):
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

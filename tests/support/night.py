@@ -164,6 +164,11 @@ class NightCrew(Crew):
         self.proc.kill(worker)
         self.exit(task, worker.pid, code, signal, **data)
 
+    def resume_under(self, leader, *tasks):
+        self.leader = leader
+        self.resume(*tasks)
+        self.beat(leader.pid)
+
     def respawn(self, task, code=1):
         self.end_worker(task, code)
         self.event("worker.spawned", task, pid=self.spawn(task).pid)

@@ -106,3 +106,12 @@ class Run:
 def verdict(task_folder, reward):
     (task_folder / "verifier").mkdir(parents=True, exist_ok=True)
     (task_folder / "verifier/reward.txt").write_text(f"{reward}\n")
+
+
+def watched_task(night, database):
+    """A benchmark task in a sweep that the night watches, with these bytes for its database."""
+    night.configure("", [night.folder / "sweep"])
+    night.start()
+    (task := night.folder / "sweep/tidy__a1").joinpath("agent").mkdir(parents=True)
+    (task / "agent/rummy.db").write_bytes(database)
+    return task
