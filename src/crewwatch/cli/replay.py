@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
                 [terminal.plain(f"{title}:", "bold"), terminal.alert_lines([(m, None) for m in messages], wall)]
             )
     print(
-        f"{plural(len(replayed), 'alert')} instead of {len(original)}: {len(added)} new, {len(removed)} gone, "
+        f"{plural(len(replayed), 'alert')}, {len(original)} originally: {len(added)} new, {len(removed)} gone, "
         f"{len(changed)} different, {len(both) - len(changed)} the same."
     )
 
