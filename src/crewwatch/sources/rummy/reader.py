@@ -3,6 +3,7 @@
 import sqlite3
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from itertools import takewhile
 
 import msgspec
@@ -88,7 +89,7 @@ class RunReader:
         facts: list[f.Fact] = []
         problem, gone = "", False
         try:
-            history = connection.read(self._path, self._fetch)
+            history = connection.read(self._path, partial(self._fetch, reward=files[1]))
             self._files, gone = files, history is None
         except UnreadableError as error:
             history, gone = None, isinstance(error, EmptyError)
@@ -103,12 +104,12 @@ class RunReader:
         self._problem, self._gone = problem, gone
         return facts
 
-    def _fetch(self, db: sqlite3.Connection) -> History | None:
+    def _fetch(self, db: sqlite3.Connection, reward: int | None) -> History | None:
         self._run = next((run for run in tables.runs(db, tables.id_in(self._id)) if run.key == self._id), None)
-        self._reward = layout.reward(self._path)
-        if self._run and self._reward is not None:
+        if self._run and reward is not None:
             judged = layout.judged_run(self._path, [run.alias for run in tables.runs(db)])
-            self._reward = self._reward if judged == self._run.alias else None
+            reward = reward if judged == self._run.alias else None
+        self._reward = reward
         cursor = self._cursor
         return self._run and tables.history(db, self._run, cursor.closed_turn, cursor.view, _BODY_CHARS)
 
