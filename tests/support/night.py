@@ -53,7 +53,7 @@ class Night:
             recorder = Recorder(self.state, self.settings.store, self.wall, self.disk)
             host = HostWatch(self.state, self._headroom)
             self.monitor = Monitor(self.settings, recorder, NoWatcher(), host, self.now, str(self.proc.path))
-            self.monitor.queues["test"] = Queue("test", "low", 10_000, {}, lambda *_: None)
+            self.monitor.queues["test"] = Queue("test", 10_000, {}, lambda *_: None)
             self._turn() if settle else self.monitor.turn(self.now)
 
     def stop(self):

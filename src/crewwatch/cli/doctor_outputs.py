@@ -101,7 +101,7 @@ async def _broker(settings: Settings, message: Message | None) -> Check:
 async def _relay(sink: Sink, message: Message | None) -> Check:
     if message is None:
         return Check(sink.name, "ok", "its settings are valid; --send-test tries it")
-    queue = Queue(sink.name, sink.min_severity, 1, {1: message}, lambda *_: None)
+    queue = Queue(sink.name, 1, {1: message}, lambda *_: None)
     serving = asyncio.create_task(sink.serve(queue, _Nothing()))
     deadline = time.monotonic() + _PATIENCE
     while queue.waiting and not queue.view().error and not serving.done() and time.monotonic() < deadline:

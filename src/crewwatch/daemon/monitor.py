@@ -76,7 +76,7 @@ class Monitor:
             source.configure(settings.watch.roots, discover=settings.watch.discover)
 
     def new_queue(self, name: str) -> Queue:
-        return Queue(name, "low", self._settings.store.outbox, self.recorder.outbox(name), self._mirror)
+        return Queue(name, self._settings.store.outbox, self.recorder.outbox(name), self._mirror)
 
     @property
     def busy(self) -> bool:

@@ -17,10 +17,9 @@ log = structlog.get_logger()
 class Queue:
     """One output's `Feed`. When it is full, the oldest of the least severe messages goes."""
 
-    def __init__(
-        self, name: str, min_severity: Severity, limit: int, stored: dict[int, Message], mirror: Mirror
-    ) -> None:
-        self.name, self.min_severity, self.limit = name, min_severity, limit
+    def __init__(self, name: str, limit: int, stored: dict[int, Message], mirror: Mirror) -> None:
+        self.name, self.limit = name, limit
+        self.min_severity: Severity = "low"  # its output's, once one serves it
         self.waiting = stored
         self._mirror = mirror
         self._staged: dict[int, Message] = {}

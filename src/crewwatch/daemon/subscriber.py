@@ -63,7 +63,7 @@ class _Subscriber:
         await self._delivery.stop(_DRAIN_ON_EXIT)
 
     def _new_queue(self, name: str) -> Queue:
-        return Queue(name, "low", self._settings.store.outbox, {}, lambda *_: None)
+        return Queue(name, self._settings.store.outbox, {}, lambda *_: None)
 
     async def _keep_following(self) -> None:
         identifier, problem = f"crewwatch-subscribe-{self._session or secrets.token_hex(4)}", ""
