@@ -102,8 +102,7 @@ def test_top_fits_a_crowded_host_on_one_screen(daemon):
 
 def test_a_slip_in_the_usual_settings_hides_no_alert(daemon, cli, home):
     (home / ".config/crewwatch/config.toml").write_text("[rules.staled]")
-    started(daemon.root).complete_after_sigkill("build")
-    daemon.alert("worker_died")
+    daemon.lose_a_worker()
     for command in ("status", "top", "alerts"):
         assert "worker_died" in cli(command, "--state-dir", daemon.state).out
     assert cli("silence", "--for", "1h", "--state-dir", daemon.state).err == ""
@@ -178,8 +177,7 @@ def test_installed_outside_the_checkout(tmp_path, daemons, way):
 
     assert "Type=notify" in run(*installed, "install", "--print")
     daemon = daemons(command=installed).start()
-    started(daemon.root).complete_after_sigkill("build")
-    daemon.alert("worker_died")
+    daemon.lose_a_worker()
     printed = run(*installed, "demo", "--out", tmp_path / "report")
     alerts = re.findall(r"(?m)^\d\d:\d\d:\d\d (HIGH|MEDIUM) (\w+): .*?(0\d_[\w-]+)", printed)
     assert sorted(alerts) == [

@@ -8,10 +8,6 @@ KILLED = {"exitCode": None, "cancelled": False, "timedOut": False, "killed": Fal
 ABORTED = {"exitCode": 143, "cancelled": True, "timedOut": False, "killed": False, "crashClass": "cancelled"}
 
 
-def highs(night):
-    return [(rule, task) for severity, rule, task in night.told() if severity == "high"]
-
-
 def errors(night, run, *tasks, pauses=(2, 4, 8, 1)):
     """pi's own retries: four errors in one process."""
     for pause in pauses:
@@ -21,8 +17,7 @@ def errors(night, run, *tasks, pauses=(2, 4, 8, 1)):
 
 
 def fail(night, run, task, error, code=0):
-    run.end_worker(task, code)
-    run.finish(task, "failed", error, exitCode=code)
+    run.crash(task, error, code)
     run.event("crew.task.retry_attempt", task, delayMs=1000)
     night.wait(1)
 
@@ -92,7 +87,7 @@ def test_sibling_aborted_by_sigkill_escalation(night):
     run.finish("b", workerExitStatus=ABORTED | {"exitCode": None})
     run.end_failed()
     night.wait(10)
-    assert highs(night) == [("task_failed", "a")]
+    assert night.pages() == [("task_failed", "a")]
 
 
 def test_outage_that_outlasts_one_task(night):
@@ -108,7 +103,7 @@ def test_outage_that_outlasts_one_task(night):
     fail(night, run, "03_verify", RETRYABLE)
     run.end_failed()
     night.wait(10)
-    assert len(highs(night)) == 1, highs(night)
+    assert len(night.pages()) == 1, night.pages()
 
 
 def test_outage_incident_1_with_later_tasks_carrying_on(night):
@@ -121,7 +116,7 @@ def test_outage_incident_1_with_later_tasks_carrying_on(night):
         run.finish(task)
     run.set_status("completed")
     night.wait(10)
-    assert len(highs(night)) == 1, highs(night)
+    assert len(night.pages()) == 1, night.pages()
 
 
 def test_outage_over_two_parallel_tasks(night):
@@ -140,7 +135,7 @@ def test_outage_over_two_parallel_tasks(night):
     run.succeed("b")
     run.set_status("completed")
     night.wait(10)
-    assert len(highs(night)) == 1, highs(night)
+    assert len(night.pages()) == 1, night.pages()
 
 
 def test_outage_of_the_first_two_models_for_every_task(night):
@@ -155,7 +150,7 @@ def test_outage_of_the_first_two_models_for_every_task(night):
         run.succeed(task)
     run.set_status("completed")
     night.wait(10)
-    assert len(highs(night)) == 1, highs(night)
+    assert len(night.pages()) == 1, night.pages()
 
 
 def test_hung_provider_across_a_timeout_and_fallback(night):
@@ -170,7 +165,7 @@ def test_hung_provider_across_a_timeout_and_fallback(night):
     run.time_out("build")
     run.end_failed()
     night.wait(10)
-    assert len(highs(night)) == 1, highs(night)
+    assert len(night.pages()) == 1, night.pages()
 
 
 def test_hung_provider_two_tasks_then_the_first_recovers(night):
@@ -184,7 +179,7 @@ def test_hung_provider_two_tasks_then_the_first_recovers(night):
     night.wait(15)
     run.succeed("b")
     night.wait(5)
-    assert len(highs(night)) == 1, highs(night)
+    assert len(night.pages()) == 1, night.pages()
 
 
 def test_cancel_after_resuming_a_killed_worker(night):
@@ -201,7 +196,7 @@ def test_cancel_after_resuming_a_killed_worker(night):
     night.wait(10)
     cancel(run, "build")
     night.wait(10)
-    assert highs(night) == [("worker_died", "build")]
+    assert night.pages() == [("worker_died", "build")]
 
 
 def test_kill_while_down_is_told_even_if_the_run_is_then_cancelled(night):
@@ -215,7 +210,7 @@ def test_kill_while_down_is_told_even_if_the_run_is_then_cancelled(night):
     night.pass_time(60)
     cancel(run, "verify")
     night.wait(15)
-    assert highs(night) == [("worker_died", "build")]
+    assert night.pages() == [("worker_died", "build")]
 
 
 @pytest.mark.parametrize("sign", [{"reason": "Error: boom"}, {"signal": "SIGINT"}], ids=["rejection", "sigint"])
@@ -231,7 +226,7 @@ def test_runner_that_aborts_itself_is_not_a_persons_cancel(night, sign):
     run.set_status("cancelled", summary="This operation was aborted (caller_cancelled)")
     night.proc.kill(run.leader)
     night.wait(15)
-    assert highs(night) == [("run_not_completed", None)]
+    assert night.pages() == [("run_not_completed", None)]
     assert "Unhandled rejection: boom" in night.first("run_not_completed").message.summary
 
 
@@ -242,7 +237,7 @@ def test_worker_and_leader_killed_together(night):
     run.end_worker("build", None, "SIGKILL")
     night.proc.kill(run.leader)
     night.wait(15)
-    assert highs(night) == [("leader_died", None)]
+    assert night.pages() == [("leader_died", None)]
 
 
 def test_restart_between_a_high_storm_and_its_failure(night):
@@ -255,7 +250,7 @@ def test_restart_between_a_high_storm_and_its_failure(night):
     run.end_failed()
     night.pass_time(20)
     night.wait(15)
-    assert highs(night) == [("api_error_storm", "build")]
+    assert night.pages() == [("api_error_storm", "build")]
 
 
 def test_resumed_task_waits_for_a_slot(night):
@@ -366,8 +361,7 @@ def test_status_flap_when_two_tasks_fail_together(night):
     run.begin("b")
     night.wait(3)
     for task in "ab":
-        run.end_worker(task, 1)
-        run.finish(task, "failed", "Child Pi exited with 1", exitCode=1)
+        run.crash(task)
         run.event("crew.task.retry_attempt", task, delayMs=1000)
     night.wait(1)
     run.event("task.cancelled", "b")
@@ -377,7 +371,7 @@ def test_status_flap_when_two_tasks_fail_together(night):
     glimpse(night)
     run.end_failed()
     night.wait(10)
-    assert highs(night) == [("task_failed", "a")]
+    assert night.pages() == [("task_failed", "a")]
 
 
 def test_status_flap_in_a_cancel(night):
@@ -414,4 +408,4 @@ def test_an_outage_that_comes_back_later_is_a_new_page(night):
         run.api_error("build", 8)
         night.wait(1)
         run.steady("build", 620)
-    assert highs(night) == [("api_error_storm", "build")] * 2
+    assert night.pages() == [("api_error_storm", "build")] * 2

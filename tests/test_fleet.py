@@ -138,8 +138,7 @@ def test_500_hosts_with_those_in_trouble_first(broker, cli):
 def test_the_fleet_view_does_not_call_a_host_with_a_killed_worker_quiet(daemons, broker, cli):
     broker.start()
     daemon = daemons(broker.setting).start()
-    started(daemon.root).complete_after_sigkill("build")
-    daemon.alert("worker_died")
+    daemon.lose_a_worker()
     until(lambda: broker.retained("+/+/runs/+"))
     screen = cli("status", "--fleet", "--mqtt", broker.url).out
     assert "No active alerts" not in screen

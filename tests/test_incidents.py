@@ -85,7 +85,7 @@ def test_05_endless_redispatch(night):
         run.event("task.needs_attention", "build")
         night.wait(1)
 
-    assert [told for told in night.told() if told[0] == "high"] == [("high", "worker_respawn_churn", "build")]
+    assert night.pages() == [("worker_respawn_churn", "build")]
     assert since(night, began, "worker_respawn_churn") == 5
     assert since(night, began, "worker_respawn_churn", severity="high") == 11
     assert len(night.of("run_problem")) == 1
@@ -283,7 +283,7 @@ def test_15_pi_cannot_be_found(night):
     began = night.second
     night.wait(10)
 
-    assert [told for told in night.told() if told[0] == "high"] == [("high", "worker_died", "a")]
+    assert night.pages() == [("worker_died", "a")]
     assert "could not be started: spawn pi ENOENT" in night.first("worker_died").message.summary
     assert since(night, began, "worker_died") == 1
     assert {rule for rule, _ in night.muted()} == {"task_failed", "high_failure_rate", "run_not_completed"}
@@ -298,6 +298,6 @@ def test_15_workers_crash_together_with_one_error(night):
     began = night.second
     night.wait(10)
 
-    assert [told for told in night.told() if told[0] == "high"] == [("high", "task_failed", "a")]
+    assert night.pages() == [("task_failed", "a")]
     assert since(night, began, "repeated_error") <= 2
     assert {rule for rule, _ in night.muted()} == {"high_failure_rate", "run_not_completed"}

@@ -56,7 +56,7 @@ def test_a_missing_adaptive_plan_is_one_page(night):
     run.event("adaptive.plan_missing", "01_assess")
     run.set_status("blocked", summary="Adaptive planner did not produce a valid subagent plan.")
     night.wait(10)
-    assert [told for told in night.told() if told[0] == "high"] == [("high", "run_problem", "01_assess")]
+    assert night.pages() == [("run_problem", "01_assess")]
 
 
 def test_a_delegate_is_charged_and_its_parent_is_not_stalled(night):

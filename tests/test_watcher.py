@@ -40,8 +40,7 @@ def test_a_root_that_is_deleted_and_made_again(daemon):
     # Deleted before its end is read, it would be a running run that vanished.
     until(lambda: all(run.status == "completed" for run in daemon.status().runs), "its end to be read")
     shutil.rmtree(daemon.root.parent)
-    started(daemon.root, "team_2").complete_after_sigkill("build")
-    daemon.alert("worker_died", run="team_2")
+    daemon.lose_a_worker("team_2")
     assert len(daemon.alerts(severity="high")) == 2
 
 

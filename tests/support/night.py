@@ -92,6 +92,10 @@ class Night:
         firing = (message for _, message in self.heard if message.state == "firing")
         return [(m.severity, m.rule, m.task) for m in firing if low or m.severity != "low"]
 
+    def pages(self):
+        """What was announced as high, as (rule, task)."""
+        return [(rule, task) for severity, rule, task in self.told() if severity == "high"]
+
     def first(self, rule, **fields):
         found = self.of(rule, **fields)
         assert found, f"no {rule} {fields} among {self.told(low=True)}"
@@ -178,9 +182,9 @@ class NightCrew(Crew):
         self.end_worker(task)
         self.finish(task, **fields)
 
-    def crash(self, task, error="Child Pi exited with 1", **fields):
-        self.end_worker(task, 1)
-        self.finish(task, "failed", error, exitCode=1, **fields)
+    def crash(self, task, error="Child Pi exited with 1", code=1, **fields):
+        self.end_worker(task, code)
+        self.finish(task, "failed", error, exitCode=code, **fields)
 
     def time_out(self, task, error="Child Pi worker became unresponsive"):
         self.event("worker.response_timeout", task, pid=self.workers[task].pid, error=error)
