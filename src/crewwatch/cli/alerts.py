@@ -9,7 +9,7 @@ import msgspec
 
 from crewwatch.cli.common import add_json, add_since, print_json, state_of, warn, warn_if_down
 from crewwatch.cli.filters import check_filters
-from crewwatch.cli.fleet import add_fleet, fleet_settings, period, warn_if_incomplete
+from crewwatch.cli.fleet import add_fleet, fleet_settings, period
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.queries import present
@@ -58,7 +58,7 @@ def _of_host(args: argparse.Namespace) -> list[_Listed]:
 
 def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_Listed]:
     fleet = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))
-    warn_if_incomplete(fleet)
+    present.warn_if_incomplete(fleet, warn)
     if offline := [host.host for host in fleet.hosts if host.stale]:
         warn(f"these hosts are offline, so their alerts may be out of date: {', '.join(offline)}")
     alerts = sorted((alert for host in fleet.hosts for alert in host.alerts), key=lambda alert: alert.at)

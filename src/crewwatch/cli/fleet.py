@@ -4,10 +4,7 @@ import argparse
 
 from crewwatch.cli.common import add_mqtt, check_named_settings, settings_of, warn, warn_if_given
 from crewwatch.config import Settings
-from crewwatch.core.alerting.messages import FleetStatus
 from crewwatch.queries.present import DAY
-
-NO_ANSWER = "it is offline, mqtt.accept_control is not set there, or the broker's ACL is in the way."
 
 
 def add_fleet(parser: argparse.ArgumentParser, effect: str) -> None:
@@ -30,8 +27,3 @@ def period(args: argparse.Namespace, *, in_fleet: bool) -> float:
     if in_fleet and seconds > DAY:
         warn("the broker holds only the last 24h, so --since reaches no further. Ask the host itself for more.")
     return seconds
-
-
-def warn_if_incomplete(fleet: FleetStatus) -> None:
-    if fleet.incomplete:
-        warn(f"the fleet's alerts may be incomplete: {fleet.incomplete}.")

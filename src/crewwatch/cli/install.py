@@ -3,18 +3,15 @@
 import argparse
 import getpass
 import os
-import re
 import subprocess
-import sys
-from importlib import resources
 from pathlib import Path
 
 from crewwatch.config import loader
 from crewwatch.core.errors import UsageError
+from crewwatch.daemon.units import own_command, shipped_file, unit_text
 
 _SYSTEM_UNITS = Path("/etc/systemd/system")
 _CATALOG = Path("/usr/local/lib/systemd/catalog/crewwatch.catalog")
-_COMMAND = re.compile(r"(?m)^(?P<key>ExecStart|ExecReload)=/usr/bin/env crewwatch (?P<words>.*)$")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     name = "crewwatch-subscriber" if args.subscriber else "crewwatch"
     named_settings = args.config or os.environ.get("CREWWATCH_CONFIG")
     chosen_settings = loader.config_path(named_settings) if named_settings else None
-    unit = _unit(name, chosen_settings, args.state_dir, system=args.system)
+    unit = unit_text(name, chosen_settings, args.state_dir, system=args.system)
     if args.print:
         print(unit, end="")
         return
@@ -47,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         if settings.exists():
             print(f"Kept {settings}")
         else:
-            _write(settings, _shipped("config/config.toml"))
+            _write(settings, shipped_file("config/config.toml"))
             settings.chmod(0o600)  # it will hold tokens
     except PermissionError as error:
         advice = " Run this with sudo." if args.system else ""
@@ -56,13 +53,13 @@ def run(args: argparse.Namespace) -> None:
         print(f"\nThe subscriber needs url under [mqtt] in {settings}, and an output such as [notify].")
     print("\nNext:", *_next_commands(name, system=args.system), sep="\n  ")
     if not _CATALOG.exists():
-        print(f"\nTo have `journalctl -x` explain each alert:\n  sudo {_program()} install --catalog")
+        print(f"\nTo have `journalctl -x` explain each alert:\n  sudo {own_command()} install --catalog")
 
 
 def _install_catalog(args: argparse.Namespace) -> None:
     if args.system or args.subscriber or args.unit_dir or args.config or args.state_dir:
         raise UsageError("--catalog writes no unit. Give it alone, or with --print.")
-    text = _shipped("systemd/crewwatch.catalog")
+    text = shipped_file("systemd/crewwatch.catalog")
     if args.print:
         print(text, end="")
         return
@@ -87,46 +84,6 @@ def _next_commands(name: str, *, system: bool) -> list[str]:
         f"loginctl enable-linger {getpass.getuser()}   # keeps it running after you log out",
         "journalctl --user -t crewwatch -f",
     ]
-
-
-def _shipped(name: str) -> str:
-    """Reads a file of the repository's top level. A wheel carries these inside the package."""
-    packaged = resources.files("crewwatch") / "shipped" / name
-    if packaged.is_file():
-        return packaged.read_text()
-    return (Path(__file__).parents[3] / name).read_text()
-
-
-def _unit(name: str, settings: Path | None, state_dir: str | None, *, system: bool) -> str:
-    """The shipped unit, made to run this installation with these options."""
-    options = ""
-    if settings:
-        options += f" --config {_argument(str(settings))}"
-    if state_dir:
-        if system:
-            raise UsageError(f"The system unit can write only to /var/lib/{name}. Leave out --state-dir.")
-        options += f" --state-dir {_argument(os.path.abspath(state_dir))}"
-    text = _shipped(f"systemd/{'system' if system else 'user'}/{name}.service")
-    return _COMMAND.sub(lambda shipped: f"{shipped['key']}={_program()} {shipped['words']}{options}", text)
-
-
-def _program() -> str:
-    script = Path(sys.executable).with_name("crewwatch")
-    return _quoted(str(script)) if script.exists() else f"{_quoted(sys.executable)} -m crewwatch"
-
-
-def _argument(word: str) -> str:
-    """systemd expands variables in arguments, though not in the program's path."""
-    return _quoted(word.replace("$", "$$"))
-
-
-def _quoted(word: str) -> str:
-    """One word of a command line, safe from systemd's specifiers and its splitting."""
-    word = word.replace("%", "%%")
-    if re.fullmatch(r"[\w@%+=:,./$-]+", word):
-        return word
-    escaped = word.replace("\\", "\\\\").replace('"', '\\"')
-    return f'"{escaped}"'
 
 
 def _write(path: Path, text: str) -> None:

@@ -52,16 +52,16 @@ def run(args: argparse.Namespace) -> None:
     gc.disable()
     try:
         with stored_if_readable(state_of(args), warn) as store:
-            evidence = gather(request, settings, store, warn)
+            inputs = gather(request, settings, store, warn)
     finally:
         gc.enable()
-    report, names = run_report.write(Folder(args.out), evidence, events=args.events, agents=args.agents)
+    report, names = run_report.write(Folder(args.out), inputs, events=args.events, agents=args.agents)
     if args.json:
         print_json(report)
         return
     figures = ", ".join(f"{name.lower()} {value}" for name, value in sections.headline(report).items())
     verdict = report["verdict"]
-    lines = [f"{report['runId']} in {evidence.run.key.root}", f"{verdict['text']}."]
+    lines = [f"{report['runId']} in {inputs.run.key.root}", f"{verdict['text']}."]
     lines += [f"{item['severity'].upper()} {item['rule']}: {item['message']}" for item in verdict["problems"]]
     lines += [figures.capitalize(), sections.provenance(report)]
     lines += [f"Wrote {os.path.join(args.out, name)}" for name in names]

@@ -3,11 +3,10 @@
 import argparse
 import asyncio
 import time
-from pathlib import Path
 
 from crewwatch.cli.common import add_json, duration_option, print_json, state_of, warn, warn_if_down
 from crewwatch.cli.filters import check_filters
-from crewwatch.cli.fleet import NO_ANSWER, add_fleet, fleet_settings, warn_if_incomplete
+from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.config import Settings
 from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.marks import silence_from, silence_view
@@ -16,7 +15,6 @@ from crewwatch.core.model.facts import Silence
 from crewwatch.core.text import flat
 from crewwatch.core.units import duration
 from crewwatch.queries import present, respond
-from crewwatch.queries.store import stored
 from crewwatch.store.marks import SILENCES
 
 _LONGEST = 3650 * 86400
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     folder = state_of(args)
     if args.remove is None:
         silence = _new(args)
-        _check_that_it_can_apply(silence, folder)
+        respond.check_that_it_can_apply(silence, folder)
         respond.set_silence(folder, silence)
     else:
         silence = respond.end_silence(folder, args.remove)
@@ -85,18 +83,9 @@ def _new(args: argparse.Namespace) -> Silence:
     )
 
 
-def _check_that_it_can_apply(silence: Silence, folder: Path) -> None:
-    if silence.host is None or (folder / SUBSCRIBERS).exists():
-        return
-    with stored(folder) as store:
-        own_name = store.meta("host") if store else None
-    if own_name not in {None, silence.host}:
-        raise UsageError(f"This host is {own_name}, and has no subscriber. To reach {silence.host}, add --fleet.")
-
-
 def _of_fleet(settings: Settings) -> list[Silence]:
     fleet = asyncio.run(present.fleet_status(settings))
-    warn_if_incomplete(fleet)
+    present.warn_if_incomplete(fleet, warn)
     return [silence_from(silence) for host in fleet.hosts for silence in host.silences]
 
 
@@ -118,7 +107,7 @@ def _through_broker(settings: Settings, args: argparse.Namespace) -> int:
         warn(problem)
     if answers.silence is None:
         if args.remove is None:
-            warn(f"nobody took the silence {silence.id}. For each host, {NO_ANSWER}")
+            warn(f"nobody took the silence {silence.id}. For each host, {respond.NO_ANSWER}")
         elif not answers.problems:
             warn(f"nobody who answers has a silence {args.remove}. `crewwatch silence --list --fleet` shows them.")
         return 1
@@ -137,7 +126,7 @@ def _warn_of_those_left_out(settings: Settings, silence: Silence, answers: respo
     else:
         expected = [host.host for host in asyncio.run(present.fleet_status(settings)).hosts]
     if missing := [host for host in expected if host not in answers.answered]:
-        warn(f"no answer from {', '.join(missing)}, whose own outputs are not silenced. For each, {NO_ANSWER}")
+        warn(f"no answer from {', '.join(missing)}, whose own outputs are not silenced. For each, {respond.NO_ANSWER}")
 
 
 def _print(silence: Silence, args: argparse.Namespace) -> None:

@@ -1,1 +1,1 @@
-"""A staged pi-crew run with real processes, for `crewwatch demo`."""
+"""Staged agents with real processes, for `crewwatch demo`."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -125,3 +125,8 @@ async def fleet_status(settings: Settings, since: float = DAY, *, everything: bo
 
 def unreachable(error: SinkError) -> UsageError:
     return UsageError(f"The fleet cannot be read: {error}.")
+
+
+def warn_if_incomplete(fleet: FleetStatus, warn: Callable[[str], None]) -> None:
+    if fleet.incomplete:
+        warn(f"the fleet's alerts may be incomplete: {fleet.incomplete}.")

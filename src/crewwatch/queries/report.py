@@ -17,7 +17,7 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RunState
 from crewwatch.queries import runs
-from crewwatch.reports.analysis import Evidence
+from crewwatch.reports.inputs import ReportInput
 from crewwatch.reports.observers import Events, Resources
 from crewwatch.sources.base import EvidenceRequest, Source
 from crewwatch.sources.registry import CATALOG, FRAMEWORKS
@@ -48,7 +48,7 @@ class _Reading(NamedTuple):
     leader_alive: bool | None = None
 
 
-def gather(request: Request, settings: Settings, store: Store | None, warn: Callable[[str], None]) -> Evidence:
+def gather(request: Request, settings: Settings, store: Store | None, warn: Callable[[str], None]) -> ReportInput:
     """Raises UsageError if there is no such run, or nothing of it can be read."""
     source, key = runs.find(request.name, settings, store, only_given=request.roots_are_given)
     stored = store.run(key) if store else None
@@ -73,7 +73,7 @@ def gather(request: Request, settings: Settings, store: Store | None, warn: Call
     if request.resources and not resources.count:
         warn(f"{request.resources} has no samples of this run, or is not plain JSON Lines.")
     live = store.alerts_of(stored.id) if store and stored else []
-    return Evidence(
+    return ReportInput(
         run=run,
         project=CATALOG.project(key.source, key.root, run.info.folder),
         anomalies=anomalies,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
+from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.config.values import host_name
 from crewwatch.core.alerting.marks import ack_of, firing_revision, silence_from, silence_view
 from crewwatch.core.alerting.messages import Message
@@ -17,6 +18,7 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import iso
+from crewwatch.queries.store import stored
 from crewwatch.sinks.base import SinkError
 from crewwatch.sinks.mqtt.topics import EVERY_HOST
 from crewwatch.store import marks
@@ -24,6 +26,9 @@ from crewwatch.store import marks
 if TYPE_CHECKING:
     from crewwatch.sinks.mqtt.control import Receipt
     from crewwatch.sinks.mqtt.remote import Addressed
+
+
+NO_ANSWER = "it is offline, mqtt.accept_control is not set there, or the broker's ACL is in the way."
 
 
 class Answers(NamedTuple):
@@ -96,6 +101,16 @@ def end_silence(folder: Path, silence_id: str) -> Silence:
                 silences.remove(silence)
                 return silence
         raise UsageError(f"No silence has the id {silence_id}. `crewwatch silence --list` shows them.")
+
+
+def check_that_it_can_apply(silence: Silence, folder: Path) -> None:
+    """Raises UsageError for another host's silence, unless a subscriber here can apply it."""
+    if silence.host is None or (folder / SUBSCRIBERS).exists():
+        return
+    with stored(folder) as store:
+        own_name = store.meta("host") if store else None
+    if own_name not in {None, silence.host}:
+        raise UsageError(f"This host is {own_name}, and has no subscriber. To reach {silence.host}, add --fleet.")
 
 
 async def acknowledge_in_fleet(

@@ -13,7 +13,8 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.text import flat
 from crewwatch.core.units import at_least, compact, duration, epoch, money, size
-from crewwatch.reports.analysis import RUN, Evidence, Span
+from crewwatch.reports.errors import RUN
+from crewwatch.reports.inputs import ReportInput, Span
 from crewwatch.reports.observers import Point
 
 _COLOURS = 8
@@ -85,13 +86,13 @@ class _Stretch(NamedTuple):
 
 
 class Charts:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
-        span = evidence.span or Span(0.0, 0.0)
-        sampled = (series.points[-1].at for series in evidence.resources.series.values())
+    def __init__(self, inputs: ReportInput) -> None:
+        self._inputs = inputs
+        span = inputs.span or Span(0.0, 0.0)
+        sampled = (series.points[-1].at for series in inputs.resources.series.values())
         self._start = span.start
         self._length = max(span.end, *sampled, span.start + 0.1) - span.start
-        self._tasks = evidence.tasks()[:_MAX_ROWS]
+        self._tasks = inputs.tasks()[:_MAX_ROWS]
 
     def _x(self, at: float) -> float:
         return round(100 * min(max((at - self._start) / self._length, 0.0), 1.0), 2)
@@ -115,17 +116,17 @@ class Charts:
         if marks := self._marks(None):
             rows.insert(0, Row(RUN, [], marks))
         used = {bar.style for row in rows for bar in row.bars} | {mark.style for row in rows for mark in row.marks}
-        title = "Turns over time" if self._evidence.turns else "Tasks over time"
+        title = "Turns over time" if self._inputs.turns else "Tasks over time"
         return BarChart(title, rows, {style: text for style, text in _KEY.items() if style in used})
 
     def _bars(self, task: Task) -> list[Bar]:
-        if self._evidence.turns and not task.parent:
+        if self._inputs.turns and not task.parent:
             return self._turn_bars()
         return [self._bar(each, _KEY[each.style]) for each in self._phases(task) if each.end > each.start]
 
     def _turn_bars(self) -> list[Bar]:
         bars = []
-        for turn in self._evidence.turns:
+        for turn in self._inputs.turns:
             style = "work" if turn.outcome in (None, TurnOutcome.FINISHED) else "broken"
             bars.append(self._bar(_Stretch(style, turn.began_at, turn.last_at), f"turn {turn.number}"))
         return bars
@@ -151,14 +152,14 @@ class Charts:
 
     def _marks(self, task: str | None) -> list[Mark]:
         """The worst is drawn last, on top."""
-        messages = [alert.message for alert in reversed(self._evidence.problems) if alert.message.task == task]
+        messages = [alert.message for alert in reversed(self._inputs.problems) if alert.message.task == task]
         return [
             Mark(self._x(epoch(message.started_at) or 0.0), message.severity, f"{message.rule}: {message.summary}")
             for message in messages
         ]
 
     def plots(self) -> list[Plot]:
-        if not self._evidence.resources.series:
+        if not self._inputs.resources.series:
             return []
         return [
             self._plot("CPU", lambda point: point.cpu, lambda value: f"{value:g}%"),
@@ -166,7 +167,7 @@ class Charts:
         ]
 
     def _plot(self, title: str, value: Callable[[Point], float], words: Callable[[float], str]) -> Plot:
-        series = self._evidence.resources.series
+        series = self._inputs.resources.series
         peak = max(1.0, *(value(point) for one in series.values() for point in one.points))
         # At most four steps, each 1, 2 or 5 times a power of ten.
         power = math.pow(10, math.floor(math.log10(peak / 4)))
@@ -186,7 +187,7 @@ class Charts:
 
     def costs(self) -> BarChart:
         """A bar for each task, split by model. Tokens stand in for an unknown cost."""
-        is_priced = self._evidence.run.usage.known_cost is not None
+        is_priced = self._inputs.run.usage.known_cost is not None
         words = money if is_priced else compact
 
         def amount(usage: Usage) -> float:

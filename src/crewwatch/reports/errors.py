@@ -11,6 +11,8 @@ from crewwatch.reports.safe import Folder, fenced, inline, table
 
 Json = dict[str, Any]
 NONE = "—"
+# Stands where a task's id would, for what concerns the whole run.
+RUN = "(run)"
 
 
 class _Signature(NamedTuple):

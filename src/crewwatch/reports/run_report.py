@@ -8,7 +8,8 @@ import jinja2
 from crewwatch.core.model.facts import Logged
 from crewwatch.core.text import printable
 from crewwatch.reports import charts, sections
-from crewwatch.reports.analysis import Evidence, analyse
+from crewwatch.reports.analysis import analyse
+from crewwatch.reports.inputs import ReportInput
 from crewwatch.reports.safe import Folder, file_name, inline, table
 from crewwatch.reports.sections import Section
 
@@ -20,16 +21,16 @@ class Written(NamedTuple):
     names: list[str]  # of the files and folders
 
 
-def write(out: Folder, evidence: Evidence, *, events: bool = False, agents: bool = False) -> Written:
-    report = analyse(evidence)
-    stem = file_name(evidence.run.name)
-    out.text(_html(evidence, report), f"{stem}.html")
+def write(out: Folder, inputs: ReportInput, *, events: bool = False, agents: bool = False) -> Written:
+    report = analyse(inputs)
+    stem = file_name(inputs.run.name)
+    out.text(_html(inputs, report), f"{stem}.html")
     out.blocks(_page(report), f"{stem}.md")
     out.json(report, f"{stem}.json")
     names = [f"{stem}.html", f"{stem}.md", f"{stem}.json"]
     if events:
         timeline = f"{stem}.events-timeline.csv"
-        out.csv(_EVENT_COLUMNS, _event_rows(evidence), timeline)
+        out.csv(_EVENT_COLUMNS, _event_rows(inputs), timeline)
         names.append(timeline)
     if agents:
         folder = f"{stem}.agents"
@@ -90,37 +91,37 @@ def _task_page(report: dict[str, Any], task: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def _event_rows(evidence: Evidence) -> Iterator[list[object]]:
+def _event_rows(inputs: ReportInput) -> Iterator[list[object]]:
     first_at = None
     previous_at = None
-    for event in evidence.events.kept():
+    for event in inputs.events.kept():
         first_at = first_at or event.at
         elapsed_ms = round(1000 * (event.at - first_at))
         delta_ms = round(1000 * (event.at - (previous_at or event.at)))
-        yield [event.seq, elapsed_ms, delta_ms, event.event, event.task, *_worker_cells(evidence, event)]
+        yield [event.seq, elapsed_ms, delta_ms, event.event, event.task, *_worker_cells(inputs, event)]
         previous_at = event.at
 
 
-def _worker_cells(evidence: Evidence, event: Logged) -> list[object]:
+def _worker_cells(inputs: ReportInput, event: Logged) -> list[object]:
     """The pid, memory and CPU of the event's task at that time."""
-    task = evidence.run.tasks.get(event.task)
+    task = inputs.run.tasks.get(event.task)
     if task is None:
         return [None, None, None]
     pids = [worker.pid for worker in task.workers.values() if worker.spawned_at <= event.at]
     pid = pids[-1] if pids else None
-    series = evidence.resources.series.get(task.id)
+    series = inputs.resources.series.get(task.id)
     point = series.near(event.at) if series else None
     return [pid, point.rss, round(point.cpu, 1)] if point else [pid, None, None]
 
 
-def _html(evidence: Evidence, report: dict[str, Any]) -> str:
+def _html(inputs: ReportInput, report: dict[str, Any]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("crewwatch.reports"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    drawn = charts.Charts(evidence)
+    drawn = charts.Charts(inputs)
     page = environment.get_template("report.html").render(
         title=sections.title(report),
         date=sections.date(report["summary"]["startedAt"]),

@@ -7,8 +7,7 @@ from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.model.run import Run
 from crewwatch.core.text import flat
 from crewwatch.core.units import iso
-from crewwatch.reports.analysis import RUN
-from crewwatch.reports.errors import NONE
+from crewwatch.reports.errors import NONE, RUN
 from crewwatch.sources.base import Digested, DigestRequest
 
 COLUMNS = (
