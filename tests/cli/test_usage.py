@@ -13,12 +13,12 @@ import pytest
 from rich.cells import cell_len
 
 from crewwatch.core.alerting.messages import Tokens
-from crewwatch.core.totals import Kept, Row, Splitter, grouped, usage_of
+from crewwatch.core.totals import Row, Splitter, StoredUsage, grouped, usage_of
 from crewwatch.queries.runs import read_run
 from crewwatch.reports.usage_view import table
 from crewwatch.sources.conversations.skim import Skimmer
 from crewwatch.sources.registry import CATALOG, sources_for
-from crewwatch.store.usage import UsageBook
+from crewwatch.store.usage import UsageStore
 from tests.sources.builders import BUILDERS
 from tests.support.conversations import COST, PRICES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
 
@@ -64,7 +64,7 @@ def reply_at(night, talk, moment):
 def as_the_readers_count(*roots):
     """By source and model."""
     kept = [
-        Kept(repr(listed.key), usage_of(read_run(source, listed.key, time.time())[0]))
+        StoredUsage(repr(listed.key), usage_of(read_run(source, listed.key, time.time())[0]))
         for source in sources_for([str(root) for root in roots]).values()
         for listed in source.listing()
     ]
@@ -248,7 +248,7 @@ def test_it_answers_when_it_cannot_keep_totals(fault, night, usage, monkeypatch)
         night.state.touch()
     else:
         # Permissions do not hold for root, who may be running the tests.
-        monkeypatch.setattr(UsageBook, "for_writing", UsageBook.for_reading)
+        monkeypatch.setattr(UsageStore, "for_writing", UsageStore.for_reading)
     result = usage("--json")
     assert sum(result.json["total"]["tokens"].values()) == (3 if fault == "read-only" else 2) * REPLY
     assert "usage.db cannot be" in result.err

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _past_runs(args: argparse.Namespace, status: Status) -> list[RunView]:
-    """A slip in the settings must not hide what the daemon has to say."""
+    """A mistake in the settings must not hide what the daemon has to say."""
     from crewwatch.queries import past_runs
 
     try:

@@ -80,7 +80,7 @@ class Engine:
         run = self.runs.get(key) if key else None
         return self.policy.origin(key, run.info.folder if run else "")
 
-    def retune(self, policy: Policy) -> None:
+    def set_policy(self, policy: Policy) -> None:
         self.policy = policy
         self._rules = {key: policy.for_run(run) for key, run in self.runs.items()}
 
@@ -109,7 +109,7 @@ class Engine:
             return self._judge_host(now)
         run = self.runs[key]
         changes = self._step_run(run, facts, now)
-        if run.stage is Stage.IDLE and not run.reading.behind and not self.lifecycle.ledgers[key].watched:
+        if run.stage is Stage.IDLE and not run.reading.behind and not self.lifecycle.alert_sets[key].watched:
             self.resting[key] = next(self._step_numbers)
         else:
             self.resting.pop(key, None)
@@ -119,7 +119,7 @@ class Engine:
         key = run.key
         touched = self._fold(run, facts, now)
         kinds = set(map(type, facts))
-        due, watched = self._due[key], self.lifecycle.ledgers[key].watched
+        due, watched = self._due[key], self.lifecycle.alert_sets[key].watched
         due |= touched
         if f.RunStatus in kinds:
             self._rules[key] = self.policy.for_run(run)
@@ -171,11 +171,11 @@ class Engine:
         )
 
     def _last_page(self, run: Run) -> float:
-        alerts = self.lifecycle.ledgers[run.key].alerts.values()
+        alerts = self.lifecycle.alert_sets[run.key].alerts.values()
         return max((alert.t for alert in alerts if alert.paged), default=NEVER)
 
     def _death_was_reported(self, run: Run) -> bool:
-        return Slot(LEADER_DIED.name, "", run.life, "") in self.lifecycle.ledgers[run.key].alerts
+        return Slot(LEADER_DIED.name, "", run.life, "") in self.lifecycle.alert_sets[run.key].alerts
 
     def _fold(self, run: Run, facts: Sequence[f.Fact], now: Now) -> set[str]:
         """Returns the tasks that the facts touch."""
@@ -229,7 +229,7 @@ class Engine:
                 judgement.found += [Found(configured, judgement.run, subject, breach) for breach in breaches]
 
     def _conclude(self, key: RunKey | None, judgement: _Judgement, now: Now) -> list[Change]:
-        if not judgement.found and not self.lifecycle.ledgers[key].watched:
+        if not judgement.found and not self.lifecycle.alert_sets[key].watched:
             return []
 
         def has_ended(slot: Slot, absent_for: float) -> bool:

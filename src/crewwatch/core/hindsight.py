@@ -47,7 +47,7 @@ def judge(
         step(sample, at)
         on_sample(at)
     last_seen = run.leader.alive
-    engine.retune(policy)
+    engine.set_policy(policy)
     engine.admit(run, alerts.values(), Now(wall, wall))
     alive = last_seen if leader_alive is None else leader_alive
     fold(
@@ -70,7 +70,7 @@ def replay(history: Iterable[tuple[RunKey | None, f.Step]], policy: Policy, host
         kinds = {type(fact): fact for fact in step.facts}
         if isinstance(started := kinds.get(f.Started), f.Started):
             shelved.update({open_key: engine.release(open_key) for open_key in list(engine.runs)})
-            engine.start(started.host, engine.lifecycle.ledgers[None].all(), step.now)
+            engine.start(started.host, engine.lifecycle.alert_sets[None].all(), step.now)
         if key and f.Opened in kinds:
             # The daemon may have put the run down with no step to say so, or have restarted before this history.
             if key in engine.runs:

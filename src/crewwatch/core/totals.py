@@ -24,7 +24,7 @@ class Rate(Protocol):
     def of(self, tokens: f.TokenCount) -> f.Cost: ...
 
 
-class Kept(NamedTuple):
+class StoredUsage(NamedTuple):
     """A run as it is remembered. Pages about the host come as a run with no source."""
 
     identity: str
@@ -136,11 +136,11 @@ class Splitter:
         self._project_of = project_of
         self._day_of = cache(day_of)
 
-    def rows(self, runs: Iterable[Kept], start: float, end: float = math.inf) -> Iterator[Row]:
+    def rows(self, runs: Iterable[StoredUsage], start: float, end: float = math.inf) -> Iterator[Row]:
         for kept in runs:
             yield from self._rows_of(kept, start, end)
 
-    def _rows_of(self, kept: Kept, start: float, end: float) -> Iterable[Row]:
+    def _rows_of(self, kept: StoredUsage, start: float, end: float) -> Iterable[Row]:
         usage = kept.usage
         entries: dict[tuple[str, str], list[Entry]] = {}
         for entry in usage.entries:

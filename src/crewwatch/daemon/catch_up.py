@@ -1,6 +1,6 @@
 """Counting what was used while no daemon was watching.
 
-Another process reads the files and writes the usage book, so that a long history costs the daemon no time or memory.
+Another process reads the files and writes the usage store, so that a long history costs the daemon no time or memory.
 """
 
 import os

@@ -13,6 +13,7 @@ from typing import TypeVar
 import structlog
 
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.view import ProcessView
@@ -39,7 +40,7 @@ class _Fault:
     def __init__(self, event: str, **about: str) -> None:
         self.reason = ""
         self._log = partial(log.exception, event, seconds=_PAUSE, **about)
-        self._until_t = float("-inf")
+        self._until_t = NEVER
 
     def is_recent(self, now: Now) -> bool:
         return now.t < self._until_t

@@ -8,6 +8,7 @@ import structlog
 
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.host import Host
 from crewwatch.core.model.run import Run
@@ -32,8 +33,8 @@ class HostWatch:
         self._headroom = headroom
         self._silences = str(SILENCES.path(folder))
         self._silences_stamp: Stamp | None = None
-        self._headroom_t = float("-inf")
-        self._restated_t = float("-inf")
+        self._headroom_t = NEVER
+        self._restated_t = NEVER
 
     def silences(self, now: Now) -> list[f.Fact]:
         """The silences, if their file has changed."""

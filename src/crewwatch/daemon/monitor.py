@@ -70,7 +70,7 @@ class Monitor:
         self._settings = settings
         self._resting_views: dict[int | None, RunView] = {}
         self.recorder.limits = settings.store
-        self.engine.retune(settings.policy())
+        self.engine.set_policy(settings.policy())
         self._tally.configure(settings)
         for queue in self.queues.values():
             queue.limit = settings.store.outbox
@@ -171,7 +171,7 @@ class Monitor:
             self.tick_t = self.now.t + self._tick_period
 
     def _tick_host(self) -> None:
-        watching = bool(self.engine.lifecycle.ledgers[None].watched)
+        watching = bool(self.engine.lifecycle.alert_sets[None].watched)
         host = self.engine.host
         at_work = len(host.runs) > len(self.engine.resting) or (
             bool(host.runs) and self.now.t - self._stirred_t < _AT_REST_AFTER

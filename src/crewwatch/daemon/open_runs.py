@@ -129,7 +129,7 @@ class OpenRuns:
             self.readers[key] = source.open(key, past.cursor)
         except DamagedCursorError:
             log.warning("cursor_damaged", run=key.run, action="reading the run from its start")
-            past = self._recorder.anew(key, past.alerts)
+            past = self._recorder.from_start(key, past.alerts)
             self.readers[key] = source.open(key, None)
         self._engine.admit(past.run, past.alerts, now)
         self._behind_since[key] = now.t

@@ -32,7 +32,7 @@ class ProcessWatch:
 
     def _too_large(self) -> Iterator[tuple[RunKey, str]]:
         """The trees for which an alert about memory is held or firing."""
-        for key, ledger in self._engine.lifecycle.ledgers.items():
-            for slot in ledger.watched:
+        for key, alert_set in self._engine.lifecycle.alert_sets.items():
+            for slot in alert_set.watched:
                 if key and slot.rule in _MEMORY_RULES:
                     yield key, slot.subject

@@ -154,9 +154,9 @@ class Recorder:
                 self._failed(error)
             cursor = None
         self._unrecorded.discard(key)
-        yield Past(run, alerts, cursor) if cursor else self.anew(key, alerts)
+        yield Past(run, alerts, cursor) if cursor else self.from_start(key, alerts)
 
-    def anew(self, key: RunKey, alerts: list[Alert]) -> Past:
+    def from_start(self, key: RunKey, alerts: list[Alert]) -> Past:
         """Prepare to record a run from its start."""
         part = self.part(key)
         part.steps, part.fresh = [], True

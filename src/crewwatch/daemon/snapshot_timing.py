@@ -1,8 +1,8 @@
 """When a run's state is worth saving."""
 
-import math
 from collections import Counter
 
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.run import Run
 
@@ -30,7 +30,7 @@ class SnapshotTiming:
         unsaved = self._unsaved[run.key]
         if unsaved < _FEW_FACTS or run.reading.behind:
             return False
-        if unsaved < _MANY_FACTS and t - self._saved_t.get(run.key, -math.inf) < _EVERY:
+        if unsaved < _MANY_FACTS and t - self._saved_t.get(run.key, NEVER) < _EVERY:
             return False
         if int(t) != self._second:
             self._second = int(t)

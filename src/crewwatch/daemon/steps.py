@@ -46,8 +46,8 @@ class Steps:
     def store_again(self, open_runs: Iterable[RunKey]) -> None:
         """Fill a new store with the alerts and messages in memory, after a corrupt one was set aside."""
         self._recorder.start_over(open_runs)
-        for key, ledger in self._engine.lifecycle.ledgers.items():
-            self._recorder.part(key).alerts.update((alert.message.id, alert) for alert in ledger.alerts.values())
+        for key, alert_set in self._engine.lifecycle.alert_sets.items():
+            self._recorder.part(key).alerts.update((alert.message.id, alert) for alert in alert_set.alerts.values())
         for queue in self.queues.values():
             for number, message in queue.waiting.items():
                 self._store_message(queue.name, number, message)

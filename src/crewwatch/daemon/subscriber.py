@@ -17,9 +17,9 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon.delivery import Delivery, Memory
-from crewwatch.daemon.obedience import Obedience
 from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.outputs import Output, relays
+from crewwatch.daemon.requests import RequestHandler
 from crewwatch.daemon.subscriber_marks import SubscriberMarks
 from crewwatch.daemon.subscriber_state import SubscriberState
 from crewwatch.daemon.systemd import Notifier
@@ -73,7 +73,7 @@ class _Subscriber:
         state.commit()
         self._news = News(store, store.meta("since"), connector.keepalive, settings.host_offline)
         self._marks = SubscriberMarks(store, state.folder, state.own_folder)
-        self._obedience = Obedience(state.own_folder, settings.watch.host, "subscriber")
+        self._handler = RequestHandler(state.own_folder, settings.watch.host, "subscriber")
         self._login = Login(
             f"crewwatch-subscribe-{session or store.meta('session')}",
             lasting=state.durable or bool(session),
@@ -224,7 +224,7 @@ class _Subscriber:
         """Raises UnreadableError."""
         now = _now()
         if received.kind is Kind.CONTROL:
-            await self._obey(link, received)
+            await self._handle_request(link, received)
         elif received.kind is Kind.SILENCES:
             self._marks.hear_silence(received, now.wall)
             self._state.commit()
@@ -237,7 +237,7 @@ class _Subscriber:
                 news = [message for message in news if not message.reminder]
             self._announce(self._marks.admit(news, now.wall))
 
-    async def _obey(self, link: Link, received: Incoming) -> None:
+    async def _handle_request(self, link: Link, received: Incoming) -> None:
         # The broker may have kept the subscription from before the setting was turned off.
         if not self._settings.mqtt.accept_control:
             return
@@ -246,7 +246,7 @@ class _Subscriber:
         marks = self._marks.current()
         announced = [*self._delivery.recent_findings(), *self.firing(), *self._delivery.firing()]
         host = None if received.host == EVERY_HOST else received.host
-        if receipt := await self._obedience.obey(request, host, [marks.mark(alert, wall) for alert in announced]):
+        if receipt := await self._handler.handle(request, host, [marks.mark(alert, wall) for alert in announced]):
             topic = topic_filter(self._settings.mqtt.prefix, EVERY_HOST, Kind.RECEIPTS)
             if refusal := await link.send(Publication(topic, msgspec.json.encode(receipt))):
                 log.warning("receipt_refused", reason=refusal.reason, fix=f"allow writing {topic} in the broker's ACL")

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Iterable
 
 from crewwatch.core.alerting.messages import Message, whose
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import RANK
 from crewwatch.core.text import flat
 from crewwatch.core.units import plural
@@ -28,7 +29,7 @@ class Notifier:
         microseconds = os.environ.get("WATCHDOG_USEC", "")
         if microseconds.isdecimal():
             self._pause = min(int(microseconds) / 1e6 / _PINGS_PER_WATCHDOG_PERIOD, _LONGEST_PAUSE)
-        self._pinged_t = float("-inf")
+        self._pinged_t = NEVER
 
     @property
     def is_listening(self) -> bool:

@@ -1,11 +1,10 @@
 """Totals across runs: what today has cost, each day's usage, and the lines that were skipped.
 
-Costs come from the usage book, and from the open runs where those are ahead of it. A run's total is always taken
+Costs come from the usage store, and from the open runs where those are ahead of it. A run's total is always taken
 whole and never added to, so nothing counts twice when a run is read again.
 """
 
 import contextlib
-import math
 import subprocess
 from pathlib import Path
 
@@ -17,19 +16,20 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.policy import holds
 from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.core.text import encodable
 from crewwatch.core.totals import usage_of
-from crewwatch.daemon import bookkeeper, catch_up
-from crewwatch.daemon.bookkeeper import Share, Today, Visit
+from crewwatch.daemon import catch_up, usage_update
 from crewwatch.daemon.recorder import Recorder
+from crewwatch.daemon.usage_update import Share, Today, UsageUpdate
 from crewwatch.sources.io.files import Stamp
 from crewwatch.sources.registry import identity_of
 from crewwatch.store.usage import Page
 
-# The book may lag, because an open run is folded again after a crash. One that has closed is not.
+# The usage store may lag, because an open run is folded again after a crash. One that has closed is not.
 _SAVE_OPEN_RUNS = 30.0
 _SAVE_CLOSED_RUNS = 2.0
 _LOOK_FOR_COMMANDS = 2.0
@@ -52,8 +52,8 @@ class Tally:
         self._shares: dict[str, Share] = {}
         self._spent = _decode_spent(recorder.meta("spent", b""))
         self._is_news = True  # whether the rules have yet to hear of a change
-        self._visit: Visit | None = None
-        self._visited_t = self._looked_t = -math.inf
+        self._update: UsageUpdate | None = None
+        self._updated_t = self._looked_t = NEVER
         self._save_within = _SAVE_OPEN_RUNS
         self._stamp: Stamp | None = None
         self._problem = ""
@@ -82,18 +82,18 @@ class Tally:
         self._save_within = _SAVE_CLOSED_RUNS
 
     def cost_today(self, now: Now) -> float:
-        self._update(now)
+        self._add_up(now)
         return sum(share.cost for share in self._shares.values())
 
     def tick(self, now: Now) -> list[f.Fact]:
         """Returns the host's news for the budget rule."""
-        self._end_visit()
+        self._end_update()
         self._catch_up(now)
-        if self._visit is None and self._is_visit_due(now):
-            self._begin_visit(now)
+        if self._update is None and self._is_update_due(now):
+            self._begin_update(now)
         if not self._budgets:
             return []
-        self._update(now)
+        self._add_up(now)
         if not self._is_news:
             return []
         self._is_news = False
@@ -106,15 +106,15 @@ class Tally:
             self._catching_up.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._catching_up.wait(1)
-        self._end_visit(_SAVE_ON_EXIT)
-        self._update(now)
-        if self._visit is None and (self._unsaved or self._pages):
-            self._begin_visit(now)
-            self._end_visit(_SAVE_ON_EXIT)
+        self._end_update(_SAVE_ON_EXIT)
+        self._add_up(now)
+        if self._update is None and (self._unsaved or self._pages):
+            self._begin_update(now)
+            self._end_update(_SAVE_ON_EXIT)
 
     # Today
 
-    def _update(self, now: Now) -> None:
+    def _add_up(self, now: Now) -> None:
         if not self._today.began_at <= now.wall < self._today.ends_at:
             self._begin_day(now)
         # A run that is still being read has only part of its past.
@@ -123,14 +123,14 @@ class Tally:
 
     def _begin_day(self, now: Now) -> None:
         self._today = Today(midnight(now.wall), midnight(now.wall, 1), self._settings.prices)
-        self._share_anew(bookkeeper.stored_shares(self._folder, self._today))
-        first = bookkeeper.first_published_day(now.wall)
+        self._replace_shares(usage_update.stored_shares(self._folder, self._today))
+        first = usage_update.first_published_day(now.wall)
         self.days = {day: payload for day, payload in self.days.items() if day >= first}
 
-    def _share_anew(self, in_book: dict[str, Share]) -> None:
-        self._shares = in_book
+    def _replace_shares(self, stored: dict[str, Share]) -> None:
+        self._shares = stored
         self._is_news = True
-        for runs in (self._visit.runs if self._visit else {}, self._unsaved):
+        for runs in (self._update.runs if self._update else {}, self._unsaved):
             for identity, usage in runs.items():
                 self._share(identity, usage)
 
@@ -159,24 +159,24 @@ class Tally:
             by_root[root] = max(most.get(root, 0.0), round(sum(share.cost for share in shares), 6))
         return f.Spent(day, by_root)
 
-    # The book
+    # The usage store
 
-    def _is_visit_due(self, now: Now) -> bool:
+    def _is_update_due(self, now: Now) -> bool:
         if self._changed or self._unsaved or self._pages:
             wait = _SAVE_OPEN_RUNS if self._problem else self._save_within
-            if now.t - self._visited_t >= wait:
+            if now.t - self._updated_t >= wait:
                 return True
         is_followed = bool(self._budgets or self._settings.mqtt.url)
         if not is_followed or self._problem or self._catching_up or now.t - self._looked_t < _LOOK_FOR_COMMANDS:
             return False
         self._looked_t = now.t
-        return bookkeeper.stamp_of_book(self._folder) != self._stamp
+        return usage_update.stamp_of_store(self._folder) != self._stamp
 
-    def _begin_visit(self, now: Now) -> None:
-        self._update(now)
-        if not (self._unsaved or self._pages or bookkeeper.stamp_of_book(self._folder) != self._stamp):
+    def _begin_update(self, now: Now) -> None:
+        self._add_up(now)
+        if not (self._unsaved or self._pages or usage_update.stamp_of_store(self._folder) != self._stamp):
             return
-        self._visit = Visit(
+        self._update = UsageUpdate(
             self._folder,
             self._unsaved,
             self._pages,
@@ -187,29 +187,29 @@ class Tally:
         )
         self._unsaved = {}
         self._pages = []
-        self._visited_t = now.t
+        self._updated_t = now.t
         self._save_within = _SAVE_OPEN_RUNS
-        self._visit.start()
+        self._update.start()
 
-    def _end_visit(self, patience: float = 0.0) -> None:
-        visit = self._visit
-        if visit is None:
+    def _end_update(self, patience: float = 0.0) -> None:
+        update = self._update
+        if update is None:
             return
-        visit.join(patience)
-        if visit.is_alive():
+        update.join(patience)
+        if update.is_alive():
             return
-        if visit.problem:
-            self._unsaved = visit.runs | self._unsaved
-            self._pages = visit.pages + self._pages
+        if update.problem:
+            self._unsaved = update.runs | self._unsaved
+            self._pages = update.pages + self._pages
             if not self._problem:
-                log.error("usage_not_saved", reason=visit.problem, effect="totals are kept in memory until it works")
+                log.error("usage_not_saved", reason=update.problem, effect="totals are kept in memory until it works")
         else:
-            self._stamp = visit.stamp
-            self.days = self.days | visit.days
-            if visit.shares is not None and visit.today == self._today:
-                self._share_anew(visit.shares)
-        self._problem = visit.problem
-        self._visit = None
+            self._stamp = update.stamp
+            self.days = self.days | update.days
+            if update.shares is not None and update.today == self._today:
+                self._replace_shares(update.shares)
+        self._problem = update.problem
+        self._update = None
 
     def _catch_up(self, now: Now) -> None:
         """Only a budget and a fleet need the past. `crewwatch usage` reads it for itself."""
@@ -220,7 +220,7 @@ class Tally:
                 self._catching_up = None
             return
         if self._settings.mqtt.url and now.t - self._started_t >= _FLEET_CATCH_UP_AFTER:
-            days = bookkeeper.PUBLISHED_DAYS
+            days = usage_update.PUBLISHED_DAYS
         elif self._budgets:
             days = 1
         else:

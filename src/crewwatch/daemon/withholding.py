@@ -1,6 +1,6 @@
 """Alerts with no excerpt of an error, for `outputs.excerpts = false`.
 
-A summary is free text, so an excerpt cannot be found in it. The summary is written anew from the alert's other fields.
+A summary is free text, so an excerpt cannot be found in it. The summary is rewritten from the alert's other fields.
 This happens on the way to the outputs: rules judge as they always do, and the store keeps the full text.
 """
 

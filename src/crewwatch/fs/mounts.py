@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from crewwatch.core.model.constants import NEVER
+
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
@@ -39,7 +41,7 @@ class _Mount:
     def __init__(self, path: str) -> None:
         self.path = path
         self._overdue: Future[Any] | None = None
-        self._window_began = float("-inf")
+        self._window_began = NEVER
         self._slow_seconds = 0.0
 
     def problem(self) -> str:

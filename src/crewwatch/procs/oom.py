@@ -1,8 +1,8 @@
 """Whether the kernel's OOM killer ended a process. Its counters name no victim, so the answer is only likely."""
 
-import math
 from typing import NamedTuple
 
+from crewwatch.core.model.constants import NEVER
 from crewwatch.procs.cgroups import MemoryGroup, counter, memory_group
 from crewwatch.procs.stat import read_once
 
@@ -23,8 +23,8 @@ class OomCounters:
         self._proc = proc
         self._cgroups = cgroups
         self._kills: int | None = None
-        self._read_t = -math.inf
-        self._rose_t = -math.inf
+        self._read_t = NEVER
+        self._rose_t = NEVER
 
     def read(self, t: float) -> None:
         """Call this regularly while processes are watched, so that a rise has a time."""

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.days import day_of, midnight
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.timesheet import quarter_of
 from crewwatch.core.totals import Row, Splitter, grouped, total_of
 from crewwatch.queries import runs
-from crewwatch.queries.usage_reading import refresh, with_book
+from crewwatch.queries.usage_reading import refresh, with_usage_store
 from crewwatch.sources.base import Listed
 from crewwatch.sources.registry import CATALOG
-from crewwatch.store.usage import UsageBook
+from crewwatch.store.usage import UsageStore
 
 _DAY = 86400
 # Nothing that an agent wrote is older.
@@ -31,7 +32,7 @@ class Period(NamedTuple):
 
     @property
     def is_endless(self) -> bool:
-        return self.start == -math.inf
+        return self.start == NEVER
 
 
 class Usage(NamedTuple):
@@ -44,7 +45,7 @@ class Usage(NamedTuple):
 def period_of(seconds: float, wall: float, *, whole_days: bool = False) -> Period:
     """Two days or more are whole local days, of which today is the last. A shorter time is counted back from now."""
     if seconds > _LONGEST:
-        return Period(-math.inf, -math.inf)
+        return Period(NEVER, NEVER)
     if whole_days or (seconds >= 2 * _DAY and seconds % _DAY == 0):
         days = max(1, math.ceil(seconds / _DAY))
         return Period(midnight(wall, 1 - days), midnight(wall, 1 - 2 * days), days)
@@ -64,9 +65,9 @@ def on_host(
     """With `only_given`, just the runs that are under the settings' roots, or once were."""
     sources = runs.sources_on_disk(settings, state, only_given=only_given)
 
-    def add_up(book: UsageBook) -> Usage:
-        found = refresh(book, sources, settings.prices, period.earlier, progress, as_guests=only_given)
-        kept = list(book.runs(period.earlier, guests=only_given))
+    def add_up(store: UsageStore) -> Usage:
+        found = refresh(store, sources, settings.prices, period.earlier, progress, as_guests=only_given)
+        kept = list(store.runs(period.earlier, guests=only_given))
         kept = [run for run in kept if not run.usage.source or run.usage.source in settings.watch.sources]
         if only_given:
             roots = runs.roots_under(settings.watch.roots, (run.usage.root for run in kept if run.usage.root))
@@ -75,7 +76,7 @@ def on_host(
         doubts = [f"{where} cannot be read: {reason}" for where, reason in found.unreadable.items()]
         return _usage(splitter.rows(kept, period.start), splitter.rows(kept, period.earlier, period.start), by, doubts)
 
-    return with_book(state, add_up, warn)
+    return with_usage_store(state, add_up, warn)
 
 
 async def in_fleet(settings: Settings, period: Period, by: Sequence[str]) -> Usage:

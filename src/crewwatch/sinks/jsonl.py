@@ -59,7 +59,7 @@ class JsonLines:
         return handle
 
     def _append(self, data: bytes) -> None:
-        """Opened anew each time, so that logrotate may move or truncate it without telling us."""
+        """It is opened each time, so that logrotate may move or truncate it without telling us."""
         handle = self._open()
         written = 0
         try:

@@ -1,4 +1,4 @@
-"""The usage book: what each run used, kept after its files and its stored facts are gone.
+"""The usage store: what each run used, kept after its files and its stored facts are gone.
 
 It is a file of its own beside the store, since commands write it as well as the daemon. A run's record is always
 replaced whole and never added to, so it does no harm to read a run again. Everything here may raise sqlite3.Error.
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.timesheet import QUARTER, RunUsage
-from crewwatch.core.totals import Kept
+from crewwatch.core.totals import StoredUsage
 from crewwatch.store.marks import give_to_owner_of
 from crewwatch.store.records import CorruptError
 
@@ -55,7 +55,7 @@ class Page(NamedTuple):
     at: float
 
 
-class UsageBook:
+class UsageStore:
     """A run is known by its *identity*, which its copies share."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
@@ -108,16 +108,16 @@ class UsageBook:
 
     # Reading
 
-    def runs(self, since: float, *, guests: bool = False) -> Iterator[Kept]:
+    def runs(self, since: float, *, guests: bool = False) -> Iterator[StoredUsage]:
         """Those with usage, a failure or a page since then."""
         pages: dict[str, list[float]] = {}
         for identity, at in self._db.execute("SELECT identity, at FROM pages WHERE at >= ?", (since,)):
             pages.setdefault(identity, []).append(at)
         query = "SELECT identity, data FROM runs WHERE last_at >= ? AND guest <= ? AND data NOTNULL"
         for identity, data in self._db.execute(query, (since, guests)):
-            yield Kept(identity, _unpack(data), pages.pop(identity, ()))
+            yield StoredUsage(identity, _unpack(data), pages.pop(identity, ()))
         for identity, times in pages.items():
-            yield Kept(identity, self.get(identity) or _HOST, times)
+            yield StoredUsage(identity, self.get(identity) or _HOST, times)
 
     def get(self, identity: str) -> RunUsage | None:
         row = self._db.execute("SELECT data FROM runs WHERE identity = ? AND data NOTNULL", (identity,)).fetchone()
@@ -215,7 +215,7 @@ class UsageBook:
 
 
 def set_aside(folder: Path, wall: float) -> Path:
-    """Move a corrupt book out of the way, and return its new path. Raises OSError."""
+    """Move a corrupt store out of the way, and return its new path. Raises OSError."""
     return (folder / FILE).rename(folder / f"{FILE}.corrupt-{int(wall)}")
 
 

@@ -59,7 +59,7 @@ class HostFeed:
     is_fleet = False
 
     def __init__(self, folder: Path, settings: Callable[[], Settings]) -> None:
-        """The settings are read only for the evidence, so that a slip in them hides no alert."""
+        """The settings are read only for the evidence, so that a mistake in them hides no alert."""
         self._folder = folder
         self._settings = settings
         self._changed = asyncio.Event()

@@ -54,7 +54,7 @@ class Watch(NamedTuple):
 
 
 @dataclass(slots=True)
-class Ledger:
+class AlertSet:
     """The alerts of one run, or of the host."""
 
     alerts: dict[Slot, Alert] = field(default_factory=dict)
@@ -67,40 +67,40 @@ class Ledger:
 
 
 class Lifecycle:
-    """The host's own ledger has the key None."""
+    """The host's own set has the key None."""
 
     def __init__(
         self, host: Host, causes: CauseTable, origin_of: Callable[[RunKey | None], Origin] = lambda key: NO_ORIGIN
     ) -> None:
         self.host = host
         self._origin_of = origin_of
-        self.ledgers: dict[RunKey | None, Ledger] = {None: Ledger()}
+        self.alert_sets: dict[RunKey | None, AlertSet] = {None: AlertSet()}
         self._index = CauseIndex(causes)
 
     def open(self, key: RunKey | None, alerts: Iterable[Alert], now: Now) -> None:
         """Take up stored alerts, oldest first. Holds are not stored, so they start again."""
-        if key in self.ledgers:
+        if key in self.alert_sets:
             self.close(key)
         if key is None:
             self._index.forget_retired()
-        ledger = self.ledgers[key] = Ledger()
+        alert_set = self.alert_sets[key] = AlertSet()
         for alert in alerts:
-            self._keep(ledger, alert)
-        for slot in sorted(ledger.alerts):
-            if ledger.alerts[slot].firing:
-                ledger.watched[slot] = Watch(now.t, now.t)
+            self._keep(alert_set, alert)
+        for slot in sorted(alert_set.alerts):
+            if alert_set.alerts[slot].firing:
+                alert_set.watched[slot] = Watch(now.t, now.t)
 
     def close(self, key: RunKey | None) -> list[Alert]:
-        """Forget a ledger, and return its alerts."""
-        alerts = self.ledgers.pop(key).all()
+        """Forget a set, and return its alerts."""
+        alerts = self.alert_sets.pop(key).all()
         for alert in alerts:
             self._index.retire(alert)
         return alerts
 
     def firing(self) -> Iterator[Alert]:
-        for ledger in self.ledgers.values():
-            for slot in ledger.watched:
-                alert = ledger.alerts.get(slot)
+        for alert_set in self.alert_sets.values():
+            for slot in alert_set.watched:
+                alert = alert_set.alerts.get(slot)
                 if alert and alert.firing:
                     yield alert
 
@@ -111,48 +111,48 @@ class Lifecycle:
 
         `has_ended` is asked about each of those, with the seconds since it was last in breach.
         """
-        ledger = self.ledgers[key]
+        alert_set = self.alert_sets[key]
         changes = []
         in_breach = set()
         for item in sorted(found, key=self._causes_first):
             slot = _slot(item)
             if item.is_condition and not item.breach.timing.over:
                 in_breach.add(slot)
-            if change := self._advance(ledger, item, slot, now):
-                self._keep(ledger, change.alert)
+            if change := self._advance(alert_set, item, slot, now):
+                self._keep(alert_set, change.alert)
                 changes.append(change)
-        for slot, watch in list(ledger.watched.items()):
+        for slot, watch in list(alert_set.watched.items()):
             if slot not in in_breach and has_ended(slot, now.t - watch.seen_t):
-                changes += self._resolve(ledger, slot, now)
+                changes += self._resolve(alert_set, slot, now)
         return changes
 
     def is_firing(self, key: RunKey | None, slot: Slot) -> bool:
-        alert = self.ledgers[key].alerts.get(slot)
+        alert = self.alert_sets[key].alerts.get(slot)
         return alert is not None and alert.firing
 
     def _causes_first(self, found: Found) -> tuple[int, bool]:
         """Among equals, a task's alert says more than its run's, so it goes first."""
         return self._index.table.depth(Variety(found.configured.rule.name, found.breach.variety)), not found.subject
 
-    def _advance(self, ledger: Ledger, found: Found, slot: Slot, now: Now) -> Change | None:
-        known = ledger.alerts.get(slot)
+    def _advance(self, alert_set: AlertSet, found: Found, slot: Slot, now: Now) -> Change | None:
+        known = alert_set.alerts.get(slot)
         if not found.is_condition:
             if known and found.run is None and now.t - known.t > _HOST_MEMORY:
                 known = None
-            return self._raise(ledger, found, slot, known, now)
+            return self._raise(alert_set, found, slot, known, now)
         timing = found.breach.timing
         if known and not known.firing:
             if timing.over:
                 return None
             known = None
-        began_t = ledger.watched[slot].began_t if slot in ledger.watched else now.t
+        began_t = alert_set.watched[slot].began_t if slot in alert_set.watched else now.t
         began_t = max(began_t, timing.hold_from_t or 0.0)
-        ledger.watched[slot] = Watch(began_t, now.t)
+        alert_set.watched[slot] = Watch(began_t, now.t)
         if known is None and now.t - began_t < timing.hold:
             return None
-        return self._raise(ledger, found, slot, known, now)
+        return self._raise(alert_set, found, slot, known, now)
 
-    def _raise(self, ledger: Ledger, found: Found, slot: Slot, known: Alert | None, now: Now) -> Change | None:
+    def _raise(self, alert_set: AlertSet, found: Found, slot: Slot, known: Alert | None, now: Now) -> Change | None:
         natural = found.breach.severity or found.configured.rule.severity
         severity = _graded(found, natural)
         if known:
@@ -164,7 +164,9 @@ class Lifecycle:
             if not is_worse:
                 natural = known.natural
         told = known.told if known else None
-        alert_id = known.message.id if known else new_id(self.host.name, found.run, slot, ledger.alerts.get(slot), now)
+        alert_id = (
+            known.message.id if known else new_id(self.host.name, found.run, slot, alert_set.alerts.get(slot), now)
+        )
         labels = self._labels(found)
         kind = Variety(slot.rule, found.breach.variety)
         origin = self._origin_of(found.about.key)
@@ -202,9 +204,9 @@ class Lifecycle:
         )
         return Change(alert, announce)
 
-    def _resolve(self, ledger: Ledger, slot: Slot, now: Now) -> list[Change]:
-        del ledger.watched[slot]
-        alert = ledger.alerts.get(slot)
+    def _resolve(self, alert_set: AlertSet, slot: Slot, now: Now) -> list[Change]:
+        del alert_set.watched[slot]
+        alert = alert_set.alerts.get(slot)
         if alert is None or not alert.firing:
             return []
         message = replace(
@@ -215,18 +217,18 @@ class Lifecycle:
             at=iso(now.wall),
         )
         resolved = replace(alert, message=message, t=now.t)
-        self._keep(ledger, resolved)
+        self._keep(alert_set, resolved)
         return [Change(resolved, announce=alert.told is not None)]
 
-    def _keep(self, ledger: Ledger, alert: Alert) -> None:
-        before = ledger.alerts.get(alert.slot)
+    def _keep(self, alert_set: AlertSet, alert: Alert) -> None:
+        before = alert_set.alerts.get(alert.slot)
         if before and before.told == "high" and before.message.id != alert.message.id:
-            ledger.replaced.append(before)
-            if len(ledger.replaced) > _MAX_REPLACED:
-                self._index.remove(ledger.replaced.popleft())
+            alert_set.replaced.append(before)
+            if len(alert_set.replaced) > _MAX_REPLACED:
+                self._index.remove(alert_set.replaced.popleft())
         elif before:
             self._index.remove(before)
-        ledger.alerts[alert.slot] = alert
+        alert_set.alerts[alert.slot] = alert
         self._index.add(alert)
 
     def _labels(self, found: Found) -> dict[Label, str]:

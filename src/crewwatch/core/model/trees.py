@@ -1,8 +1,8 @@
 """Charging a process tree with its CPU and memory."""
 
-import math
 from dataclasses import dataclass, field
 
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import MemoryMeasured, Proc
 from crewwatch.core.model.stats import Stats, Trail
 
@@ -23,12 +23,12 @@ class Tree:
     has_worker: bool = False
     had_worker: bool = False
     zombies: tuple[Proc, ...] = ()
-    turnover_t: float = -math.inf  # when a child last finished having used CPU
+    turnover_t: float = NEVER  # when a child last finished having used CPU
     rss_stats: Stats = field(default_factory=Stats)
     cpu_stats: Stats = field(default_factory=Stats)
     rss_trail: Trail = field(default_factory=Trail)
     shared: dict[int, int] = field(default_factory=dict)  # by pid, the memory that `rss` counts more than once
-    measured_t: float = -math.inf  # when `shared` was measured
+    measured_t: float = NEVER  # when `shared` was measured
     measured_rss: int = 0
     # CPU already charged for dead children, by the parent whose `reaped` is about to include it.
     _owed: dict[int, float] = field(default_factory=dict)

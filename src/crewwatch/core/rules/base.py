@@ -71,7 +71,7 @@ class Rule:
     needs: tuple[Signal, ...] = ()
     varieties: tuple[str, ...] = ()  # causes and hints can name one, as `rule:variety`
     calm: float = 0.0  # how long a breach may pause and still be the same alert
-    per_turn: bool = False  # in a conversation, each turn can raise it anew
+    per_turn: bool = False  # in a conversation, each turn can raise it again
     for_each_root: bool = False  # its host check is also made for each root that has settings for it
     counts_work: bool = False  # a good reply or a tool's result can start a breach, so each is judged at once
     # A check for each kind of subject that the rule judges.

@@ -54,8 +54,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     problem: str | None = None
 
 
-class Obeys(Protocol):
-    async def obey(self, request: Request, host: str | None, alerts: list[Message]) -> Receipt | None:
+class HandlesRequests(Protocol):
+    async def handle(self, request: Request, host: str | None, alerts: list[Message]) -> Receipt | None:
         """`alerts` are those that could be acknowledged. Returns None if the request has been obeyed before."""
 
 

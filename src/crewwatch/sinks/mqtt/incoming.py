@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.labels import MOST_LABELS, fault_in
 from crewwatch.core.alerting.messages import Message, RunView
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import epoch, iso
 from crewwatch.sinks.mqtt.topics import REPEAT_PROPERTY, Kind
@@ -45,7 +46,7 @@ class SkipLog:
 
     def __init__(self) -> None:
         self._count = 0
-        self._logged_t = float("-inf")
+        self._logged_t = NEVER
 
     def note(self, message: aiomqtt.Message, error: UnreadableError) -> None:
         self._count += 1

@@ -1,6 +1,6 @@
 """What a subscriber announces: each alert once, and each host that goes offline.
 
-An alert reaches us on `alerts/`, and again on a retained topic, which the host publishes anew at each connect. So it
+An alert reaches us on `alerts/`, and again on a retained topic, which the host publishes again at each connect. So it
 is heard even if the broker has forgotten our session, and whoever reconnects first. Repeats are dropped by id and
 revision. Everything here is decided from the messages and the time that the caller passes in.
 """

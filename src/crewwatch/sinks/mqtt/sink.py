@@ -14,10 +14,10 @@ import structlog
 from crewwatch.config.model import Mqtt as Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.sinks.base import RECENT_FOR, Feed, Present, SinkError
-from crewwatch.sinks.mqtt.control import Obeys
+from crewwatch.sinks.mqtt.control import HandlesRequests
 from crewwatch.sinks.mqtt.link import Connector, Link, Login, LostError, Publication, Refusal, until_one_ends
+from crewwatch.sinks.mqtt.listener import RequestListener
 from crewwatch.sinks.mqtt.refusals import Refusals
-from crewwatch.sinks.mqtt.requests import Requests
 from crewwatch.sinks.mqtt.retained import RetainedState
 from crewwatch.sinks.mqtt.topics import OFFLINE, ONLINE, REPEAT_PROPERTY, Kind, alert_topic, topic_filter
 
@@ -51,9 +51,9 @@ class _Outcome(NamedTuple):
 class MqttSink:
     name = "mqtt"
 
-    def __init__(self, settings: Settings, host: str, instance: str, obedience: Obeys | None = None) -> None:
-        """With no `obedience` it does not even listen for requests."""
-        self._requests = Requests(settings.prefix, host, obedience) if obedience else None
+    def __init__(self, settings: Settings, host: str, instance: str, handler: HandlesRequests | None = None) -> None:
+        """With no `handler` it does not even listen for requests."""
+        self._requests = RequestListener(settings.prefix, host, handler) if handler else None
         self.min_severity = settings.min_severity
         self._connector = Connector(settings)
         self._login = daemon_login(settings, host, instance)

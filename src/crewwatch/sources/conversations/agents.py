@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 from crewwatch.core.text import label
 from crewwatch.procs.exits import ExitWatch
@@ -42,7 +43,7 @@ class Agent:
         self.stood_in = False
         self.exit: Exit | None = None
         self.alive_at = math.inf  # once it has ended, the last time at which it may have been alive
-        self.looked_t = -math.inf
+        self.looked_t = NEVER
         self._watch = ExitWatch(view.pid, view.stat.start, view.proc)
 
     def check_alive(self, wall: float) -> bool:
@@ -105,7 +106,7 @@ class Agents:
         self._run_of = run_of
         self._agents: dict[tuple[int, int], Agent] = {}
         self._any: ProcessView | None = None  # leads to the others
-        self._search_t = -math.inf
+        self._search_t = NEVER
         self.news: list[Agent] = []  # those that are new, or hold other conversations than before
 
     def __iter__(self) -> Iterator[Agent]:

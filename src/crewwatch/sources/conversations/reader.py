@@ -6,6 +6,7 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Fact, Now, RunKey
 from crewwatch.core.model.statuses import RUN_ENDED, RunState
 from crewwatch.sources.conversations import binding
@@ -13,10 +14,10 @@ from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.binding import Clues
 from crewwatch.sources.conversations.catalog import Catalog
 from crewwatch.sources.conversations.conversation import Conversation, Look, Process, State
+from crewwatch.sources.conversations.counted import CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, Job
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.events import Copied
-from crewwatch.sources.conversations.ledger import Ledger
 from crewwatch.sources.conversations.spending import Spending
 from crewwatch.sources.conversations.transcripts import Place, Transcripts
 from crewwatch.sources.prices import PriceList
@@ -38,7 +39,7 @@ class Shared:
     dialect: Dialect
     catalog: Catalog
     agents: Agents
-    ledger: Ledger = field(default_factory=Ledger)
+    counted_replies: CountedReplies = field(default_factory=CountedReplies)
     prices: PriceList = field(default_factory=PriceList)
     readers: dict[RunKey, "ConversationReader"] = field(default_factory=dict)
     restless: set[RunKey] = field(default_factory=set)  # those that want another read at the next tick
@@ -61,7 +62,7 @@ class ConversationReader:
         if MAIN not in saved.state.threads:
             raise ValueError("the cursor has no main task")
         if not cursor:
-            shared.ledger.forget(key.run)
+            shared.counted_replies.forget(key.run)
         self.agent: Agent | None = None
         self.dirty = True
         self.behind = False
@@ -73,11 +74,11 @@ class ConversationReader:
         self._written_at = saved.written_at
         self._transcripts = Transcripts(shared.dialect, saved.places)
         exists = partial(shared.catalog.exists, key.root)
-        self._spending = Spending(key.run, saved.state.spent, shared.ledger, shared.prices, exists)
+        self._spending = Spending(key.run, saved.state.spent, shared.counted_replies, shared.prices, exists)
         self._conversation = Conversation(saved.state, self._spending)
         self._read_after_exit_of: Agent | None = None
         self._grew_t: float | None = None
-        self._search_t = float("-inf")
+        self._search_t = NEVER
         self._dropped_t: float | None = None  # since when its live process has not had it
         for path, filed in shared.catalog.files_of(key.root, key.run).items():
             self.follow(path, filed.task, filed.written_at)

@@ -13,10 +13,10 @@ from crewwatch.core.text import encodable
 from crewwatch.sources.base import Counted, Skimmed
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.catalog import Catalog
+from crewwatch.sources.conversations.counted import CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN, Dialect
-from crewwatch.sources.conversations.ledger import Ledger
 from crewwatch.sources.conversations.spending import Spending, Spent
-from crewwatch.sources.conversations.transcripts import Said
+from crewwatch.sources.conversations.transcripts import TaskEvent
 from crewwatch.sources.io.tail import Tail
 from crewwatch.sources.prices import PriceList
 
@@ -48,12 +48,12 @@ class Skimmer:
             if names.get(reply.id) in taken:
                 reply.copied_from = reply.copied_from or "another run"
                 paying.add(reply.copied_from)
-        ledger = Ledger()
+        counted_replies = CountedReplies()
         if any(isinstance(event, e.Bill) for _, event in events):
             # A fork's bill includes its parent's, which must be known to be taken off.
             for parent in parents & paying:
-                self._timesheet(parent, self._events(parent), ledger, set())
-        sheet = self._timesheet(key.run, events, ledger, paying)
+                self._timesheet(parent, self._events(parent), counted_replies, set())
+        sheet = self._timesheet(key.run, events, counted_replies, paying)
         usage = RunUsage(
             key.source,
             encodable(key.root),
@@ -66,9 +66,11 @@ class Skimmer:
         elsewhere = {reply.id: sum(reply.tokens) for reply in replies if reply.copied_from in paying}
         return Skimmed(usage, sum(elsewhere.values()))
 
-    def _timesheet(self, run: str, events: list[Said], ledger: Ledger, paying: set[str]) -> Timesheet:
+    def _timesheet(
+        self, run: str, events: list[TaskEvent], counted_replies: CountedReplies, paying: set[str]
+    ) -> Timesheet:
         """`paying` are the other conversations that replies may be counted in."""
-        spending = Spending(run, Spent(), ledger, self._prices, paying.__contains__)
+        spending = Spending(run, Spent(), counted_replies, self._prices, paying.__contains__)
         sheet = Timesheet()
         for task, event in events:
             if isinstance(event, e.Used):
@@ -79,31 +81,34 @@ class Skimmer:
                     sheet.correct(bill)
         return sheet
 
-    def _events(self, run: str) -> list[Said]:
+    def _events(self, run: str) -> list[TaskEvent]:
         """In the order of time. Of files with one name, the latest counts: the others are where it was before."""
         files = self._catalog.files_of(self._key.root, run)
         paths = {os.path.basename(path): path for path in files}
         batches = [self._events_in(paths[name], files[paths[name]].task) for name in sorted(paths)]
-        return list(heapq.merge(*batches, key=lambda said: said.event.at))
+        return list(heapq.merge(*batches, key=lambda each: each.event.at))
 
-    def _events_in(self, path: str, task: str) -> list[Said]:
+    def _events_in(self, path: str, task: str) -> list[TaskEvent]:
         skim = self._dialect.parser().skim
         found = []
         with closing(Tail(path)) as tail:
             while (chunk := tail.read(_CHUNK)).size:
                 self._lost_lines = self._lost_lines or bool(chunk.too_long)
                 found += [
-                    Said(task, event) for line in chunk.lines for event in skim(line) or () if type(event) in _WANTED
+                    TaskEvent(task, event)
+                    for line in chunk.lines
+                    for event in skim(line) or ()
+                    if type(event) in _WANTED
                 ]
         return found
 
 
-def _folder(events: list[Said]) -> str:
+def _folder(events: list[TaskEvent]) -> str:
     folders = (event.folder for task, event in events if task == MAIN and isinstance(event, e.Setting))
     return next(filter(None, folders), "")
 
 
-def _failures(events: list[Said]) -> Iterator[float]:
+def _failures(events: list[TaskEvent]) -> Iterator[float]:
     """When turns ended in failure. An end that the agent follows with another try is none."""
     own = [event for task, event in events if task == MAIN and not isinstance(event, e.Bill | e.Compacted)]
     is_job = any(isinstance(event, e.Setting) and event.attended is False for event in own)

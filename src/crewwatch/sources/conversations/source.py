@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from crewwatch import fs
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey, Sample
 from crewwatch.core.model.run import Run
 from crewwatch.core.text import label
@@ -51,7 +52,7 @@ class Conversations:
             file_pace=Pace(every=4, newest=16, cold_every=600),
         )
         self._sweeper = sweep.Sweeper(layout, watcher)
-        self._roots_t = self._tick_t = float("-inf")
+        self._roots_t = self._tick_t = NEVER
         self._due: dict[RunKey, None] = {}
         self._met: list[Agent] = []  # processes whose conversations have yet to be opened
         self._unreadable: dict[str, str] = {}
@@ -60,7 +61,7 @@ class Conversations:
 
     def configure(self, roots: Sequence[str], *, discover: bool) -> None:
         self._roots.configure(roots, discover=discover)
-        self._roots_t = float("-inf")
+        self._roots_t = NEVER
         self._listed = False
 
     def set_prices(self, prices: Mapping[str, Price]) -> None:
@@ -73,7 +74,7 @@ class Conversations:
     def scan(self, now: Now) -> list[RunKey]:
         shared = self._shared
         shared.watching = shared.prices.in_background = True
-        shared.ledger.limit = _REMEMBERED_REPLIES
+        shared.counted_replies.limit = _REMEMBERED_REPLIES
         self._meet_processes(now)
         if now.t - self._roots_t >= _ROOTS_EVERY:
             self._roots_t = now.t
@@ -260,7 +261,7 @@ class Conversations:
     def _learn(self, root: str) -> None:
         if root not in self._roots.folders:
             self._roots.learn(root)
-            self._roots_t = float("-inf")
+            self._roots_t = NEVER
 
     def _meet_processes(self, now: Now) -> None:
         news, self._agents.news = self._agents.news, []
@@ -287,7 +288,7 @@ class Conversations:
             shared.readers[key].sweep()
         self._agents.look_around(now)
         # What a process has cannot be told until the files that it may have written are known.
-        if self.busy or self._roots_t == float("-inf"):
+        if self.busy or self._roots_t == NEVER:
             return
         for agent in self._met:
             for run in agent.held or ():

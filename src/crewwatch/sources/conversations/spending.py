@@ -7,8 +7,8 @@ from msgspec import Struct, field
 
 from crewwatch.core.model import facts as f
 from crewwatch.sources.conversations import events as e
+from crewwatch.sources.conversations.counted import Bills, CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN
-from crewwatch.sources.conversations.ledger import Bills, Ledger
 from crewwatch.sources.prices import PriceList
 
 # The rows of one reply are next to each other, so a few ids carry a count across a restart.
@@ -42,16 +42,16 @@ class Spent(Struct):
 
 class Spending:
     def __init__(
-        self, run: str, spent: Spent, ledger: Ledger, prices: PriceList, exists: Callable[[str], bool]
+        self, run: str, spent: Spent, counted_replies: CountedReplies, prices: PriceList, exists: Callable[[str], bool]
     ) -> None:
         """`exists` says whether another conversation's transcript is still there."""
         self._run = run
         self._spent = spent
-        self._ledger = ledger
+        self._replies = counted_replies
         self._prices = prices
         self._exists = lru_cache(maxsize=8)(exists)
         for reply, tokens in spent.recent.items():
-            ledger.count(run, reply, tokens)
+            counted_replies.count(run, reply, tokens)
 
     @property
     def awaits_prices(self) -> bool:
@@ -64,9 +64,9 @@ class Spending:
             spent.last_reply = used.id
         # If the parent is gone, the copy is the only record of what was spent.
         if used.copied_from and self._exists(used.copied_from):
-            spent.billed = self._ledger.bill_after(used.copied_from, used.id)
+            spent.billed = self._replies.bill_after(used.copied_from, used.id)
             return
-        new = self._ledger.count(self._run, used.id, used.tokens)
+        new = self._replies.count(self._run, used.id, used.tokens)
         if not any(new):
             return
         self._remember(used.id)
@@ -101,7 +101,7 @@ class Spending:
         spent = self._spent
         before, spent.billed = spent.billed, dict(list(bill.models.items())[:_MAX_MODELS])
         unbilled, spent.unbilled = spent.unbilled, {}
-        self._ledger.note_bill(self._run, spent.last_reply, spent.billed)
+        self._replies.note_bill(self._run, spent.last_reply, spent.billed)
         if before is None:
             return
         for model, total in spent.billed.items():
@@ -122,7 +122,7 @@ class Spending:
     def _remember(self, reply: str) -> None:
         recent = self._spent.recent
         if reply:
-            recent[reply] = self._ledger.counted(reply)
+            recent[reply] = self._replies.counted(reply)
         if len(recent) > _RECENT:
             del recent[next(iter(recent))]
 

@@ -33,7 +33,7 @@ class Place(Struct, array_like=True):
     strange: int = 0  # unknown rows since the last one that mattered
 
 
-class Said(NamedTuple):
+class TaskEvent(NamedTuple):
     task: str
     event: Event
 
@@ -85,7 +85,7 @@ class Transcripts:
             elif name not in self._unread:
                 file.tail.close()
 
-    def read(self, budget: int, facts: list[f.Fact]) -> Iterator[Said]:
+    def read(self, budget: int, facts: list[f.Fact]) -> Iterator[TaskEvent]:
         """New events. Facts about the reading itself are added to `facts`."""
         batches = []
         self.grew = False
@@ -101,7 +101,7 @@ class Transcripts:
             batches.append(self._parse(name, file, lines, facts))
         if len(batches) == 1:
             return iter(batches[0])
-        return heapq.merge(*batches, key=lambda said: said.event.at)
+        return heapq.merge(*batches, key=lambda each: each.event.at)
 
     def _in_order(self) -> list[str]:
         """The task that is furthest behind comes first. Where a file continues another, its name is later."""
@@ -144,20 +144,20 @@ class Transcripts:
             facts += [f.Skipped(chunk.too_long), f.Gap()]
         return chunk.lines, chunk.size, chunk.more
 
-    def _parse(self, name: str, file: _File, lines: list[bytes], facts: list[f.Fact]) -> list[Said]:
-        place, said, malformed = file.place, [], 0
+    def _parse(self, name: str, file: _File, lines: list[bytes], facts: list[f.Fact]) -> list[TaskEvent]:
+        place, task_events, malformed = file.place, [], 0
         for line in lines:
             events = file.parser.parse(line)
             if events:
-                if meaningful := [Said(file.task, each) for each in events if type(each) is not Noted]:
+                if meaningful := [TaskEvent(file.task, each) for each in events if type(each) is not Noted]:
                     place.strange = 0
-                    said += meaningful
+                    task_events += meaningful
             elif line.strip():
                 place.strange += 1
                 if events is None:
                     malformed += 1
-        said = [each for each in said if each.event.at > place.read_until]
-        place.last_at = max([place.last_at, *(each.event.at for each in said)])
+        task_events = [each for each in task_events if each.event.at > place.read_until]
+        place.last_at = max([place.last_at, *(each.event.at for each in task_events)])
         if malformed:
             facts.append(f.Skipped(malformed))
         if place.strange >= _STRANGE_ROWS:
@@ -165,7 +165,7 @@ class Transcripts:
             self._report(name, file, problem, facts)
         elif lines:
             self._report(name, file, "", facts)
-        return said
+        return task_events
 
     @staticmethod
     def _report(name: str, file: _File, problem: str, facts: list[f.Fact]) -> None:

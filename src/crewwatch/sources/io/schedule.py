@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 
 # Each round takes at least this many cold places, so that a small set is covered quickly.
@@ -25,7 +26,7 @@ class Schedule:
         self._written_at: dict[str, float] = {}
         self._hot: dict[str, None] = {}
         self._rotation: deque[str] = deque()
-        self._round_t = float("-inf")
+        self._round_t = NEVER
 
     def note(self, path: str, written_at: float) -> None:
         """Add a place, or say that it has changed. It is hot until a round finds enough newer ones."""

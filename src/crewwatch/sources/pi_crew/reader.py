@@ -10,7 +10,7 @@ import msgspec
 
 from crewwatch import fs
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.constants import MAX_TASKS
+from crewwatch.core.model.constants import MAX_TASKS, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED
 from crewwatch.fs import jobs
@@ -71,7 +71,7 @@ class RunReader:
         self._tasks: dict[str, f.TaskStatus] = {}
         self._quiet_since: dict[str, float] = {}
         self._rested: dict[str, tuple[str, int]] = {}  # by path: the task, and the size that was read
-        self._rested_t = float("-inf")
+        self._rested_t = NEVER
         self._lone_transcripts: dict[str, float] = {}
         self._manifest: Cached | None = None
         self._parsing: _Parsing | None = None

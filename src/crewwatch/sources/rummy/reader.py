@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 import msgspec
 
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState
 from crewwatch.core.redaction import excerpt
@@ -93,7 +94,7 @@ class RunReader:
         self._problem, self._gone = "", False
         self._closing_t: float | None = None
         self._holder: tuple[int, float] | None = None
-        self._holder_t = float("-inf")
+        self._holder_t = NEVER
         self._at = 0.0
         self.dirty = True
         self.behind = False
@@ -217,7 +218,7 @@ class RunReader:
         if cursor.loop:
             yield f.Resumed(at)
         if cursor.ended_at:
-            self._holder, self._holder_t = None, float("-inf")
+            self._holder, self._holder_t = None, NEVER
         cursor.loop, cursor.loop_turns, cursor.status, cursor.ended_at, cursor.error = loop.id, 0, "running", None, ""
         cursor.judged = False
         yield from (f.Logged(at, "loop.started", TASK), f.TaskStarted(TASK, at, TASK), f.SignOfLife(TASK, at, True))

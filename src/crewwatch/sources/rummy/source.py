@@ -10,7 +10,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from crewwatch import fs
-from crewwatch.core.model.constants import LONG_DEAD
+from crewwatch.core.model.constants import LONG_DEAD, NEVER
 from crewwatch.core.model.facts import Now, RunKey, Sample
 from crewwatch.core.model.run import Run
 from crewwatch.procs.claims import Claim
@@ -75,7 +75,7 @@ class Rummy:
         self._sweeper = Sweeper(_LAYOUT, NoWatcher())
         self._patterns: Sequence[str] = ()
         self._roots: list[str] = []
-        self._roots_t = float("-inf")
+        self._roots_t = NEVER
         self._databases: dict[str, _Database] = {}
         self._to_read: dict[str, None] = {}
         self._reading: dict[str, Read[list[_Dated]]] = {}
@@ -83,7 +83,7 @@ class Rummy:
 
     def configure(self, roots: Sequence[str], *, discover: bool) -> None:
         self._patterns = [*roots, *_usual_places()] if discover else roots
-        self._roots_t = float("-inf")
+        self._roots_t = NEVER
         self._sweeper.begin_again()
 
     @property

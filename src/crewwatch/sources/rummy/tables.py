@@ -56,7 +56,7 @@ class RunRow(NamedTuple):
 
     @property
     def key(self) -> str:
-        """A database that is made anew uses the same ids again."""
+        """A database that is deleted and made again reuses its ids."""
         return f"{self.id}@{self.created_at or 0:.0f}"
 
 

@@ -24,27 +24,27 @@ _REMEMBER_FOR = LONGEST_SILENCE + 2 * CLOCK_SLACK
 log = structlog.get_logger()
 
 
-class _Obeyed(Struct, frozen=True):
+class _Handled(Struct, frozen=True):
     id: str
     until: float
     silence: str | None = None  # the id of the silence that it set
 
 
-_OBEYED = marks.ListFile("requests", list[_Obeyed])
+_HANDLED = marks.ListFile("requests", list[_Handled])
 
 
 class _RefusedError(Exception):
     pass
 
 
-class Obedience:
+class RequestHandler:
     def __init__(self, folder: Path, name: str, role: Role) -> None:
         """`name` is our own host's."""
         self._folder = folder
         self._name = name
         self._role = role
 
-    async def obey(self, request: Request, host: str | None, alerts: list[Message]) -> Receipt | None:
+    async def handle(self, request: Request, host: str | None, alerts: list[Message]) -> Receipt | None:
         """The request reaches only what concerns `host`; with None, every host. Returns None for a repeat."""
         receipt = Receipt(request=request.id, by=self._name, role=self._role)
         try:
@@ -61,7 +61,7 @@ class Obedience:
     def _carry_out(
         self, request: Request, host: str | None, alerts: list[Message], receipt: Receipt, wall: float
     ) -> Receipt | None:
-        with _OBEYED.editing(self._folder, wall) as earlier:
+        with _HANDLED.editing(self._folder, wall) as earlier:
             if any(each.id == request.id for each in earlier):
                 return None
             if len(earlier) >= _MOST_REQUESTS:
@@ -72,10 +72,10 @@ class Obedience:
             seen = _seen(request, [alert for alert in alerts if host in {None, alert.host}], wall)
             if seen:
                 marks.add_acks(self._folder, [ack_of(alert, wall) for alert in seen], wall)
-            earlier.append(_Obeyed(request.id, wall + _REMEMBER_FOR, request.silence.id if request.silence else None))
+            earlier.append(_Handled(request.id, wall + _REMEMBER_FOR, request.silence.id if request.silence else None))
         return replace(receipt, acked=[replace(alert, acked_at=iso(wall)) for alert in seen], silence=silence)
 
-    def _silence(self, asked: Silence, host: str | None, earlier: list[_Obeyed], wall: float) -> SilenceView | None:
+    def _silence(self, asked: Silence, host: str | None, earlier: list[_Handled], wall: float) -> SilenceView | None:
         """Returns the silence as it now stands, or None if nothing was done."""
         if asked.until > wall + LONGEST_SILENCE + CLOCK_SLACK:
             raise _RefusedError("a silence from the broker may last a week at most")

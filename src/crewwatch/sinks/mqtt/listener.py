@@ -7,7 +7,7 @@ import msgspec
 import structlog
 
 from crewwatch.sinks.base import Feed, Present, SinkError
-from crewwatch.sinks.mqtt.control import Obeys, read_request, request_filters
+from crewwatch.sinks.mqtt.control import HandlesRequests, read_request, request_filters
 from crewwatch.sinks.mqtt.incoming import SkipLog, UnreadableError, incoming
 from crewwatch.sinks.mqtt.link import Link, Publication
 from crewwatch.sinks.mqtt.topics import Kind, topic_filter
@@ -15,12 +15,12 @@ from crewwatch.sinks.mqtt.topics import Kind, topic_filter
 log = structlog.get_logger()
 
 
-class Requests:
-    def __init__(self, prefix: str, host: str, obedience: Obeys) -> None:
+class RequestListener:
+    def __init__(self, prefix: str, host: str, handler: HandlesRequests) -> None:
         self.topics = request_filters(prefix, host)
         self._prefix = prefix
         self._host = host
-        self._obedience = obedience
+        self._handler = handler
         self._receipts: list[Publication] = []
         self._skips = SkipLog()
 
@@ -40,7 +40,7 @@ class Requests:
             return
         marks = present.marks()
         alerts = [marks.mark(alert, wall) for alert in (*feed.recent(), *present.firing())]
-        if receipt := await self._obedience.obey(request, self._host, alerts):
+        if receipt := await self._handler.handle(request, self._host, alerts):
             topic = topic_filter(self._prefix, self._host, Kind.RECEIPTS)
             self._receipts.append(Publication(topic, msgspec.json.encode(receipt)))
             feed.wake()

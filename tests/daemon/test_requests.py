@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.units import iso
-from crewwatch.daemon.obedience import Obedience
+from crewwatch.daemon.requests import RequestHandler
 from crewwatch.queries import respond
 from crewwatch.sinks.mqtt.control import read_request
 from crewwatch.sinks.mqtt.incoming import Incoming, UnreadableError
@@ -35,11 +35,11 @@ def read(payload, *, retained=False):
 
 
 @pytest.fixture
-def obey(tmp_path):
+def handle(tmp_path):
     """Each call is a new start, so only the files remember."""
 
     def run(payload, alerts=(), host="devbox"):
-        return asyncio.run(Obedience(tmp_path, "devbox", "daemon").obey(read(payload), host, list(alerts)))
+        return asyncio.run(RequestHandler(tmp_path, "devbox", "daemon").handle(read(payload), host, list(alerts)))
 
     return run
 
@@ -99,7 +99,7 @@ def test_a_silence_can_be_ended_but_not_prolonged_or_widened(obey, stored):
 
 
 def test_silences_are_bounded(obey, stored, monkeypatch):
-    monkeypatch.setattr("crewwatch.daemon.obedience._MOST_SILENCES", 2)
+    monkeypatch.setattr("crewwatch.daemon.requests._MOST_SILENCES", 2)
     assert "a week at most" in obey(request(silence=silence(8 * DAY))).problem
     problems = [obey(request(silence=silence(id=f"quiet{number}"))).problem for number in range(3)]
     assert problems == [None, None, "it already has 2 silences from the broker"]

@@ -5,7 +5,7 @@ from crewwatch.sources.conversations.events import NO_TOKENS, ModelBill, Tokens
 Bills = dict[str, ModelBill]
 
 
-class Ledger:
+class CountedReplies:
     """Shared by the conversations of one agent, since a fork repeats its parent's replies.
 
     With a `limit`, the conversations that were used longest ago are forgotten first.

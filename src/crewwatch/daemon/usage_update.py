@@ -1,7 +1,6 @@
-"""The daemon's use of the usage book. It is done on a thread, since a disk or a command may keep it waiting."""
+"""The daemon's use of the usage store. It is done on a thread, since a disk or a command may keep it waiting."""
 
 import contextlib
-import math
 import os
 import sqlite3
 import sys
@@ -15,6 +14,7 @@ import msgspec
 import structlog
 
 from crewwatch.core.days import day_of, midnight
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.core.totals import DayUsage, Splitter, cost_between, grouped
 from crewwatch.sources.io.files import Stamp, stamp_of
@@ -22,7 +22,7 @@ from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store import usage
 from crewwatch.store.records import is_corruption
-from crewwatch.store.usage import Page, UsageBook
+from crewwatch.store.usage import Page, UsageStore
 
 # Five weeks, so that a fleet's last 30 days are whole.
 PUBLISHED_DAYS = 35
@@ -47,13 +47,13 @@ class Today(NamedTuple):
         cost = cost_between(run, self.began_at, self.ends_at, self.prices)
         return Share(sys.intern(run.root), sys.intern(run.folder), run.tokens, cost)
 
-    def shares_in(self, book: UsageBook) -> dict[str, Share]:
+    def shares_in(self, store: UsageStore) -> dict[str, Share]:
         """One run at a time, and only those with a cost, since a day may have thousands."""
-        shares = ((kept.identity, self.share_of(kept.usage)) for kept in book.runs(self.began_at))
+        shares = ((kept.identity, self.share_of(kept.usage)) for kept in store.runs(self.began_at))
         return {identity: share for identity, share in shares if share.cost}
 
 
-def stamp_of_book(folder: Path) -> Stamp | None:
+def stamp_of_store(folder: Path) -> Stamp | None:
     try:
         return stamp_of(os.stat(folder / usage.FILE))
     except OSError:
@@ -61,13 +61,13 @@ def stamp_of_book(folder: Path) -> Stamp | None:
 
 
 def stored_shares(folder: Path, today: Today) -> dict[str, Share]:
-    """Empty if there is no book, or it cannot be read."""
-    with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageBook.for_reading(folder)) as book:
-        return today.shares_in(book)
+    """Empty if there is no store, or it cannot be read."""
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.for_reading(folder)) as store:
+        return today.shares_in(store)
     return {}
 
 
-class Visit(threading.Thread):
+class UsageUpdate(threading.Thread):
     """Writes some runs and pages, and reads back what has changed. Use its results once it has ended."""
 
     def __init__(
@@ -81,14 +81,14 @@ class Visit(threading.Thread):
         known: Stamp | None,
         publishes: bool,
     ) -> None:
-        """`known` is the book's stamp after the last visit. If it has another now, a command has written it."""
+        """`known` is the store's stamp after the last update. If it has another now, a command has written it."""
         super().__init__(name="usage", daemon=True)
         self.runs = runs
         self.pages = pages
         self.problem = ""
         self.stamp = known
         self.today = today
-        self.shares: dict[str, Share] | None = None  # all of today's runs, if they were read anew
+        self.shares: dict[str, Share] | None = None  # all of today's runs, if they were read again
         self.days: dict[str, bytes] = {}  # those that may have changed, as they are published
         self._folder = folder
         self._wall = wall
@@ -96,34 +96,34 @@ class Visit(threading.Thread):
 
     def run(self) -> None:
         try:
-            self._visit()
+            self._update()
         except (sqlite3.Error, OSError) as error:
             self.problem = str(error)
             if is_corruption(error):
                 with contextlib.suppress(OSError):
                     log.error("usage_corrupt", moved_to=str(usage.set_aside(self._folder, self._wall)))
 
-    def _visit(self) -> None:
-        with contextlib.closing(UsageBook.for_writing(self._folder)) as book:
+    def _update(self) -> None:
+        with contextlib.closing(UsageStore.for_writing(self._folder)) as store:
             for identity, run in self.runs.items():
-                book.put_followed(identity, run)
+                store.put_followed(identity, run)
             if self.pages:
-                book.add_pages(self.pages)
-            was_changed = self.stamp != stamp_of_book(self._folder)
-            book.commit()
-            self.stamp = stamp_of_book(self._folder)
+                store.add_pages(self.pages)
+            was_changed = self.stamp != stamp_of_store(self._folder)
+            store.commit()
+            self.stamp = stamp_of_store(self._folder)
             if was_changed:
-                self.shares = self.today.shares_in(book)
+                self.shares = self.today.shares_in(store)
             if self._publishes:
-                self._add_up_days(book, -math.inf if was_changed else self._earliest_change())
+                self._add_up_days(store, NEVER if was_changed else self._earliest_change())
 
     def _earliest_change(self) -> float:
         times = [entry.at for run in self.runs.values() for entry in run.entries]
         return midnight(min([self._wall, *times, *(page.at for page in self.pages)]))
 
-    def _add_up_days(self, book: UsageBook, since: float) -> None:
+    def _add_up_days(self, store: UsageStore, since: float) -> None:
         since = max(since, midnight(self._wall, 1 - PUBLISHED_DAYS))
-        rows = Splitter(self.today.prices, CATALOG.project).rows(book.runs(since), since, midnight(self._wall, 1))
+        rows = Splitter(self.today.prices, CATALOG.project).rows(store.runs(since), since, midnight(self._wall, 1))
         for day, its_rows in groupby(grouped(rows, ("day", "project", "source", "model")), lambda row: row.day):
             self.days[day] = msgspec.json.encode(DayUsage(day=day, rows=list(its_rows)), order="deterministic")
 
