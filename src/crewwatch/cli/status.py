@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
         return
     from crewwatch.reports import status_view, terminal
 
-    wall, width = time.time(), terminal.console().width
+    wall = time.time()
+    width = terminal.console().width
     if isinstance(status, FleetStatus):
         terminal.show(status_view.fleet_view(status, wall, width))
     else:

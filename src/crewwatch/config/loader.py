@@ -74,7 +74,8 @@ def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
 def load(path: Path | None, flags: Flags | None = None) -> Settings:
     """Raises UsageError, naming the file, the key and the fix."""
     document = _read(path) if path else {}
-    origin, folder = str(path), path.parent if path else Path.cwd()
+    origin = str(path)
+    folder = path.parent if path else Path.cwd()
     _check_keys(document, [*_SECTIONS, "rules", "roots", "prices", "labels"], origin, "")
     if isinstance(document.get("roots"), list | str):
         raise UsageError(f"{origin}: the list of roots is watch.roots. Write [watch] on the line above it.")

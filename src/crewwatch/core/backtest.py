@@ -123,7 +123,8 @@ class _Player:
 
     def _follow(self, tape: Tape) -> Iterator[float]:
         """Plays one run. It yields the time of its next step, and goes on when all other runs have got there."""
-        key, run = tape.key, Run(tape.key)
+        key = tape.key
+        run = Run(tape.key)
         self._engine.admit(run, (), Now(tape.began_at, tape.began_at))
         settling: list[float] = []
         last_at = tick_at = tape.began_at

@@ -119,7 +119,8 @@ class Engine:
         key = run.key
         touched = self._fold(run, facts, now)
         kinds = set(map(type, facts))
-        due, watched = self._due[key], self.lifecycle.alert_sets[key].watched
+        due = self._due[key]
+        watched = self.lifecycle.alert_sets[key].watched
         due |= touched
         if f.RunStatus in kinds:
             self._rules[key] = self.policy.for_run(run)

@@ -51,7 +51,8 @@ class Row(Struct, kw_only=True, omit_defaults=True):
     pages: int = 0
 
     def add(self, other: "Row") -> None:
-        mine, theirs = self.tokens, other.tokens
+        mine = self.tokens
+        theirs = other.tokens
         self.tokens = Tokens(
             mine.input + theirs.input,
             mine.output + theirs.output,

@@ -135,7 +135,8 @@ class Monitor:
     def run_views(self) -> list[RunView]:
         """Outputs ask every few seconds, so a resting run's view is kept until its next step."""
         views = []
-        kept, self._resting_views = self._resting_views, {}
+        kept = self._resting_views
+        self._resting_views = {}
         for key, run in self.engine.runs.items():
             if run.status is RunState.UNKNOWN and not run.reading.blind:
                 continue

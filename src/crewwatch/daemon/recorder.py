@@ -25,7 +25,9 @@ from crewwatch.store.records import Batch, Original, RunBatch, StoredRoot, Store
 T = TypeVar("T")
 
 # How long a batch may wait: facts from files, samples, and steps in which nothing happened.
-SOON, LATER, IDLE = 1.0, 5.0, 60.0
+SOON = 1.0
+LATER = 5.0
+IDLE = 60.0
 _RETRY = 2.0
 _PRUNE_EVERY = 60.0
 # An alert waits this long for a checkpoint to end. After that it is announced first and stored later.
@@ -126,7 +128,8 @@ class Recorder:
 
     def recall(self, key: RunKey) -> Iterator[Past | None]:
         """Refold a run and prepare to record more of it. Yields None between pieces, and last its past."""
-        unsaved, store = self.batch.runs.get(key), self._store
+        unsaved = self.batch.runs.get(key)
+        store = self._store
         stored = self._stored(key)
         alerts = self._ask(lambda store: store.alerts_of(stored.id), list[Alert]()) if stored else []
         cursor = stored.cursor if stored else None
@@ -159,7 +162,8 @@ class Recorder:
     def from_start(self, key: RunKey, alerts: list[Alert]) -> Past:
         """Prepare to record a run from its start."""
         part = self.part(key)
-        part.steps, part.fresh = [], True
+        part.steps = []
+        part.fresh = True
         return Past(Run(key), alerts, None)
 
     # Writing
@@ -230,7 +234,9 @@ class Recorder:
             return
         for key in self._unrecorded & self.batch.runs.keys():
             part = self.batch.runs[key]
-            part.steps, part.cursor, part.fresh = [], None, True
+            part.steps = []
+            part.cursor = None
+            part.fresh = True
         self.batch.meta["t"] = now.t
         if not self._writable:
             self._connect()
@@ -251,7 +257,8 @@ class Recorder:
         if self._facts > _MAX_UNSAVED_FACTS:
             # Alerts are kept. These runs' facts are not, so a restart reads their files again.
             self._unrecorded.update(filter(None, self.batch.runs))
-            self.part(None).steps, self._facts = [], 0
+            self.part(None).steps = []
+            self._facts = 0
 
     def prune(self) -> bool:
         """Keep the store within its limits, a little at a time. Returns whether there is more to do."""
@@ -272,7 +279,8 @@ class Recorder:
         if self._store:
             with contextlib.suppress(sqlite3.Error):
                 self._store.close()
-        self._store, self._writable = None, False
+        self._store = None
+        self._writable = False
 
     @property
     def _max_size(self) -> float:
@@ -330,7 +338,8 @@ class Recorder:
                 self._store = self._store or Store.for_reading(self._folder, alone=True)
         else:
             self.close()
-            self._store, self._writable = store, True
+            self._store = store
+            self._writable = True
 
     def _failed(self, error: Exception) -> None:
         if is_corruption(error):

@@ -46,7 +46,8 @@ if TYPE_CHECKING:
 GATHER = 0.065
 # An output sends one message each time that the loop comes round. On an overloaded host turns are long and follow
 # each other at once, so after a long turn the outputs get as much time as it took.
-_LONG_TURN, _LONGEST_CATCH_UP = 0.1, 2.0
+_LONG_TURN = 0.1
+_LONGEST_CATCH_UP = 2.0
 _NO_PROGRESS = 0.05
 _DRAIN_ON_EXIT = 3.0
 log = structlog.get_logger()
@@ -78,20 +79,24 @@ async def let_outputs_catch_up(queues: Collection[Queue], seconds: float) -> Non
     waiting = sum(len(queue.waiting) for queue in queues)
     while waiting and time.monotonic() < deadline:
         await asyncio.sleep(_NO_PROGRESS)
-        before, waiting = waiting, sum(len(queue.waiting) for queue in queues)
+        before = waiting
+        waiting = sum(len(queue.waiting) for queue in queues)
         if waiting >= before:
             return
 
 
 class _Service:
     def __init__(self, load: Callable[[], Settings], settings: Settings, folder: Path, own_log: Log) -> None:
-        self._load, self._settings, self._folder = load, settings, folder
+        self._load = load
+        self._settings = settings
+        self._folder = folder
         self._log = own_log
         self._lock = control.lock(folder)
         recorder = Recorder(folder, settings.store, time.time())
         kernel = Kernel()
         self._clock = Clock(recorder, kernel.boot_id())
-        self._inotify, self._systemd = Inotify(), Notifier()
+        self._inotify = Inotify()
+        self._systemd = Notifier()
         host = HostWatch(folder, Headroom(kernel).sample)
         self._monitor = Monitor(settings, recorder, self._inotify, host, self._now(), kernel, self._clock.slept)
         self._monitor.queues.update((name, self._monitor.new_queue(name)) for name in recorder.sinks())

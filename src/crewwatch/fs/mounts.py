@@ -24,10 +24,13 @@ _CAN_HANG = re.compile(
 )
 _OCTAL_ESCAPE = re.compile(rb"\\([0-7]{3})")
 _THROUGH_ROOT = re.compile(r"(/proc/[0-9]+/root)(/.*)", re.DOTALL)
-_COMMAND_DEADLINE, _DAEMON_DEADLINE = 10.0, 1.0
+_COMMAND_DEADLINE = 10.0
+_DAEMON_DEADLINE = 1.0
 # A mount that answers slowly would also starve the daemon. Calls that take longer than `_SLOW_CALL` are added
 # up, and once they come to `_SLOW_TOTAL` within `_SLOW_WINDOW`, the mount is left alone for the rest of it.
-_SLOW_CALL, _SLOW_TOTAL, _SLOW_WINDOW = 0.05, 3.0, 10.0
+_SLOW_CALL = 0.05
+_SLOW_TOTAL = 3.0
+_SLOW_WINDOW = 10.0
 
 
 class StuckError(OSError):

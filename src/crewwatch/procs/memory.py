@@ -54,7 +54,8 @@ def _measure(proc: str, trees: dict[_TreeId, list[int]]) -> dict[RunKey, list[Fa
         shared = []
         for pid in pids:
             rollup = read_once(f"{proc}/{pid}/smaps_rollup", 4096)  # since Linux 4.14
-            rss_kib, pss_kib = counter(rollup, "Rss:"), counter(rollup, "Pss:")
+            rss_kib = counter(rollup, "Rss:")
+            pss_kib = counter(rollup, "Pss:")
             if rss_kib is not None and pss_kib is not None:
                 shared.append(Shared(pid, 1024 * (rss_kib - pss_kib)))
         facts[key].append(MemoryMeasured(owner, tuple(shared)))

@@ -93,7 +93,8 @@ class ProcessTable:
 
         Parents are read first, so a child's CPU time is never seen both in it and in its parent.
         """
-        changes, gone = [], []
+        changes = []
+        gone = []
         for process in self.tracked.values():
             if resting and resting.issuperset(process.owners):
                 continue

@@ -35,7 +35,8 @@ def write(
     if os.path.realpath(out) == path:
         raise UsageError("--out is the folder being read, which a digest leaves untouched. Give another.")
     if not wanted and (key := runs.run_at(path)):
-        path, wanted = key.root, key.run
+        path = key.root
+        wanted = key.run
     digest = partial(_digest, path, wanted, settings, out, progress, warn)
     if written := digest([path]) or digest(_roots_of_projects_in(path)):
         return written

@@ -52,7 +52,8 @@ def _problem(run: Run) -> str:
 
 def index_row(run: Run, alerts: list[Alert]) -> list[object]:
     statuses = [task.status for task in run.tasks.values()]
-    started, usage = run.info.created_at or run.log.first_at, run.usage
+    started = run.info.created_at or run.log.first_at
+    usage = run.usage
     wall = round(max(run.info.at, run.log.last_at) - started, 1) if started else None
     loud = (alert.message.rule for alert in alerts if alert.muted_by is None and alert.message.severity != "low")
     tokens = (None, None, None) if usage.is_unknown else (usage.input, usage.output, usage.cache_read)

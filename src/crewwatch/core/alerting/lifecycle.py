@@ -286,7 +286,8 @@ def _turn(found: Found) -> int:
 
 
 def _slot(found: Found) -> Slot:
-    rule, identity = found.configured.rule, found.breach.identity
+    rule = found.configured.rule
+    identity = found.breach.identity
     key = identity.key
     if rule.per_turn and (turn := _turn(found)):
         key = f"{key} turn {turn}"
@@ -295,7 +296,8 @@ def _slot(found: Found) -> Slot:
 
 def _is_history(found: Found, told: Severity | None) -> bool:
     """Whether it was over and done with before anybody watched its root."""
-    run, at = found.run, found.breach.at
+    run = found.run
+    at = found.breach.at
     if run is None or at is None or at >= run.reading.since:
         return False
     if found.is_condition:

@@ -65,7 +65,9 @@ def compose(
     found: Found, host: str, alert_id: str, severity: Severity, known: Alert | None, origin: Origin, now: Now
 ) -> Message:
     """`known` is the same alert as it was last raised, if it was."""
-    breach, about, measure = found.breach, found.about, found.breach.measure
+    breach = found.breach
+    about = found.about
+    measure = found.breach.measure
     hint = found.advice
     if breach.report_shows:
         hint += f" `crewwatch report {about.run}` {breach.report_shows}."

@@ -50,7 +50,9 @@ def run_view(run: Run, now: Now, origin: Origin = NO_ORIGIN) -> RunView:
 
 
 def _task_view(run: Run, task: Task, queue: str, now: Now) -> TaskView:
-    tree, worker, phase = task.tree, task.worker, task.phase
+    tree = task.tree
+    worker = task.worker
+    phase = task.phase
     working = phase not in {Phase.QUEUED, Phase.DONE, Phase.SLOT}
     return TaskView(
         id=task.id,

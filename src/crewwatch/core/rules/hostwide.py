@@ -118,7 +118,8 @@ def _memory_exhaustion(host: Host, limits: Limits, now: Now) -> Verdict:
     for pool in host.sample.memory:
         left = _time_left(pool, host.memory_trails[pool.name], limits["within"], now)
         if left is not None and left < soonest_left:
-            soonest, soonest_left = pool, left
+            soonest = pool
+            soonest_left = left
     if soonest is None:
         return None
     culprit = _fastest_growing(host, now)

@@ -56,7 +56,8 @@ def _outlived(run: Run, owner: str, tree: Tree, now: Now) -> str | None:
 
 
 def _of_earlier_attempts(run: Run, task: Task) -> Iterable[Proc]:
-    procs, worker = task.tree.procs, task.worker
+    procs = task.tree.procs
+    worker = task.worker
     if worker is None:
         return ()
     if worker.life < run.life and not task.opaque:

@@ -39,7 +39,8 @@ API_ERROR_STORM = Rule(
 
 
 def _spawn_storm(run: Run, limits: Limits, _: Now) -> Verdict:
-    spawns, limit = run.spawns, limits["per_minute"]
+    spawns = run.spawns
+    limit = limits["per_minute"]
     hint = "Workers are multiplying. Cancel the run before it exhausts the host or the budget."
     if spawns.peak > limit:
         summary = f"The run started {spawns.peak} workers in a minute (limit {limit:g})"
@@ -91,10 +92,14 @@ def _spend(run: Run, limits: Limits, _: Now) -> Verdict:
     what = "This turn" if run.turn.number else "The run"
     # If both limits are passed, the alert is about the one that is passed by more.
     if usage.cost > limits["cost"] and usage.cost * limits["tokens"] >= usage.tokens * limits["cost"]:
-        value, limit, unit = usage.cost, limits["cost"], "dollars"
+        value = usage.cost
+        limit = limits["cost"]
+        unit = "dollars"
         summary = f"{what} has cost {money(value)} (limit {money(limit)})"
     elif usage.tokens > limits["tokens"]:
-        value, limit, unit = usage.tokens, limits["tokens"], "tokens"
+        value = usage.tokens
+        limit = limits["tokens"]
+        unit = "tokens"
         summary = f"{what} has used {compact(value)} tokens (limit {compact(limit)})"
     else:
         return None

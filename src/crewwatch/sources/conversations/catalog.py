@@ -31,7 +31,8 @@ class Layout:
     def inside(self, folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
         above = folder.split("/")[-depth:] if depth else []
         patterns = [each for each in self._patterns if len(each) > depth and _matches(each[:depth], above)]
-        folders, files = [], []
+        folders = []
+        files = []
         for entry in sorted(entries):
             lengths = {len(each) for each in patterns if each[depth].match(entry.name)}
             if entry.is_folder and lengths - {depth + 1}:

@@ -78,7 +78,8 @@ class Conversation:
         self._look: Look | None = None
 
     def take_facts(self) -> list[f.Fact]:
-        facts, self._facts = self._facts, []
+        facts = self._facts
+        self._facts = []
         return facts
 
     @property
@@ -190,7 +191,8 @@ class Conversation:
             self._end_turn(thread, thread.ending or e.Ended(at, otherwise))
 
     def _end_turn(self, thread: Thread, ending: e.Ended, exit_: Exit | None = None) -> None:
-        state, at = self.state, ending.at
+        state = self.state
+        at = ending.at
         self._facts += thread.waits(at, asking=False, excused=False)
         thread.working = False
         thread.ending = None
@@ -219,7 +221,8 @@ class Conversation:
 
     def observe(self, look: Look, wall: float) -> None:
         self._look = look
-        process, main = self.state.process, self.main
+        process = self.state.process
+        main = self.main
         busy_since_answer = look.activity is Activity.BUSY and 0 < look.activity_at <= main.last_at
         # Its answer was read before its process was found.
         if busy_since_answer and not main.working and main.outcome is TurnOutcome.FINISHED:
@@ -240,7 +243,8 @@ class Conversation:
 
     def _note_wait(self, thread: Thread, at: float) -> None:
         """A call can stall only if it is known to be running. Otherwise it may be waiting for a person."""
-        look, calls = self._look, thread.calls
+        look = self._look
+        calls = thread.calls
         asking = any(call.gate is e.Gate.QUESTION for call in calls) and self.state.attended is not False
         excused = any(call.gate is e.Gate.PAUSE for call in calls) or self._lingers(thread)
         gated = [call for call in calls if call.gate is e.Gate.APPROVAL and self.state.attended is not False]
@@ -268,7 +272,8 @@ class Conversation:
 
     def conclude(self, exit_: Exit) -> None:
         """The process has ended, or has left this conversation for another."""
-        state, main = self.state, self.main
+        state = self.state
+        main = self.main
         subagents = [thread for thread in state.threads.values() if thread is not main]
         killed_while_busy = self._lingers(main) and (bool(exit_.by) or exit_.orderly is False)
         background = killed_while_busy or any(thread.working and not thread.ending for thread in subagents)

@@ -105,7 +105,8 @@ class ConversationReader:
 
     def clues(self) -> Clues | None:
         """None for a conversation that no process can be writing."""
-        state, main = self._state, self._conversation.main
+        state = self._state
+        main = self._conversation.main
         if state.created_at is None or not main.last_at or state.left or state.status in RUN_ENDED:
             return None
         return Clues(
@@ -114,7 +115,8 @@ class ConversationReader:
 
     def read(self, now: Now, budget: int) -> list[Fact]:
         facts: list[Fact] = []
-        conversation, shared = self._conversation, self._shared
+        conversation = self._conversation
+        shared = self._shared
         # The process comes first: if it has ended, then all that it wrote is in the files.
         # In the middle of a turn a new row says nothing of the process, which each tick and its exit sweep for.
         if self.agent and (self._swept or not conversation.working):
@@ -143,13 +145,15 @@ class ConversationReader:
 
     def _finish(self) -> None:
         """With no process to ask, the files have the last word."""
-        conversation, state = self._conversation, self._state
+        conversation = self._conversation
+        state = self._state
         conversation.settle(float("inf"), 0.0)
         if state.left or (state.attended is False and not conversation.working):
             conversation.conclude(Exit(state.last_at, orderly=state.left or None))
 
     def _watch(self, now: Now, quiet: float, facts: list[Fact]) -> None:
-        shared, state = self._shared, self._state
+        shared = self._shared
+        state = self._state
         if state.created_at is not None:
             shared.catalog.reach_back(self._key.root, state.created_at)
         if self.agent is None and shared.agents.can_see:
@@ -169,7 +173,9 @@ class ConversationReader:
     # Finding its process
 
     def _find_process(self, now: Now, quiet: float) -> None:
-        agents, state, key = self._shared.agents, self._state, self._key
+        agents = self._shared.agents
+        state = self._state
+        key = self._key
         if state.process:
             self._recall(state.process, now)
             return
@@ -200,7 +206,8 @@ class ConversationReader:
             self._process_ended(Exit(max(self._state.last_at, process.bound_at), at_terminal=process.at_terminal), now)
 
     def _bind(self, agent: Agent, now: Now) -> None:
-        conversation, run = self._conversation, self._key.run
+        conversation = self._conversation
+        run = self._key.run
         self.agent = agent
         agent.take(run)
         self._shared.restless |= {key for key, other in self._shared.readers.items() if other.agent is agent}
@@ -216,7 +223,8 @@ class ConversationReader:
     # Judging
 
     def _with_process(self, agent: Agent, now: Now, quiet: float) -> None:
-        conversation, run = self._conversation, self._key.run
+        conversation = self._conversation
+        run = self._key.run
         held = (agent.held or {}).get(run)
         if held and held.activity is Activity.BUSY and not self._transcripts:
             conversation.begin(conversation.main, held.activity_at, opaque=True)
@@ -246,7 +254,8 @@ class ConversationReader:
         return self.agent is not None and self.agent.runs_tool(self._key.run if task == MAIN else task, since)
 
     def _process_ended(self, exit_: Exit, now: Now) -> None:
-        agents, state = self._shared.agents, self._state
+        agents = self._shared.agents
+        state = self._state
         self._search_t = now.t
         if self._conversation.working:
             for other in agents:
@@ -260,7 +269,9 @@ class ConversationReader:
             self._conversation.conclude(exit_._replace(orderly=True) if state.left else exit_)
 
     def _without_process(self, now: Now, quiet: float) -> None:
-        conversation, state, shared = self._conversation, self._state, self._shared
+        conversation = self._conversation
+        state = self._state
+        shared = self._shared
         clues = self.clues()
         rivals = binding.candidates(clues, shared.agents, shared.clues(bound=True)) if clues else []
         if len({agent.launch.attended for agent in rivals}) == 1:

@@ -67,7 +67,8 @@ class Roots:
         in_use = set(in_use)
         self._learnt = {root for root in self._learnt if root in in_use or fs.isdir(root)}
         given = set(real_paths(self._patterns))
-        new, self._given = given - self._given, given
+        new = given - self._given
+        self._given = given
         self._own = {root for root in self._own if given & {root, root.removesuffix(f"/{self._dialect.home_folder}")}}
         self.files = {path: root for path, root in self.files.items() if path in given}
         again = [self._undecided.popleft() for _ in range(min(_RECHECKS, len(self._undecided)))]

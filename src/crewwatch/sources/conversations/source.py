@@ -86,7 +86,8 @@ class Conversations:
             self._file(*self._catalog.wanted.popleft())
         if now.t - self._tick_t >= 0.9:
             self._tick(now)
-        due, self._due = self._due, {}
+        due = self._due
+        self._due = {}
         return [key for key in due if key not in shared.readers]
 
     def open(self, key: RunKey, cursor: bytes | None) -> ConversationReader:
@@ -264,7 +265,8 @@ class Conversations:
             self._roots_t = NEVER
 
     def _meet_processes(self, now: Now) -> None:
-        news, self._agents.news = self._agents.news, []
+        news = self._agents.news
+        self._agents.news = []
         for agent in news:
             for root in agent.roots:
                 self._learn(root)
@@ -283,7 +285,8 @@ class Conversations:
         shared = self._shared
         self._tick_t = now.t
         shared.prices.collect()
-        restless, shared.restless = shared.restless, set()
+        restless = shared.restless
+        shared.restless = set()
         for key in restless & shared.readers.keys():
             shared.readers[key].sweep()
         self._agents.look_around(now)
@@ -295,7 +298,8 @@ class Conversations:
                 self._catalog.want(agent.roots[0], run)
         if self._catalog.wanted:
             return
-        met, self._met = self._met, []
+        met = self._met
+        self._met = []
         for agent in met:
             self._open_conversations_of(agent)
         for agent in self._agents:

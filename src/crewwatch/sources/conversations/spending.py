@@ -87,7 +87,8 @@ class Spending:
 
     def late_prices(self) -> Iterator[f.Fact]:
         """The cost of replies that came before their model's price did."""
-        waiting, self._spent.unpriced = self._spent.unpriced, []
+        waiting = self._spent.unpriced
+        self._spent.unpriced = []
         for each in waiting:
             if price := self._prices.get(each.model):
                 cost = price.of(each.tokens, each.long_cache)
@@ -99,8 +100,10 @@ class Spending:
     def billed(self, bill: e.Bill) -> Iterator[f.Billed]:
         """The agent's own cost takes the place of the estimates since its last bill."""
         spent = self._spent
-        before, spent.billed = spent.billed, dict(list(bill.models.items())[:_MAX_MODELS])
-        unbilled, spent.unbilled = spent.unbilled, {}
+        before = spent.billed
+        spent.billed = dict(list(bill.models.items())[:_MAX_MODELS])
+        unbilled = spent.unbilled
+        spent.unbilled = {}
         self._replies.note_bill(self._run, spent.last_reply, spent.billed)
         if before is None:
             return

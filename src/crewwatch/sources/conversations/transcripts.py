@@ -145,7 +145,9 @@ class Transcripts:
         return chunk.lines, chunk.size, chunk.more
 
     def _parse(self, name: str, file: _File, lines: list[bytes], facts: list[f.Fact]) -> list[TaskEvent]:
-        place, task_events, malformed = file.place, [], 0
+        place = file.place
+        task_events = []
+        malformed = 0
         for line in lines:
             events = file.parser.parse(line)
             if events:

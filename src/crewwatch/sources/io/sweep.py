@@ -107,9 +107,11 @@ class Sweeper:
 
     def set_roots(self, folders: Iterable[str], files: Iterable[str] = ()) -> None:
         """Real paths, which need not exist yet. Giving the same ones again changes nothing."""
-        folders, files = set(folders), set(files)
+        folders = set(folders)
+        files = set(files)
         changed_kind = (folders & self._files.keys()) | (files & self._folders.keys())
-        before, self._roots = self._roots, folders | files
+        before = self._roots
+        self._roots = folders | files
         for path in (before - self._roots) | changed_kind:
             self._forget(path)
         if before - self._roots:
@@ -146,7 +148,8 @@ class Sweeper:
                 self._look_at_folder(path, self._folders[path])
         if not self._queue:
             self._first_pass = False
-        changes, self._changes = self._changes, []
+        changes = self._changes
+        self._changes = []
         return changes
 
     def look_soon(self, path: str) -> None:

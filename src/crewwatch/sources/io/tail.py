@@ -134,7 +134,8 @@ class Tail:
 
     def accept_unfinished(self) -> None:
         """Count the last line as read, for a caller that has found it to be whole."""
-        partial, self._partial = self._partial, b""
+        partial = self._partial
+        self._partial = b""
         self._advance(partial, len(partial))
 
     def close(self) -> None:
@@ -144,13 +145,15 @@ class Tail:
 
     def _attach(self, *, replaced: bool) -> Restart | None:
         """Have the current file open, and check that it goes on from what was read."""
-        position, drained = self.position, self._handle is not None
+        position = self.position
+        drained = self._handle is not None
         if replaced or self._handle is None:
             handle = open_regular(self.path)
             self.close()
             self._handle = handle
             status = os.fstat(handle)
-            self.size, replaced = status.st_size, status.st_ino != position.inode
+            self.size = status.st_size
+            replaced = status.st_ino != position.inode
             position.inode = status.st_ino
         length = min(position.offset, _ANCHOR)
         check = len(self._partial[:_ANCHOR])
@@ -161,7 +164,9 @@ class Tail:
             self._partial = b""
         if len(self._last) == length and zlib.crc32(self._last) == position.anchor:
             return None
-        self.position, self._partial, self._last = Position(position.inode), b"", b""
+        self.position = Position(position.inode)
+        self._partial = b""
+        self._last = b""
         return Restart(position, self.size, not replaced, drained and replaced)
 
     def _take(self, budget: int) -> Chunk:
@@ -171,17 +176,21 @@ class Tail:
         start = position.offset + len(self._partial)
         want = min(budget, max(self.size - start + 1, 4096))
         new = os.pread(self._handle, want, start)
-        data, too_long = self._partial + new, 0
+        data = self._partial + new
+        too_long = 0
         lines = io.BytesIO(data).readlines()  # several times faster than `split`
         self._partial = lines.pop() if data and not data.endswith(b"\n") else b""
         end = len(data) - len(self._partial)
         if lines and (position.skipping or len(lines[0]) > MAX_LINE + 1):
-            too_long, position.skipping = int(not position.skipping), False
+            too_long = int(not position.skipping)
+            position.skipping = False
             lines[0] = b""
         if position.skipping or len(self._partial) > MAX_LINE:
             if not position.skipping:
                 too_long += 1
-            position.skipping, end, self._partial = True, len(data), b""
+            position.skipping = True
+            end = len(data)
+            self._partial = b""
         position.lines += len(lines)
         self._advance(data, end)
         return Chunk(lines, len(new) == want, too_long, None, len(new))

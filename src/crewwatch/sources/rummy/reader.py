@@ -83,7 +83,9 @@ class RunReader:
     """
 
     def __init__(self, key: RunKey, cursor: bytes | None, floor: float) -> None:
-        self._path, self._id, self._floor = key.root, key.run, floor
+        self._path = key.root
+        self._id = key.run
+        self._floor = floor
         self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
         self._files: _Files | None = None  # as they were when the last fetch began
         self._fetching: Read[_Fetched | None] | None = None
@@ -91,7 +93,8 @@ class RunReader:
         self._run: RunRow | None = None
         self._reward: int | None = None
         self._told: tuple[f.Fact, ...] = ()
-        self._problem, self._gone = "", False
+        self._problem = ""
+        self._gone = False
         self._closing_t: float | None = None
         self._holder: tuple[int, float] | None = None
         self._holder_t = NEVER
@@ -120,7 +123,8 @@ class RunReader:
         if self._fetching is None and self._following is None:
             self._fetch_if_changed(now)
         if self._fetching and self._fetching.is_ready():
-            fetching, self._fetching = self._fetching, None
+            fetching = self._fetching
+            self._fetching = None
             facts += self._take_rows(fetching, now)
         if self._following:
             facts += self._take_facts(self._following, budget)
@@ -206,7 +210,8 @@ class RunReader:
                 yield f.Mark(max(self._at, self._floor), "claim_success_verifier_fail")
                 cursor.ended_at = max(self._at, self._floor)
         if not loops and history.run.status not in ACTIVE:
-            cursor.status, cursor.ended_at = "cancelled", cursor.ended_at or self._time(history.written_at, floor)
+            cursor.status = "cancelled"
+            cursor.ended_at = cursor.ended_at or self._time(history.written_at, floor)
         yield from self._statuses(history, loops[-1] if loops else None, floor)
 
     def _time(self, at: float | None, floor: float) -> float:
@@ -214,12 +219,18 @@ class RunReader:
         return self._at
 
     def _begin(self, loop: Loop, floor: float, now: Now) -> Iterator[f.Fact]:
-        cursor, at = self._cursor, self._time(loop.at, floor)
+        cursor = self._cursor
+        at = self._time(loop.at, floor)
         if cursor.loop:
             yield f.Resumed(at)
         if cursor.ended_at:
-            self._holder, self._holder_t = None, NEVER
-        cursor.loop, cursor.loop_turns, cursor.status, cursor.ended_at, cursor.error = loop.id, 0, "running", None, ""
+            self._holder = None
+            self._holder_t = NEVER
+        cursor.loop = loop.id
+        cursor.loop_turns = 0
+        cursor.status = "running"
+        cursor.ended_at = None
+        cursor.error = ""
         cursor.judged = False
         yield from (f.Logged(at, "loop.started", TASK), f.TaskStarted(TASK, at, TASK), f.SignOfLife(TASK, at, True))
         self._find_holder(now)
@@ -244,14 +255,16 @@ class RunReader:
 
     def _turns(self, history: History, loop: Loop, entries: list[Entry], status: int, floor: float) -> _Facts:
         """A turn is closed only once a later one exists, or its loop has ended."""
-        cursor, ended = self._cursor, status not in ACTIVE
+        cursor = self._cursor
+        ended = status not in ACTIVE
         turns = [turn for turn in history.turns if turn.loop == loop.id]
         own: list[Entry] = []
         for turn in turns:
             at = self._time(turn.at, floor)
             closed = ended or turn is not turns[-1]
             if turn.id > cursor.seen_turn:
-                cursor.seen_turn, cursor.loop_turns = turn.id, cursor.loop_turns + 1
+                cursor.seen_turn = turn.id
+                cursor.loop_turns = cursor.loop_turns + 1
                 yield from (f.Logged(at, "turn.started", TASK, turn.place[1]), f.SignOfLife(TASK, at, True))
             if turn.id > cursor.replied_turn and (turn.total or turn.prompt or closed):
                 cursor.replied_turn = turn.id
@@ -259,7 +272,8 @@ class RunReader:
             own = _up_to(turn, entries)
             if closed:
                 del entries[: len(own)]
-                cursor.closed_turn, cursor.view = turn.id, own[-1].view if own else cursor.view
+                cursor.closed_turn = turn.id
+                cursor.view = own[-1].view if own else cursor.view
                 yield from self._close(turn, own, history, floor, goes_on=turn is not turns[-1])
                 if turn is not turns[-1]:
                     yield _PAUSE
@@ -284,10 +298,12 @@ class RunReader:
             yield f.ToolResult(TASK, at, zlib.crc32(repr(actions or turn.id).encode()))
 
     def _end(self, loop: Loop, status: int, last_entries: list[Entry], floor: float) -> Iterator[f.Fact]:
-        cursor, at = self._cursor, self._time(None, floor)
+        cursor = self._cursor
+        at = self._time(None, floor)
         marker, words = markers.ending(status, loop.reason, last_entries)
         cursor.status = "completed" if status == 200 else "failed" if marker else "cancelled"
-        cursor.ended_at, cursor.error = at, "" if status == 200 else excerpt(words)
+        cursor.ended_at = at
+        cursor.error = "" if status == 200 else excerpt(words)
         if marker:
             yield f.Mark(at, _RULES.get(marker, marker), cursor.error or "no reason given")
         elif status == 499:
@@ -298,7 +314,8 @@ class RunReader:
         )
 
     def _statuses(self, history: History, loop: Loop | None, floor: float) -> Iterator[f.Fact]:
-        cursor, run = self._cursor, history.run
+        cursor = self._cursor
+        run = history.run
         started = max(loop.at or 0.0, floor) if loop else None
         asked_at = history.proposal_at or (self._at if run.status == 202 else None)
         asked_at = max(asked_at, floor) if asked_at and cursor.ended_at is None else None

@@ -78,14 +78,16 @@ def digest(db: Connection, run: RunRow, given: Given) -> Digest:
 
 
 def _totals(history: History, given: Given) -> Json:
-    turns, summary = history.turns, given.summary
+    turns = history.turns
+    summary = given.summary
     sums = {
         "prompt": sum(turn.prompt for turn in turns),
         "completion": sum(turn.completion for turn in turns),
         "cached": sum(turn.cached for turn in turns),
         "reasoning": sum(turn.reasoning_tokens for turn in turns),
     }
-    began, ended = history.run.created_at, history.written_at
+    began = history.run.created_at
+    ended = history.written_at
     return {
         "task": f"{given.task}/{given.alias}" if given.alias else given.task,
         "dir": "",

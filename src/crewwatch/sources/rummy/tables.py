@@ -201,7 +201,8 @@ def history(
         loop = whole(row.get("loop_id")) or 0
         prompt, cached, completion, thinking, total = (int(amount(row.get(name))) for name in counts)
         place = (numbers.get(loop, 0), whole(row.get("sequence")) or 0)
-        cost, reasoning = amount(row.get("cost")), _text(row.get("reasoning_content"))
+        cost = amount(row.get("cost"))
+        reasoning = _text(row.get("reasoning_content"))
         at = epoch(row.get("created_at"))
         length = len(reasoning) if reasoning.isascii() else len(reasoning.encode("utf-16-le", "replace")) // 2
         counted = (prompt, cached, completion, thinking, total)
@@ -227,9 +228,13 @@ def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> l
     for entry, view, path, body, attributes, state, outcome, scope, created in rows:
         # The path has the true turn; the view's column gets overwritten.
         if match := _BY_TURN.fullmatch(_text(path)):
-            place, action, slug = (0, int(match[1])), match[2], match[3]
+            place = (0, int(match[1]))
+            action = match[2]
+            slug = match[3]
         elif match := _BY_LOOP.fullmatch(_text(path)):
-            place, action, slug = (int(match[1]), int(match[2])), match[3], match[4]
+            place = (int(match[1]), int(match[2]))
+            action = match[3]
+            slug = match[4]
         else:
             continue
         inherited = _text(scope).startswith("run:") and scope != f"run:{run}"

@@ -16,7 +16,8 @@ from crewwatch.core.model.usage import Usage
 
 def _recorded(run: Run, task: Task, at: float, now: Now) -> None:
     """Every record comes through here, so it avoids calls to `max`."""
-    activity, log = task.activity, run.log
+    activity = task.activity
+    log = run.log
     activity.recorded_at = at
     seen_t = run.reading.time_of(at, now)
     if seen_t > activity.progress_t:
@@ -39,7 +40,8 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
         _add_usage(run, task, fact)
         return
     _recorded(run, task, fact.at, now)
-    replies, calls = task.replies, task.calls
+    replies = task.replies
+    calls = task.calls
     calls.open = 0
     calls.repeats.replied()
     calls.requested += fact.tool_calls

@@ -87,7 +87,8 @@ def _run_status(run: Run, fact: f.RunStatus, now: Now) -> str:
 
 
 def _change_status(run: Run, before: RunState, fact: f.RunStatus, now: Now) -> None:
-    changes, lives = run.changes, run.lives
+    changes = run.changes
+    lives = run.lives
     changes.status_t = changes.anything_t = now.t
     changes.any_status_t = max(changes.any_status_t, run.reading.time_of(fact.at, now))
     if before in RUN_ENDED and fact.status in RUN_ACTIVE:

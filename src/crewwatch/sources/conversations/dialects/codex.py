@@ -113,7 +113,8 @@ class CodexParser(Parser):
         row = decode(_ROW, line)
         if row is None:
             return None
-        at, payload = epoch(row.timestamp), row.payload
+        at = epoch(row.timestamp)
+        payload = row.payload
         if at is None or not isinstance(payload, _Payload):
             return []
         if row.type == "session_meta":
@@ -239,7 +240,8 @@ class CodexParser(Parser):
         spent = [amount(window.get("resets_at")) for window in windows if amount(window.get("used_percent")) >= 100]
         self.resets_at = max(spent, default=0) or None
         # Older versions have only this row. It repeats, so it counts when the running total has moved.
-        total, before = _total(payload), self.total
+        total = _total(payload)
+        before = self.total
         self.total = total or before
         if self.records_usage or not total or total == before:
             return []
