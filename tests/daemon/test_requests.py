@@ -80,50 +80,50 @@ def test_a_retained_request_is_not_read():
         read(request(ack_all=True), retained=True)
 
 
-def test_a_silence_that_was_removed_is_not_set_again_by_a_replay(obey, stored, tmp_path):
+def test_a_silence_that_was_removed_is_not_set_again_by_a_replay(handle, stored, tmp_path):
     payload = request(silence=silence())
-    assert obey(payload).silence.host == "devbox"
+    assert handle(payload).silence.host == "devbox"
     respond.end_silence(tmp_path, "quiet")
-    assert obey(payload) is None
-    assert obey(request(silence=silence())).silence is None
+    assert handle(payload) is None
+    assert handle(request(silence=silence())).silence is None
     assert stored().silences == []
 
 
-def test_a_silence_can_be_ended_but_not_prolonged_or_widened(obey, stored):
-    obey(request(silence=silence(rule="stalled")))
+def test_a_silence_can_be_ended_but_not_prolonged_or_widened(handle, stored):
+    handle(request(silence=silence(rule="stalled")))
     before = stored().silences
-    obey(request(silence=silence(DAY)))
+    handle(request(silence=silence(DAY)))
     assert stored().silences == before
-    obey(request(silence=silence(-1)))
+    handle(request(silence=silence(-1)))
     assert stored().silences == []
 
 
-def test_silences_are_bounded(obey, stored, monkeypatch):
+def test_silences_are_bounded(handle, stored, monkeypatch):
     monkeypatch.setattr("crewwatch.daemon.requests._MOST_SILENCES", 2)
-    assert "a week at most" in obey(request(silence=silence(8 * DAY))).problem
-    problems = [obey(request(silence=silence(id=f"quiet{number}"))).problem for number in range(3)]
+    assert "a week at most" in handle(request(silence=silence(8 * DAY))).problem
+    problems = [handle(request(silence=silence(id=f"quiet{number}"))).problem for number in range(3)]
     assert problems == [None, None, "it already has 2 silences from the broker"]
     assert len(stored().silences) == 2
 
 
-def test_a_request_does_not_touch_a_local_silence_or_another_host(obey, stored, tmp_path):
+def test_a_request_does_not_touch_a_local_silence_or_another_host(handle, stored, tmp_path):
     own = Silence("quiet", time.time() + 600)
     respond.set_silence(tmp_path, own)
-    assert "remove it there" in obey(request(silence=silence(-1))).problem
-    assert obey(request(silence=silence(id="other", host="web2"))).silence is None
-    assert obey(request(ack_all=True), [alert(host="web2", at=iso(time.time() - 9))]).acked == []
+    assert "remove it there" in handle(request(silence=silence(-1))).problem
+    assert handle(request(silence=silence(id="other", host="web2"))).silence is None
+    assert handle(request(ack_all=True), [alert(host="web2", at=iso(time.time() - 9))]).acked == []
     assert (stored().silences, stored().acks) == ([own], {})
 
 
-def test_an_ack_covers_only_what_its_sender_could_have_seen(obey, stored):
+def test_an_ack_covers_only_what_its_sender_could_have_seen(handle, stored):
     page = alert(at=iso(time.time() - 1000))
     escalated = replace(page, revision=2, at=iso(time.time()))
-    assert obey(request(ack=[{"id": page.id, "revision": 99}]), [page]).acked == []
-    assert obey(request(ack=[{"id": page.id, "revision": 1}]), [page, escalated]).acked == []
-    assert obey(request(age=60, ack_all=True, ack=[{"id": page.id[:6]}]), [escalated]).acked == []
-    assert obey(request(age=900, ack_all=True), [page]).acked == []
+    assert handle(request(ack=[{"id": page.id, "revision": 99}]), [page]).acked == []
+    assert handle(request(ack=[{"id": page.id, "revision": 1}]), [page, escalated]).acked == []
+    assert handle(request(age=60, ack_all=True, ack=[{"id": page.id[:6]}]), [escalated]).acked == []
+    assert handle(request(age=900, ack_all=True), [page]).acked == []
     assert stored().acks == {}
-    assert [each.id for each in obey(request(ack=[{"id": page.id[:6]}]), [page]).acked] == [page.id]
+    assert [each.id for each in handle(request(ack=[{"id": page.id[:6]}]), [page]).acked] == [page.id]
     assert stored().mark(page, time.time()).acked_at
     assert not stored().mark(escalated, time.time()).acked_at
 

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import subprocess
-import sys
 import time
 
 import pytest
@@ -22,7 +21,7 @@ def test_a_process_on_the_host(python, tmp_path):
     process = python("file = open('held', 'w'); print(flush=True); input()", "a b", env={"WANTED": "x=y"})
     process.stdout.readline()
     view = view_of(process.pid)
-    assert (view.cmdline[-1], view.exe, view.cwd) == ("a b", os.path.realpath(sys.executable), str(tmp_path))
+    assert (view.cmdline[-1], view.cwd) == ("a b", str(tmp_path))
     assert str(tmp_path / "held") in view.open_files
     assert (view.variable("WANTED"), view.variable("ANTED")) == ("x=y", None)
     assert (view.uid, view.at_terminal, view.contained, view.inner_pid) == (os.getuid(), False, False, process.pid)

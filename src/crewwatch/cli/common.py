@@ -11,6 +11,7 @@ import msgspec
 
 from crewwatch import config
 from crewwatch.config import Settings
+from crewwatch.config.loader import Flag
 from crewwatch.core.encoding import encode
 from crewwatch.core.text import flat
 from crewwatch.core.units import parse_duration
@@ -59,11 +60,11 @@ def add_period(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    flags: dict[tuple[str, str], tuple[str, object]] = {}
+    flags = {}
     if roots := getattr(args, "root", None):
-        flags["watch", "roots"] = ("--root", roots)
+        flags["watch.roots"] = Flag("--root", roots)
     if url := getattr(args, "mqtt", None):
-        flags["mqtt", "url"] = ("--mqtt", url)
+        flags["mqtt.url"] = Flag("--mqtt", url)
     return config.load(config.config_path(args.config), flags)
 
 

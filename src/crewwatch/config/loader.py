@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from crewwatch import fs
 from crewwatch.config import values
@@ -26,10 +26,15 @@ SUBSCRIBERS = "subscribers"
 _SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Settings) if is_dataclass(item.type)}
 _SECRET_KEYS = {"url", "urls", "password", "command"}
 
-# The section and key, then the flag's name and its value.
-Flags = Mapping[tuple[str, str], tuple[str, object]]
 # What a state folder may hold although no daemon has ever used it.
 _WITHOUT_A_DAEMON = {SUBSCRIBERS, "usage.db"}
+
+
+class Flag(NamedTuple):
+    """An option on the command line that stands for a setting."""
+
+    name: str
+    value: object
 
 
 def _home() -> Path:
@@ -71,8 +76,8 @@ def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
     return own
 
 
-def load(path: Path | None, flags: Flags | None = None) -> Settings:
-    """Raises UsageError, naming the file, the key and the fix."""
+def load(path: Path | None, flags: Mapping[str, Flag] | None = None) -> Settings:
+    """`flags` are by setting, such as `mqtt.url`. Raises UsageError, naming the file, the key and the fix."""
     document = _read(path) if path else {}
     origin = str(path)
     folder = path.parent if path else Path.cwd()
@@ -91,8 +96,8 @@ def load(path: Path | None, flags: Flags | None = None) -> Settings:
                 parsed[key] = _parse(parse, table[key], origin, f"{name}.{key}", folder)
             if os.environ.get(variable):
                 parsed[key] = _parse(parse, os.environ[variable], variable, f"{name}.{key}")
-            if flags and (name, key) in flags:
-                parsed[key] = _parse(parse, flags[name, key][1], flags[name, key][0], f"{name}.{key}")
+            if flags and (flag := flags.get(f"{name}.{key}")):
+                parsed[key] = _parse(parse, flag.value, flag.name, f"{name}.{key}")
         sections[name] = section(**parsed)
     roots = {}
     root_labels = {}

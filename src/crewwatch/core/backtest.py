@@ -5,8 +5,9 @@ run stops with its last record.
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, groupby
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
@@ -57,15 +58,14 @@ def record(key: RunKey, facts: Sequence[f.Fact], read_at: float, *, in_order: bo
     known = [at for at in times if at is not None]
     if not known:
         return None
-    timed = []
+    by_time: dict[float, list[f.Fact]] = defaultdict(list)
     at = known[0]
     for fact, own_at in zip(facts, times, strict=True):
         # A fact with no time of its own goes with the one before it.
         if own_at is not None:
             at = max(at, own_at) if in_order else own_at
-        timed.append((at, fact))
-    timed.sort(key=lambda pair: pair[0])
-    moments = [Moment(at, [fact for _, fact in group]) for at, group in groupby(timed, key=lambda pair: pair[0])]
+        by_time[at].append(fact)
+    moments = [Moment(at, by_time[at]) for at in sorted(by_time)]
     first = moments[0]
     first.facts[:0] = [f.Opened(since=0.0), f.Behind(False), *_status_at_start(facts, first.at)]
     return Tape(key, first.at, msgspec.msgpack.encode(moments))

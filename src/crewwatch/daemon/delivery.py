@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import Marks, key_of
-from crewwatch.core.alerting.messages import Message, RunView
+from crewwatch.core.alerting.messages import Message, RunView, resolved
 from crewwatch.daemon import output_alerts
 from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.outputs import Output
@@ -154,7 +154,7 @@ class Delivery:
             if queue is None or (queue.has_worked and queue.failing_since is None):
                 del failing[name]
                 self._save()
-                self._announce(output_alerts.recovered(alert, wall), about=name)
+                self._announce(resolved(alert, wall), about=name)
         for name, queue in self.queues.items():
             if name in failing or queue.failing_since is None:
                 continue

@@ -20,6 +20,9 @@ from crewwatch.sources.base import OnChange
 _MASK = In.IN_MODIFY | In.IN_MOVED_TO | In.IN_CREATE | In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_ONLYDIR
 _HEADER = struct.Struct("iIII")
 _MAX_READS = 16
+_READ_SIZE = 32768
+# With less room than this left, a read may have stopped short of an event that did not fit.
+_LONGEST_EVENT = 512
 log = structlog.get_logger()
 
 
@@ -28,7 +31,7 @@ class Inotify:
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._folders: dict[str, int] = {}
-        self._handlers: dict[int, tuple[str, OnChange]] = {}
+        self._handlers: dict[int, OnChange] = {}
         self._warned = quiet
         self.handle: int | None = inotify_init()
         if self.handle == -1:
@@ -49,7 +52,7 @@ class Inotify:
                 self._warn("fs.inotify.max_user_watches")
             return
         self._folders[folder] = number
-        self._handlers[number] = (folder, on_change)
+        self._handlers[number] = on_change
 
     def unwatch(self, folder: str) -> None:
         number = self._folders.pop(folder, None)
@@ -59,10 +62,12 @@ class Inotify:
 
     def drain(self) -> bool:
         """Pass on the events that are waiting. Returns whether any of them matters."""
+        if self.handle is None:
+            return False
         changed: set[tuple[int, bytes]] = set()
-        for _ in range(_MAX_READS if self.handle is not None else 0):
+        for _ in range(_MAX_READS):
             try:
-                data = os.read(self.handle or 0, 32768)
+                data = os.read(self.handle, _READ_SIZE)
             except BlockingIOError:
                 break
             offset = 0
@@ -74,12 +79,12 @@ class Inotify:
                     changed.update((watched, b"") for watched in self._handlers)
                 else:
                     changed.add((number, data[offset - length : offset]))
-            if len(data) < 32768 - 512:
+            if len(data) < _READ_SIZE - _LONGEST_EVENT:
                 break
         matters = False
         for number, name in changed:
             if handler := self._handlers.get(number):
-                matters |= handler[1](os.fsdecode(name.rstrip(b"\0")))
+                matters |= handler(os.fsdecode(name.rstrip(b"\0")))
         return matters
 
     def close(self) -> None:

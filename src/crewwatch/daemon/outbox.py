@@ -58,7 +58,7 @@ class Queue:
 
     def _holds(self, message: Message) -> bool:
         """Reminders must not pile up behind an output that is down."""
-        return any((other.host, other.id) == (message.host, message.id) for other in self.waiting.values())
+        return any(other.key == message.key for other in self.waiting.values())
 
     def edit_with(self, edit: Callable[[Message], Message] | None) -> None:
         """Change every message before the output sees it, those that are queued already included."""

@@ -25,10 +25,6 @@ def failing(output: str, problem: str, seconds: float, host: str, wall: float) -
     )
 
 
-def recovered(alert: Message, wall: float) -> Message:
-    return replace(alert, state="resolved", revision=alert.revision + 1, at=iso(wall))
-
-
 def set_aside(output: str, refused: Message, reason: str, host: str, wall: float) -> Message:
     summary = flat(f"The output {output} will not take a {refused.severity} {refused.rule} alert: {reason}", 400)
     hint = f"Later alerts are not held up. Read this one with `crewwatch alerts --all` on {refused.host}."

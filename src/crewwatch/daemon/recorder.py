@@ -13,6 +13,7 @@ from crewwatch.config.model import Store as Limits
 from crewwatch.core.alerting.alert import Alert, Change
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import refold
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Fact, Now, RunKey, Step
 from crewwatch.core.model.run import Run
 from crewwatch.daemon.snapshot_timing import SnapshotTiming
@@ -20,7 +21,7 @@ from crewwatch.daemon.watched import WatchedRoots
 from crewwatch.store import schema, snapshots
 from crewwatch.store.checkpoint import Checkpointer
 from crewwatch.store.database import HOST, Store
-from crewwatch.store.records import Batch, Original, RunBatch, StoredRoot, StoredRun, is_corruption
+from crewwatch.store.records import Batch, Original, RunBatch, StoredRoot, StoredRun, is_corruption, set_aside
 
 T = TypeVar("T")
 
@@ -64,7 +65,8 @@ class Recorder:
         self._retry_t = self._prune_t = 0.0
         self._unrecorded: set[RunKey] = set()
         self._snapshots = SnapshotTiming()
-        self._corruption: tuple[str, float] = ("", 0.0)
+        self._corruption = ""
+        self._corruption_shown_until_t = NEVER
         self._now = Now(wall, wall)
         self._writable = False
         self._held_up_t: float | None = None
@@ -271,8 +273,9 @@ class Recorder:
 
     def trouble(self) -> str:
         """What the user should be told about the store."""
-        message, until_t = self._corruption
-        return self.problem or (message if self._now.t < until_t else "")
+        if not self.problem and self._now.t < self._corruption_shown_until_t:
+            return self._corruption
+        return self.problem
 
     def close(self) -> None:
         self._checkpointer.done(None)
@@ -352,20 +355,15 @@ class Recorder:
 
     def _set_aside(self, error: Exception) -> None:
         path = self._folder / schema.FILE
-        aside = f"{path}.corrupt-{int(self._now.wall)}"
         try:
             self._last_written = path.stat().st_mtime
-            for suffix in ("-wal", "-shm", ""):
-                with contextlib.suppress(FileNotFoundError):
-                    Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+            aside = set_aside(path, self._now.wall)
         except OSError as failure:
             self._failed(failure)
             return
-        log.error("store_corrupt", reason=str(error), moved_to=aside)
-        self._corruption = (
-            f"its store was corrupt, and was set aside as {aside}",
-            self._now.t + _CORRUPTION_SHOWN,
-        )
+        log.error("store_corrupt", reason=str(error), moved_to=str(aside))
+        self._corruption = f"its store was corrupt, and was set aside as {aside}"
+        self._corruption_shown_until_t = self._now.t + _CORRUPTION_SHOWN
         self.close()
         self._connect()
         self.replaced = True

@@ -70,7 +70,7 @@ class Reminders:
 
     def _pages(self, feed: Feed, present: Present) -> list[Message]:
         findings = [message for message in feed.recent() if message.kind == "finding"]
-        newest = {(message.host, message.id): message for message in (*findings, *present.firing())}
+        newest = {message.key: message for message in (*findings, *present.firing())}
         marks = present.marks()
         wall = time.time()
         least = RANK[self.min_severity]

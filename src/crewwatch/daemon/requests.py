@@ -105,7 +105,7 @@ class RequestHandler:
 
 def _seen(request: Request, alerts: list[Message], wall: float) -> list[Message]:
     """The alerts that a request acknowledges. None that began or escalated since the sender looked is among them."""
-    newest = {(alert.host, alert.id): alert for alert in sorted(alerts, key=lambda alert: alert.revision)}
+    newest = {alert.key: alert for alert in sorted(alerts, key=lambda alert: alert.revision)}
     firing = [alert for alert in newest.values() if alert.state == "firing"]
     exact = {(seen.id, seen.revision) for seen in request.ack}
     found = [alert for alert in firing if (alert.id, alert.revision) in exact]
@@ -119,4 +119,4 @@ def _seen(request: Request, alerts: list[Message], wall: float) -> list[Message]
                 matching = [alert for alert in older if alert.id.startswith(seen.id)]
                 if len(matching) == 1:
                     found += matching
-    return list({(alert.host, alert.id): alert for alert in found}.values())
+    return list({alert.key: alert for alert in found}.values())

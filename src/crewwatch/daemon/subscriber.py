@@ -14,7 +14,7 @@ import uvloop
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.messages import Message, RunView
+from crewwatch.core.alerting.messages import Message, RunView, resolved
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon.delivery import Delivery, Memory
 from crewwatch.daemon.outbox import Queue
@@ -28,7 +28,7 @@ from crewwatch.sinks.log import Log
 from crewwatch.sinks.mqtt.control import read_request
 from crewwatch.sinks.mqtt.incoming import Incoming, SkipLog, UnreadableError, incoming, read_alert
 from crewwatch.sinks.mqtt.link import Connector, Link, Login, Publication, until_one_ends
-from crewwatch.sinks.mqtt.news import News, outage, resolved
+from crewwatch.sinks.mqtt.news import News, outage
 from crewwatch.sinks.mqtt.topics import EVERY_HOST, Kind, topic_filter
 
 _RECONNECT = 1.0

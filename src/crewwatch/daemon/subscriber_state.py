@@ -1,6 +1,5 @@
 """Finding, locking and opening a subscriber's store, and carrying on from memory when it cannot be used."""
 
-import contextlib
 import fcntl
 import os
 import sqlite3
@@ -12,7 +11,7 @@ import structlog
 
 from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.errors import UsageError
-from crewwatch.store.records import is_corruption
+from crewwatch.store.records import is_corruption, set_aside
 from crewwatch.store.subscriber import IN_MEMORY, SubscriberStore
 
 _EFFECT = "working from memory, so a restart may lose alerts"
@@ -73,11 +72,8 @@ class SubscriberState:
         except sqlite3.Error as error:
             if not is_corruption(error):
                 raise
-            aside = f"{self._path}.corrupt-{time.strftime('%Y%m%dT%H%M%S')}"
-            log.error("store_corrupt", reason=str(error), moved_to=aside, effect="its waiting messages are lost")
-        for suffix in ("", "-wal", "-shm"):
-            with contextlib.suppress(FileNotFoundError):
-                os.rename(f"{self._path}{suffix}", f"{aside}{suffix}")
+            aside = set_aside(self._path, time.time())
+            log.error("store_corrupt", reason=str(error), moved_to=str(aside), effect="its waiting messages are lost")
         return self._create_or_open()
 
     def _create_or_open(self) -> SubscriberStore:

@@ -21,7 +21,7 @@ from crewwatch.sources.io.files import Stamp, stamp_of
 from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store import usage
-from crewwatch.store.records import is_corruption
+from crewwatch.store.records import is_corruption, set_aside
 from crewwatch.store.usage import Page, UsageStore
 
 # Five weeks, so that a fleet's last 30 days are whole.
@@ -101,7 +101,7 @@ class UsageUpdate(threading.Thread):
             self.problem = str(error)
             if is_corruption(error):
                 with contextlib.suppress(OSError):
-                    log.error("usage_corrupt", moved_to=str(usage.set_aside(self._folder, self._wall)))
+                    log.error("usage_corrupt", moved_to=str(set_aside(self._folder / usage.FILE, self._wall)))
 
     def _update(self) -> None:
         with contextlib.closing(UsageStore.for_writing(self._folder)) as store:

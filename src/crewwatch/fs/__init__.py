@@ -21,7 +21,17 @@ from crewwatch.fs.calls import (
     realpath_inside,
     stat,
 )
-from crewwatch.fs.mounts import StuckError, call, can_hang, hurry, is_stuck, split_root, stuck_mounts
+from crewwatch.fs.mounts import (
+    StuckError,
+    call,
+    can_hang,
+    hurry,
+    is_stuck,
+    is_through_root,
+    mount_path,
+    split_root,
+    stuck_mounts,
+)
 
 __all__ = [
     "Entry",
@@ -33,11 +43,13 @@ __all__ = [
     "glob",
     "hurry",
     "is_stuck",
+    "is_through_root",
     "isdir",
     "isfile",
     "lexists",
     "listdir",
     "lstat",
+    "mount_path",
     "realpath",
     "realpath_inside",
     "split_root",

@@ -22,8 +22,9 @@ _MOUNTINFO = "/proc/self/mountinfo"
 _CAN_HANG = re.compile(
     rb"nfs4?|cifs|smb3|fuse(blk)?(\..*)?|9p|virtiofs|vboxsf|autofs|ceph|afs|coda|lustre|gpfs|beegfs|gfs2|ocfs2"
 )
-_OCTAL_ESCAPE = re.compile(rb"\\([0-7]{3})")
-_THROUGH_ROOT = re.compile(r"(/proc/[0-9]+/root)(/.*)", re.DOTALL)
+_MOUNT_POINT = 4  # its place among the fields of a line of mountinfo
+_OCTAL_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
+_THROUGH_ROOT = re.compile(r"(?P<root>/proc/[0-9]+/root)(?P<inside>/.*)", re.DOTALL)
 _COMMAND_DEADLINE = 10.0
 _DAEMON_DEADLINE = 1.0
 # A mount that answers slowly would also starve the daemon. Calls that take longer than `_SLOW_CALL` are added
@@ -97,7 +98,8 @@ class _Table:
     def holding(self, path: str) -> _Mount | None:
         for mount in self.mounts():
             # Most processes have our mounts. A mount that only a container has is not known to hang.
-            if f"{split_root(path)[1]}/".startswith(f"{mount.path}/"):
+            _, inside = split_root(path)
+            if f"{inside}/".startswith(f"{mount.path}/"):
                 return mount
         return None
 
@@ -118,10 +120,11 @@ class _Table:
         by_id = {}
         for line in lines:
             words = line.split(b" ")
-            path = os.fsdecode(_OCTAL_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), words[4]))
+            path = mount_path(words[_MOUNT_POINT])
+            kind = words[words.index(b"-") + 1]
             # If the root file system hangs, so does the whole host.
-            if _CAN_HANG.fullmatch(words[words.index(b"-") + 1]) and path != "/":
-                identity = tuple(words[:5])
+            if _CAN_HANG.fullmatch(kind) and path != "/":
+                identity = tuple(words[: _MOUNT_POINT + 1])
                 by_id[identity] = self._by_id.get(identity) or _Mount(path)
         self._by_id = by_id
         # Of two mounts at one path, the later one is on top.
@@ -134,7 +137,17 @@ _table = _Table()
 def split_root(path: str) -> tuple[str, str]:
     """A path's leading /proc/PID/root, or "" if it has none, and the path inside that root."""
     match = _THROUGH_ROOT.fullmatch(path)
-    return (match[1], match[2]) if match else ("", path)
+    return (match["root"], match["inside"]) if match else ("", path)
+
+
+def mount_path(field: bytes) -> str:
+    """A path in mountinfo, which writes a space as `\\040`."""
+    return os.fsdecode(_OCTAL_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field))
+
+
+def is_through_root(path: str) -> bool:
+    """Whether it leads through /proc/PID/root. Such a path lasts only as long as its container."""
+    return _THROUGH_ROOT.fullmatch(path) is not None
 
 
 def hurry() -> None:

@@ -10,7 +10,7 @@ from crewwatch.procs.stat import list_pids, read_link, read_once
 _NS_GET_TGID_FROM_PIDNS = 0x8004B707  # since Linux 6.11
 _NSPID = re.compile(rb"^NSpid:(.*)$", re.MULTILINE)
 _KUBERNETES = re.compile(r"kubepods.*[/-]([0-9a-f]{64})")
-_BY_ID = re.compile(r"\b(docker|libpod|containerd|crio|nerdctl)[/-]([0-9a-f]{64})")
+_BY_ID = re.compile(r"\b(?P<runtime>docker|libpod|containerd|crio|nerdctl)[/-](?P<id>[0-9a-f]{64})")
 _LXC = re.compile(r"/lxc(?:\.payload[./]|/)([^/\n]+)")
 _MACHINE = re.compile(r"/(?:machine-|systemd-nspawn@)([^/\n]+)\.(?:scope|service)")
 
@@ -50,8 +50,8 @@ def container_name(cgroups: str) -> str:
     if match := _KUBERNETES.search(cgroups):
         return f"kubernetes {match[1][:12]}"
     if match := _BY_ID.search(cgroups):
-        runtime = "podman" if match[1] == "libpod" else match[1]
-        return f"{runtime} {match[2][:12]}"
+        runtime = "podman" if match["runtime"] == "libpod" else match["runtime"]
+        return f"{runtime} {match['id'][:12]}"
     if match := _LXC.search(cgroups):
         return label(f"lxc {match[1]}", 64)
     if match := _MACHINE.search(cgroups):

@@ -1,14 +1,11 @@
 """Turning a path as a process in a container sees it into a path that the daemon can open."""
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from crewwatch import fs
-
-_OCTAL_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 
 
 class _Mount(NamedTuple):
@@ -51,7 +48,8 @@ def paths_between(seen_by: str, path: str, wanted_by: str) -> Iterator[str]:
 
 def is_mounted_in(process: str, path: str) -> bool:
     """Whether a process, given as its folder in /proc, has one of our files anywhere."""
-    candidates = paths_between(f"{os.path.dirname(process)}/self", fs.split_root(path)[1], process)
+    _, inside = fs.split_root(path)
+    candidates = paths_between(f"{os.path.dirname(process)}/self", inside, process)
     return any(is_same_file(path, f"{process}/root{theirs}") for theirs in candidates)
 
 
@@ -62,9 +60,5 @@ def _mounts(mountinfo: str) -> Iterator[_Mount]:
     except OSError:
         return
     for line in lines:
-        device, source, target = line.split(b" ")[2:5]
-        yield _Mount(device.decode(), _unescaped(source), _unescaped(target))
-
-
-def _unescaped(field: bytes) -> PurePosixPath:
-    return PurePosixPath(os.fsdecode(_OCTAL_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field)))
+        _id, _parent, device, source, target, *_ = line.split(b" ")
+        yield _Mount(device.decode(), PurePosixPath(fs.mount_path(source)), PurePosixPath(fs.mount_path(target)))

@@ -14,6 +14,7 @@ from crewwatch.procs.stat import HZ, Stat, descriptor_links, list_pids, read_lin
 _TERMINAL = re.compile(r"/dev/(pts/[0-9]+|tty\w*|console)( \(deleted\))?")
 _UID = re.compile(rb"^Uid:\s+([0-9]+)", re.MULTILINE)
 _MAX_CMDLINE = 2**17
+_TERMINAL_FIELD = 4  # of /proc/PID/stat, counted from the first after the name
 
 
 class ProcessView:
@@ -82,11 +83,6 @@ class ProcessView:
         return tuple(map(os.fsdecode, data.split(b"\0"))) if data else ()
 
     @cached_property
-    def exe(self) -> str:
-        """The program's path, even if an upgrade has since replaced the file."""
-        return read_link(f"{self.folder}/exe").removesuffix(" (deleted)")
-
-    @cached_property
     def cwd(self) -> str:
         return read_link(f"{self.folder}/cwd").removesuffix(" (deleted)")
 
@@ -108,7 +104,7 @@ class ProcessView:
     def has_terminal(self) -> bool:
         """Whether it has a controlling terminal, wherever its descriptors point."""
         fields = read_once(f"{self.folder}/stat", 1024).rpartition(b")")[2].split()
-        return len(fields) > 4 and fields[4] != b"0"
+        return len(fields) > _TERMINAL_FIELD and fields[_TERMINAL_FIELD] != b"0"
 
     def descriptor(self, number: int) -> str:
         """Where an open descriptor points, such as "/dev/pts/3" or "pipe:[1234]"."""

@@ -30,15 +30,14 @@ class Writers:
         """The folders that have been written to heavily since the last look, the heaviest writer's last."""
         before = self._seen
         self._seen = {}
-        heavy: list[tuple[int, Writer]] = []
+        heavy: dict[Writer, int] = {}
         for run in runs:
             for pid, owner in run.processes.owners.items():
                 proc = run.tree_of(owner).procs[pid]
                 written = self._newly_written(proc, before.get((pid, proc.start)))
                 if written >= _LEAST_WRITTEN:
-                    heavy.append((written, Writer(run.name, owner, pid, proc.name)))
-        heavy.sort(key=lambda pair: pair[0])
-        for _, writer in heavy[-_MAX_WRITERS:]:
+                    heavy[Writer(run.name, owner, pid, proc.name)] = written
+        for writer in sorted(heavy, key=heavy.__getitem__)[-_MAX_WRITERS:]:
             for folder in self._folders_of(writer.pid):
                 yield folder, writer
 

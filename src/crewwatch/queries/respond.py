@@ -48,7 +48,7 @@ class Answers(NamedTuple):
 
 def by_prefix(alerts: Iterable[Message], prefix: str) -> Message | None:
     """The alert whose id begins so, if there is one. Raises UsageError if there are several."""
-    found = {(alert.host, alert.id): alert for alert in alerts if alert.id.startswith(prefix)}
+    found = {alert.key: alert for alert in alerts if alert.id.startswith(prefix)}
     if len(found) > 1:
         some = ", ".join(f"{alert.id} ({alert.rule})" for alert in list(found.values())[:5])
         raise UsageError(f"{len(found)} alerts have an id that begins with {prefix}: {some}. Give more of it.")
@@ -184,7 +184,7 @@ async def _send(
     except SinkError as error:
         raise UsageError(f"The request cannot be sent: {error}.") from None
     obeyed = [receipt for receipt in receipts if receipt.acked or receipt.silence]
-    acked = {(alert.host, alert.id): alert for receipt in receipts for alert in receipt.acked}
+    acked = {alert.key: alert for receipt in receipts for alert in receipt.acked}
     return Answers(
         acked=list(acked.values()),
         hosts=sorted({label(receipt.by) for receipt in obeyed if receipt.role == "daemon"}),

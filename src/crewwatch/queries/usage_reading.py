@@ -26,7 +26,7 @@ from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price, PriceList, list_version
 from crewwatch.sources.registry import identity_of
 from crewwatch.store import usage
-from crewwatch.store.records import is_corruption
+from crewwatch.store.records import is_corruption, set_aside
 from crewwatch.store.usage import UsageStore
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def with_usage_store(folder: Path, work: Callable[[UsageStore], T], warn: Callab
         problem = why(error) if isinstance(error, OSError) else str(error)
         if is_corruption(error):
             with contextlib.suppress(OSError):
-                problem += f"; it is now {usage.set_aside(folder, time.time()).name}"
+                problem += f"; it is now {set_aside(folder / usage.FILE, time.time()).name}"
     with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.in_memory(folder)) as store:
         result = work(store)
         warn(f"{folder / usage.FILE} cannot be written ({problem}), so new totals are not kept.")

@@ -47,10 +47,10 @@ class Alertmanager:
     async def _send_waiting(self, feed: Feed) -> None:
         batch = dict(islice(feed.waiting.items(), _BATCH))
         # Only the newest message of each alert: Alertmanager may merge those of one request in any order.
-        newest = {(message.host, message.id): message for message in batch.values()}
+        newest = {message.key: message for message in batch.values()}
         refused = await self._push(list(newest.values()), repeat=False)
         for number, message in batch.items():
-            if reason := refused.get((message.host, message.id)):
+            if reason := refused.get(message.key):
                 feed.drop(number, reason)
             else:
                 feed.sent(number)
@@ -82,7 +82,7 @@ class Alertmanager:
             return {}
         if answer.status not in _PERHAPS_A_BAD_ALERT:
             raise SinkError(self._refusal(answer))
-        return {(message.host, message.id): self._refusal(answer) for message in messages}
+        return {message.key: self._refusal(answer) for message in messages}
 
     async def _post(self, messages: list[Message], *, repeat: bool) -> Answer:
         wall = time.time()

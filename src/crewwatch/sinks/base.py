@@ -96,7 +96,7 @@ def finding_ends(message: Message) -> float:
 
 def active_findings(feed: Feed) -> list[Message]:
     wall = time.time()
-    newest = {(message.host, message.id): message for message in feed.recent() if message.kind == "finding"}
+    newest = {message.key: message for message in feed.recent() if message.kind == "finding"}
     return [message for message in newest.values() if message.state == "firing" and finding_ends(message) > wall]
 
 

@@ -54,11 +54,11 @@ class Hook:
         failed: dict[tuple[str, str], tuple[int, Message]] = {}
         for number, message in list(feed.waiting.items()):
             # An alert's end must not overtake its start.
-            if (message.host, message.id) in failed or number not in feed.waiting:
+            if message.key in failed or number not in feed.waiting:
                 continue
             problem = await self._call(message)
             if problem:
-                failed[message.host, message.id] = (number, message)
+                failed[message.key] = (number, message)
                 feed.report(problem)
                 continue
             feed.sent(number)

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +19,14 @@ from crewwatch.core.model.facts import Cost, TokenCount
 
 _MAX_MODELS = 256
 _LOOKUP_SECONDS = 120.0
+# What genai-prices calls each field of a Price.
+_LISTED_AS = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "cache_read": "cache_read_mtok",
+    "cache_write": "cache_write_mtok",
+    "long_cache_write": "cache_write_1h_mtok",
+}
 
 
 class Price(Struct, frozen=True):
@@ -42,9 +50,17 @@ class Price(Struct, frozen=True):
         write = self.input if self.cache_write is None else self.cache_write
         long_cache = min(long_cache, tokens.cache_write)
         written = (tokens.cache_write - long_cache) * write + long_cache * (self.long_cache_write or write)
-        parts = [part / 1e6 for part in (tokens.input * self.input, tokens.output * self.output)]
-        parts += [tokens.cache_read * read / 1e6, written / 1e6]
-        return Cost(parts[0], parts[1], parts[2], parts[3], sum(parts))
+        for_input = tokens.input * self.input / 1e6
+        for_output = tokens.output * self.output / 1e6
+        for_reads = tokens.cache_read * read / 1e6
+        for_writes = written / 1e6
+        return Cost(for_input, for_output, for_reads, for_writes, for_input + for_output + for_reads + for_writes)
+
+
+class _Lookup(NamedTuple):
+    model: str
+    child: "subprocess.Popen[bytes]"
+    deadline: float
 
 
 class PriceList:
@@ -53,7 +69,7 @@ class PriceList:
         self.given: Mapping[str, Price] = {}
         self.in_background = False  # if not, a lookup imports the library here and waits for it
         self.found = dict(found or {})
-        self._asking: tuple[str, subprocess.Popen[bytes], float] | None = None
+        self._asking: _Lookup | None = None
 
     def get(self, model: str) -> Price | None:
         """None if the model has no price, or its price has not come yet."""
@@ -92,7 +108,7 @@ class PriceList:
             child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         except OSError:
             return  # it is tried again at the next reply
-        self._asking = (model, child, time.monotonic() + _LOOKUP_SECONDS)
+        self._asking = _Lookup(model, child, time.monotonic() + _LOOKUP_SECONDS)
 
 
 def list_version() -> str:
@@ -109,16 +125,14 @@ def list_price(model: str) -> Price | None:
         listed = genai_prices.calc_price(genai_prices.Usage(), model.rpartition("/")[2]).model_price
     except LookupError:
         return None
-    names = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
-    rates = [getattr(listed, name, None) for name in names]
-    if rates[0] is None or rates[1] is None:
+    rates = {ours: getattr(listed, theirs, None) for ours, theirs in _LISTED_AS.items()}
+    if rates["input"] is None or rates["output"] is None:
         return None
-    usual = _price([_rate(rate, 0) for rate in rates])
-    starts = [tier.start for rate in rates for tier in getattr(rate, "tiers", ())]
+    usual = _price(rates, 0)
+    starts = [tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())]
     if not starts:
         return usual
-    long = _price([_rate(rate, min(starts) + 1) for rate in rates])
-    return msgspec.structs.replace(usual, long_from=min(starts), long=long)
+    return msgspec.structs.replace(usual, long_from=min(starts), long=_price(rates, min(starts) + 1))
 
 
 def _rate(rate: Any, tokens: int) -> float | None:
@@ -128,8 +142,9 @@ def _rate(rate: Any, tokens: int) -> float | None:
     return float(reached[-1] if reached else getattr(rate, "base", rate))
 
 
-def _price(rates: list[float | None]) -> Price:
-    return Price(rates[0] or 0.0, rates[1] or 0.0, rates[2], rates[3], rates[4])
+def _price(rates: dict[str, Any], tokens: int) -> Price:
+    """For a request of so many tokens."""
+    return msgspec.convert({name: _rate(rate, tokens) for name, rate in rates.items()}, Price)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Any
 
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.model.run import Run
+from crewwatch.core.model.statuses import RunState, TaskState
 from crewwatch.core.text import flat
 from crewwatch.core.units import iso
 from crewwatch.reports.errors import NONE, RUN
@@ -33,16 +34,17 @@ def write_digest(request: DigestRequest, status_file: str = "") -> Digested | No
             if listed.problem:
                 raise OSError(listed.problem)
             run, alerts = request.judge(listed.key)
-            if status_file and run.status == "unknown":
+            if status_file and run.status is RunState.UNKNOWN:
                 run.reading.blind.setdefault(status_file, "it is missing")
-            rows.append([*index_row(run, alerts), request.policy.origin(run.key, run.info.folder).project])
+            rows.append(_row(run, alerts) | {"project": request.policy.origin(run.key, run.info.folder).project})
             records += errors(run, alerts)
             if run.reading.blind:
                 unreadable[listed.name] = _problem(run)
         except Exception as error:  # noqa: BLE001 - one broken run must not stop the rest
-            unreadable[listed.name] = str(error) or type(error).__name__
-            rows.append([*failed_row(listed.name, unreadable[listed.name]), request.policy.origin(listed.key).project])
-    request.out.csv(COLUMNS, rows, "index.csv")
+            problem = unreadable[listed.name] = str(error) or type(error).__name__
+            project = request.policy.origin(listed.key).project
+            rows.append({"run": listed.name, "markers": "digest_failed", "problem": problem, "project": project})
+    request.out.csv(COLUMNS, ([row.get(column) for column in COLUMNS] for row in rows), "index.csv")
     return Digested(len(rows), records, unreadable)
 
 
@@ -50,27 +52,32 @@ def _problem(run: Run) -> str:
     return "; ".join(f"{where}: {reason}" for where, reason in run.reading.blind.items())
 
 
-def index_row(run: Run, alerts: list[Alert]) -> list[object]:
+def _row(run: Run, alerts: list[Alert]) -> dict[str, object]:
     statuses = [task.status for task in run.tasks.values()]
     started = run.info.created_at or run.log.first_at
     usage = run.usage
     wall = round(max(run.info.at, run.log.last_at) - started, 1) if started else None
     loud = (alert.message.rule for alert in alerts if alert.muted_by is None and alert.message.severity != "low")
-    tokens = (None, None, None) if usage.is_unknown else (usage.input, usage.output, usage.cache_read)
     problem = _problem(run)
     markers = list(dict.fromkeys(rule for rule in loud if rule != "monitor_blind"))
     if problem:
         markers.append("digest_failed")
-    return [
-        *(run.name, run.status, run.info.workflow, iso(started) if started else None, wall),
-        *(len(statuses), statuses.count("completed"), statuses.count("failed")),
-        *tokens,
-        *(usage.rounded_cost, ";".join(markers), problem),
-    ]
-
-
-def failed_row(name: str, problem: str) -> list[object]:
-    return [name, *[None] * (len(COLUMNS) - 4), "digest_failed", problem]
+    row: dict[str, object] = {
+        "run": run.name,
+        "status": run.status,
+        "workflow": run.info.workflow,
+        "started": iso(started) if started else None,
+        "wall_seconds": wall,
+        "tasks": len(statuses),
+        "completed": statuses.count(TaskState.COMPLETED),
+        "failed": statuses.count(TaskState.FAILED),
+        "cost": usage.rounded_cost,
+        "markers": ";".join(markers),
+        "problem": problem,
+    }
+    if not usage.is_unknown:
+        row.update(input_tokens=usage.input, output_tokens=usage.output, cache_read_tokens=usage.cache_read)
+    return row
 
 
 def errors(run: Run, alerts: list[Alert]) -> Iterator[dict[str, Any]]:
@@ -84,7 +91,7 @@ def errors(run: Run, alerts: list[Alert]) -> Iterator[dict[str, Any]]:
                 yield _record(run, task.id, "task_failed", turn.error)
         if task.endings.last_turn:
             continue
-        if task.status == "failed":
+        if task.status == TaskState.FAILED:
             life = run.life_of_task(task)
             failures[life] = task.listing.error or failures.get(life, "")
         for life, error in failures.items():

@@ -4,9 +4,9 @@ import os
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, starmap
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
@@ -30,6 +30,17 @@ from crewwatch.store.records import (
 HOST = 0
 _RUN_COLUMNS = "id, source, root, run, name, open, updated, stamp, cursor"
 _IS_KEY = "source = ? AND root = ? AND run = ?"
+
+
+class _StepsRow(NamedTuple):
+    batch: int
+    run: int
+    data: bytes
+
+
+class RunStep(NamedTuple):
+    key: RunKey | None  # None for the host
+    step: Step
 
 
 class Store:
@@ -98,7 +109,7 @@ class Store:
                     return run, self.steps(stored.id, last_batch, after_batch=batch)
         return Run(key), self.steps(stored.id, last_batch)
 
-    def history(self, since: float) -> Iterator[tuple[RunKey | None, Step]]:
+    def history(self, since: float) -> Iterator[RunStep]:
         """The host's steps after a time, and all steps of the runs that were live after it, in their first order."""
         keys = {run.id: run.key for run in self.runs(since) if run.cursor}
         rows = self._db.execute(
@@ -106,14 +117,14 @@ class Store:
             "SELECT batch, run, data FROM steps WHERE run IN (SELECT id FROM runs WHERE updated >= ?)) ORDER BY +batch",
             (self._first_host_batch(since), since),
         )
-        for _, batch in groupby(rows, key=lambda row: row[0]):
+        for _, batch in groupby(starmap(_StepsRow, rows), key=lambda row: row.batch):
             steps = [
-                (keys.get(run), step)
-                for _, run, data in batch
-                if run == HOST or run in keys
-                for step in unpack_steps(data)
+                RunStep(keys.get(row.run), step)
+                for row in batch
+                if row.run == HOST or row.run in keys
+                for step in unpack_steps(row.data)
             ]
-            yield from sorted(steps, key=lambda pair: pair[1].order)
+            yield from sorted(steps, key=lambda each: each.step.order)
 
     def alerts_of(self, run: int) -> list[Alert]:
         rows = self._db.execute("SELECT data FROM alerts WHERE run = ? ORDER BY rowid", (run,))

@@ -1,8 +1,10 @@
 """What goes into the store and comes out of it."""
 
+import contextlib
 import sqlite3
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,6 +30,15 @@ def is_corruption(error: Exception) -> bool:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     garbled = str(error).startswith(("no such column", "no such table", "Could not decode"))
     return garbled or isinstance(error, CorruptError) or code in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+
+
+def set_aside(database: Path, wall: float) -> Path:
+    """Move a corrupt database out of the way, and return its new path. Raises OSError."""
+    aside = Path(f"{database}.corrupt-{int(wall)}")
+    for suffix in ("-wal", "-shm", ""):
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"{database}{suffix}").rename(f"{aside}{suffix}")
+    return aside
 
 
 class StoredRun(NamedTuple):
@@ -86,9 +97,8 @@ def pack_json(value: Alert | Message) -> bytes:
 def pack_steps(steps: list[Step]) -> bytes:
     data = encode(msgspec.msgpack.encode, steps)
     # Setting up the default window costs more than deflating a second's worth of steps.
-    packer = (
-        zlib.compressobj(1, zlib.DEFLATED, 15, 8) if len(data) > 8192 else zlib.compressobj(1, zlib.DEFLATED, 10, 3)
-    )
+    is_small = len(data) <= 8192
+    packer = zlib.compressobj(level=1, wbits=10, memLevel=3) if is_small else zlib.compressobj(level=1)
     return _FORMAT_2 + packer.compress(data) + packer.flush()
 
 

@@ -45,9 +45,9 @@ VERSION = len(MIGRATIONS)
 
 
 class NewerStoreError(UsageError):
-    def __init__(self, path: Path, version: int) -> None:
+    def __init__(self, path: Path | str, version: int, newest: int = VERSION) -> None:
         super().__init__(
-            f"{path} has format {version}, from a newer crewwatch; this one reads up to {VERSION}. "
+            f"{path} has format {version}, from a newer crewwatch; this one reads up to {newest}. "
             "Upgrade crewwatch, or give another --state-dir. The store was left as it is."
         )
 

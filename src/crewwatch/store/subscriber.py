@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from crewwatch.core.alerting.messages import Message
-from crewwatch.core.errors import UsageError
 from crewwatch.store.records import CorruptError, unpack_message
+from crewwatch.store.schema import NewerStoreError
 
 VERSION = 1
 _TABLES = """
@@ -42,10 +42,7 @@ class SubscriberStore:
     def _prepare(self, path: str) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
-            raise UsageError(
-                f"{path} has format {version}, from a newer crewwatch; this one reads up to {VERSION}. "
-                "Upgrade crewwatch, or give another --state-dir. The store was left as it is."
-            )
+            raise NewerStoreError(path, version, newest=VERSION)
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         if not version:
             self._db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {VERSION}; COMMIT;")

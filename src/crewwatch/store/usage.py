@@ -214,11 +214,6 @@ class UsageStore:
             self._db.execute("BEGIN IMMEDIATE")
 
 
-def set_aside(folder: Path, wall: float) -> Path:
-    """Move a corrupt store out of the way, and return its new path. Raises OSError."""
-    return (folder / FILE).rename(folder / f"{FILE}.corrupt-{int(wall)}")
-
-
 def _connect_reading(folder: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{(folder / FILE).as_uri()}?mode=ro", uri=True, isolation_level=None, timeout=2)
 

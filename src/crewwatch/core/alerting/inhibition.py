@@ -8,7 +8,7 @@ one that somebody silenced on purpose.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -137,9 +137,18 @@ class CauseTable:
             for kind in TopologicalSorter(causes_of).static_order():
                 depths[kind] = max((depths[cause] + 1 for cause in causes_of.get(kind, ())), default=0)
         except CycleError as error:
-            circle = " → ".join(map(str, error.args[1]))
+            _, kinds = error.args
+            circle = " → ".join(map(str, kinds))
             raise ValueError(f"these alerts explain each other, so one row must be mutual: {circle}") from None
         return depths
+
+
+class _Shelf(NamedTuple):
+    """Alerts are filed together if one row offers them alike as a cause."""
+
+    row: str
+    values: tuple[str, ...]  # of the labels that the row compares
+    notice: Notice
 
 
 class CauseIndex:
@@ -150,8 +159,8 @@ class CauseIndex:
 
     def __init__(self, table: CauseTable) -> None:
         self.table = table
-        self._shelves: dict[Hashable, dict[str, Alert]] = {}
-        self._retired: deque[tuple[Hashable, Alert]] = deque()
+        self._shelves: dict[_Shelf, dict[str, Alert]] = {}
+        self._retired: deque[tuple[_Shelf, Alert]] = deque()
 
     def add(self, alert: Alert) -> None:
         for shelf in self._shelves_of(alert):
@@ -168,7 +177,7 @@ class CauseIndex:
             return
         rows = {row.name for row in self.table.rows if Label.RUN not in row.same and row.finding_lasts < math.inf}
         for shelf in self._shelves_of(alert):
-            if shelf[0] in rows:
+            if shelf.row in rows:
                 self._shelves.setdefault(shelf, {})[alert.message.id] = alert
                 self._retired.append((shelf, alert))
         self.forget_retired(keep=_MAX_RETIRED)
@@ -188,11 +197,11 @@ class CauseIndex:
             if values is None:
                 continue
             for notice in _MOST_NOTICE_FIRST:
-                if cause := self._oldest(row, (row.name, values, notice), alert_id, t):
+                if cause := self._oldest(row, _Shelf(row.name, values, notice), alert_id, t):
                     yield Explanation(row, cause.message.id, notice)
                     break
 
-    def _oldest(self, row: Cause, shelf: Hashable, effect_id: str, t: float) -> Alert | None:
+    def _oldest(self, row: Cause, shelf: _Shelf, effect_id: str, t: float) -> Alert | None:
         found = None
         expired = []
         for alert in self._shelves.get(shelf, {}).values():
@@ -206,14 +215,14 @@ class CauseIndex:
             self._take_off(shelf, alert_id)
         return found
 
-    def _shelves_of(self, alert: Alert) -> Iterator[tuple[str, tuple[str, ...], Notice]]:
+    def _shelves_of(self, alert: Alert) -> Iterator[_Shelf]:
         notice = notice_of(alert)
         for row in self.table.as_cause.get(Variety(alert.slot.rule, alert.variety), ()):
             values = _values(row, alert.labels)
             if values is not None and notice >= row.needs:
-                yield row.name, values, notice
+                yield _Shelf(row.name, values, notice)
 
-    def _take_off(self, shelf: Hashable, alert_id: str) -> None:
+    def _take_off(self, shelf: _Shelf, alert_id: str) -> None:
         alerts = self._shelves.get(shelf, {})
         if alerts.pop(alert_id, None) and not alerts:
             del self._shelves[shelf]

@@ -32,6 +32,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.alert import Alert, Change, Slot
 from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Variety, decide
+from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.alerting.wording import Found, compose, new_id
 from crewwatch.core.model.facts import RANK, Now, RunKey, Severity
 from crewwatch.core.model.host import Host
@@ -39,7 +40,6 @@ from crewwatch.core.model.statuses import Stage
 from crewwatch.core.model.views import NO_ORIGIN, Origin
 from crewwatch.core.rules.breach import Label
 from crewwatch.core.text import label
-from crewwatch.core.units import iso
 
 # The same finding about the host is a new alert after this long.
 _HOST_MEMORY = 3600.0
@@ -209,16 +209,10 @@ class Lifecycle:
         alert = alert_set.alerts.get(slot)
         if alert is None or not alert.firing:
             return []
-        message = replace(
-            alert.message,
-            state="resolved",
-            revision=alert.message.revision + 1,
-            severity=alert.told or alert.message.severity,
-            at=iso(now.wall),
-        )
-        resolved = replace(alert, message=message, t=now.t)
-        self._keep(alert_set, resolved)
-        return [Change(resolved, announce=alert.told is not None)]
+        message = replace(resolved(alert.message, now.wall), severity=alert.told or alert.message.severity)
+        ended = replace(alert, message=message, t=now.t)
+        self._keep(alert_set, ended)
+        return [Change(ended, announce=alert.told is not None)]
 
     def _keep(self, alert_set: AlertSet, alert: Alert) -> None:
         before = alert_set.alerts.get(alert.slot)

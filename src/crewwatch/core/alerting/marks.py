@@ -31,7 +31,7 @@ def ack_of(message: Message, wall: float) -> Ack:
 
 
 def key_of(message: Message) -> str:
-    """Tells an alert from all others in the fleet, as text that can be a key in JSON."""
+    """`Message.key` as text, which can be a key in JSON."""
     return f"{message.host} {message.id}"
 
 
@@ -56,7 +56,7 @@ class Marks:
 
     def mark(self, message: Message, wall: float) -> Message:
         """The message with `acked_at` and `silenced_by` filled in, where they apply."""
-        ack = self.acks.get((message.host, message.id))
+        ack = self.acks.get(message.key)
         if ack and ack.covers(message):
             message = replace(message, acked_at=iso(ack.at))
         if message.state == "firing" and (silence := self.silence_for(message, wall)):

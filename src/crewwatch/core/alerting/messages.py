@@ -4,6 +4,7 @@ import hashlib
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.units import iso
@@ -44,6 +45,11 @@ class Message(Struct, frozen=True, kw_only=True):
     # These two are filled in where alerts are listed or retained.
     acked_at: str | None = None
     silenced_by: str | None = None  # the id of a silence in force that matches it
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Tells an alert from all others in the fleet."""
+        return self.host, self.id
 
     @property
     def short_id(self) -> str:
@@ -204,6 +210,11 @@ def notice(rule: str, severity: Severity, host: str, summary: str, hint: str, wa
         limit=None,
         unit=None,
     )
+
+
+def resolved(message: Message, wall: float) -> Message:
+    """The message that ends a condition."""
+    return replace(message, state="resolved", revision=message.revision + 1, at=iso(wall))
 
 
 def whose(message: Message) -> str:

@@ -340,6 +340,9 @@ class TokenCount(Record, frozen=True):
         )
 
 
+NO_TOKENS = TokenCount()
+
+
 class Cost(Record, frozen=True):
     """Dollars. A provider may give the total without its parts."""
 

@@ -4,6 +4,8 @@ Time is kept in quarters of an hour, because a day begins on a quarter in every 
 gives the right days for any zone.
 """
 
+from typing import NamedTuple
+
 from msgspec import Struct, field
 
 from crewwatch.core.model import facts as f
@@ -14,7 +16,6 @@ FAILED_TURNS = (TurnOutcome.FAILED, TurnOutcome.DIED, TurnOutcome.STOPPED)
 # A damaged file may name any number of models and times. Past this, usage goes into the latest entry.
 _MAX_ENTRIES = 50_000
 _MAX_FAILURES = 1000
-_NO_TOKENS = f.TokenCount()
 
 
 class Entry(Struct, array_like=True, gc=False):
@@ -22,10 +23,18 @@ class Entry(Struct, array_like=True, gc=False):
 
     at: int  # when the quarter began
     model: str
-    tokens: f.TokenCount = _NO_TOKENS
+    tokens: f.TokenCount = f.NO_TOKENS
     reported: float = 0.0  # dollars, by the agent's own account
-    unreported: f.TokenCount = _NO_TOKENS  # the tokens that `reported` does not cover
+    unreported: f.TokenCount = f.NO_TOKENS  # the tokens that `reported` does not cover
     estimate: float | None = None  # dollars for those, if their price was known
+
+
+class _Covered(NamedTuple):
+    """The part of an entry that a bill covers."""
+
+    entry: Entry
+    tokens: int
+    estimate: float
 
 
 class Timesheet(Struct):
@@ -34,7 +43,7 @@ class Timesheet(Struct):
 
     def add(self, reply: f.Reply, model: str) -> None:
         cost = reply.cost.total
-        if not cost and reply.tokens == _NO_TOKENS:
+        if not cost and reply.tokens == f.NO_TOKENS:
             return
         entry = self._entry(reply.at, model)
         entry.tokens += reply.tokens
@@ -51,8 +60,8 @@ class Timesheet(Struct):
         if not covered:
             self._entry(bill.at, bill.model).reported += bill.cost - bill.replaces
             return
-        all_tokens = sum(tokens for _, tokens, _ in covered)
-        all_estimates = sum(estimate for _, _, estimate in covered)
+        all_tokens = sum(part.tokens for part in covered)
+        all_estimates = sum(part.estimate for part in covered)
         for entry, tokens, estimate in covered:
             share = estimate / all_estimates if all_estimates else tokens / all_tokens
             entry.reported += estimate + share * (bill.cost - bill.replaces)
@@ -61,8 +70,8 @@ class Timesheet(Struct):
         if len(self.failed_turns) < _MAX_FAILURES:
             self.failed_turns.append(at)
 
-    def _take_unreported(self, model: str, count: int) -> list[tuple[Entry, int, float]]:
-        """Remove so many of the latest unreported tokens. Returns the tokens and the estimate that each entry lost."""
+    def _take_unreported(self, model: str, count: int) -> list[_Covered]:
+        """Remove so many of the latest unreported tokens, and return what each entry lost."""
         taken = []
         for key in sorted(self.entries, reverse=True):
             entry = self.entries[key]
@@ -74,7 +83,7 @@ class Timesheet(Struct):
             estimate = (entry.estimate or 0.0) * tokens / had
             if entry.estimate:
                 entry.estimate -= estimate
-            taken.append((entry, tokens, estimate))
+            taken.append(_Covered(entry, tokens, estimate))
             count -= tokens
         return taken
 

@@ -1,5 +1,6 @@
 """Is it still moving?"""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from crewwatch.core.model import graph
@@ -22,13 +23,19 @@ _LIMIT_FOR = {
     Phase.WORKING: "tool",
     Phase.FINISHING: "tool",
 }
-_SUSPENDED = "suspended"
-_FAILING = "failing"
-_OPEN_CALL = "call"
-_ALONE = "alone"
+_CHECK_THE_PROVIDER = "Check the provider's status and the network."
 # A command that uses less than this share of a core, on average, is not working.
 _IDLE_SHARE = 0.1
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "env", "timeout", "bwrap"})
+
+
+class _Kind(StrEnum):
+    """Stalls that the task's phase alone does not describe."""
+
+    SUSPENDED = "suspended"
+    FAILING = "failing"  # every request to the model fails
+    OPEN_CALL = "call"  # a command prints, and does no work
+    ALONE = "alone"  # a worker that keeps no log runs no command
 
 
 def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
@@ -40,13 +47,13 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         return None
     if not _can_be_seen(run, task, stall.limit, now):
         return UNKNOWN
-    if stall.kind == _FAILING and now.t - task.activity.busy_t < _OBSERVE:
+    if stall.kind is _Kind.FAILING and now.t - task.activity.busy_t < _OBSERVE:
         # These bytes are either one more error, or a good reply on its way.
         return UNKNOWN
-    summary, hint = _stall_words(run, task, stall.kind, duration(stall.seconds))
+    summary, hint = _stall_words(run, task, stall)
     # A command that waits on purpose may wait for long.
     may_page = not (phase is Phase.TOOL and task.calls.polls)
-    variety = Phase.MODEL.value if stall.kind in {_FAILING, _ALONE} else stall.kind
+    variety = Phase.MODEL.value if stall.kind in {_Kind.FAILING, _Kind.ALONE} else stall.kind.value
     labels = {Label.SYMPTOM: variety}
     if variety == Phase.MODEL:
         labels.update(PROVIDER_OUTAGE)
@@ -60,31 +67,31 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         variety=variety,
         labels=labels,
         # Samples can miss a short command, so a silence that only they show must last a little longer.
-        timing=Timing(hold=_OBSERVE if stall.kind == _ALONE else 0.0),
+        timing=Timing(hold=_OBSERVE if stall.kind is _Kind.ALONE else 0.0),
     )
 
 
 class _Stall(NamedTuple):
-    kind: str  # a phase, or one of the other kinds above
+    kind: Phase | _Kind
     seconds: float
     limit: float
 
 
 def _find_stall(run: Run, task: Task, phase: Phase, limits: Limits, now: Now) -> _Stall | None:
-    stall = _Stall(phase.value, task.silence(now), limits[_LIMIT_FOR[phase]])
+    stall = _Stall(phase, task.silence(now), limits[_LIMIT_FOR[phase]])
     if _is_suspended(run, task):
-        stall = _Stall(_SUSPENDED, stall.seconds, min(stall.limit, limits["model"]))
+        stall = _Stall(_Kind.SUSPENDED, stall.seconds, min(stall.limit, limits["model"]))
     elif phase is Phase.MODEL and task.replies.last_outcome is Outcome.ERROR:
         # A failed request writes records, but it is no progress.
-        stall = _Stall(_FAILING, now.t - task.activity.success_t, stall.limit)
+        stall = _Stall(_Kind.FAILING, now.t - task.activity.success_t, stall.limit)
     elif phase is Phase.WORKING and not task.dispatch.in_process and len(task.tree.procs) == 1:
         # A worker that keeps no log, and runs no command, can only be waiting for its model.
-        stall = _Stall(_ALONE, stall.seconds, limits["model"])
+        stall = _Stall(_Kind.ALONE, stall.seconds, limits["model"])
     elif phase is Phase.TOOL and task.calls.open and stall.seconds < stall.limit:
-        # Nor is the output of a server that was started in the foreground.
+        # A server that was started in the foreground prints now and then, and that is no progress either.
         seconds = now.t - max(task.calls.opened_t, task.activity.success_t)
         if task.tree.cpu_seconds - task.calls.opened_cpu < _IDLE_SHARE * seconds:
-            stall = _Stall(_OPEN_CALL, seconds, max(limits["call"], limits["tool"]))
+            stall = _Stall(_Kind.OPEN_CALL, seconds, max(limits["call"], limits["tool"]))
     return stall if stall.seconds >= stall.limit else None
 
 
@@ -115,55 +122,42 @@ def _command(task: Task) -> str:
     return f"{tool}, running {named(program)}," if program else tool
 
 
-def _stall_words(run: Run, task: Task, kind: str, time: str) -> tuple[str, str]:
+def _stall_words(run: Run, task: Task, stall: _Stall) -> tuple[str, str]:
     """The summary and the hint."""
-    if kind == _FAILING:
-        return (
-            f"{task.id} has had only failed requests to {task.replies.model or 'its model'} for {time}: "
-            f"{task.replies.last_error}",
-            "Check the provider's status and the network.",
-        )
-    if kind == _ALONE:
-        return (
-            f"{task.id} has run no command and received nothing from its model for {time}",
-            "Check the provider's status and the network.",
-        )
-    if kind == _OPEN_CALL:
-        return (
-            f"{task.id} has been in {_command(task)} for {time}; it prints now and then, and uses almost no CPU",
-            "It may be a server or a watcher that never ends. Ending it lets the agent go on.",
-        )
-    match kind:
+    time = duration(stall.seconds)
+    model = task.replies.model or "its model"
+    match stall.kind:
+        case _Kind.FAILING:
+            summary = f"{task.id} has had only failed requests to {model} for {time}: {task.replies.last_error}"
+            hint = _CHECK_THE_PROVIDER
+        case _Kind.ALONE:
+            summary = f"{task.id} has run no command and received nothing from its model for {time}"
+            hint = _CHECK_THE_PROVIDER
+        case _Kind.OPEN_CALL:
+            summary = (
+                f"{task.id} has been in {_command(task)} for {time}; it prints now and then, and uses almost no CPU"
+            )
+            hint = "It may be a server or a watcher that never ends. Ending it lets the agent go on."
+        case _Kind.SUSPENDED:
+            pid = run.processes.outer_pid(task.worker.pid) if task.worker else "PID"
+            summary = f"The worker for {task.id} is suspended by a signal, and has been silent for {time}"
+            hint = f"`kill -CONT {pid}` lets it go on."
         case Phase.STARTUP:
-            return (
-                f"{task.id} has written nothing since its worker started {time} ago",
-                "The worker may lack an API key or be waiting for input. Check its environment.",
-            )
+            summary = f"{task.id} has written nothing since its worker started {time} ago"
+            hint = "The worker may lack an API key or be waiting for input. Check its environment."
         case Phase.MODEL:
-            return (
-                f"{task.id} has received nothing from {task.replies.model or 'its model'} for {time}",
-                "Check the provider's status and the network.",
-            )
+            summary = f"{task.id} has received nothing from {model} for {time}"
+            hint = _CHECK_THE_PROVIDER
         case Phase.TOOL:
-            return (
-                f"{task.id} has been in {_command(task)} for {time} with no output and no CPU use",
-                "The command may be waiting for input or a lock. Ending it lets the agent go on.",
-            )
+            summary = f"{task.id} has been in {_command(task)} for {time} with no output and no CPU use"
+            hint = "The command may be waiting for input or a lock. Ending it lets the agent go on."
         case Phase.WORKING:
-            return (
-                f"{task.id} has used no CPU and received nothing for {time}",
-                "Check the provider's status and the worker's terminal.",
-            )
-        case Phase.FINISHING:
-            return (
-                f"{task.id} is still marked running {time} after its worker ended",
-                "The leader may be stuck. Cancel and resume the run.",
-            )
-    pid = run.processes.outer_pid(task.worker.pid) if task.worker else "PID"
-    return (
-        f"The worker for {task.id} is suspended by a signal, and has been silent for {time}",
-        f"`kill -CONT {pid}` lets it go on.",
-    )
+            summary = f"{task.id} has used no CPU and received nothing for {time}"
+            hint = "Check the provider's status and the worker's terminal."
+        case _:
+            summary = f"{task.id} is still marked running {time} after its worker ended"
+            hint = "The leader may be stuck. Cancel and resume the run."
+    return summary, hint
 
 
 STALLED = Rule(
@@ -178,7 +172,7 @@ STALLED = Rule(
         "tool": duration_limit("15m", "in a tool, or if what it is doing is unknown"),
         "call": duration_limit("30m", "in one tool call that prints, and uses almost no CPU"),
     },
-    varieties=(*_LIMIT_FOR, _SUSPENDED, _OPEN_CALL),
+    varieties=(*_LIMIT_FOR, _Kind.SUSPENDED, _Kind.OPEN_CALL),
     calm=1,  # a failed request looks like progress until its error has been read
     task=_stalled,
 )

@@ -92,23 +92,21 @@ def _spend(run: Run, limits: Limits, _: Now) -> Verdict:
     what = "This turn" if run.turn.number else "The run"
     # If both limits are passed, the alert is about the one that is passed by more.
     if usage.cost > limits["cost"] and usage.cost * limits["tokens"] >= usage.tokens * limits["cost"]:
-        value = usage.cost
         limit = limits["cost"]
-        unit = "dollars"
-        summary = f"{what} has cost {money(value)} (limit {money(limit)})"
+        measure = Measure(usage.cost, limit, "dollars")
+        summary = f"{what} has cost {money(usage.cost)} (limit {money(limit)})"
     elif usage.tokens > limits["tokens"]:
-        value = usage.tokens
         limit = limits["tokens"]
-        unit = "tokens"
-        summary = f"{what} has used {compact(value)} tokens (limit {compact(limit)})"
+        measure = Measure(usage.tokens, limit, "tokens")
+        summary = f"{what} has used {compact(usage.tokens)} tokens (limit {compact(limit)})"
     else:
         return None
     top = max(run.tasks.values(), key=lambda task: (task.usage.cost, task.usage.tokens))
     return Breach(
         f"{summary}; {top.id} used the most",
         "Cancel it if that is more than the job is worth.",
-        Measure(value, limit, unit),
-        severity=above(value, limit, 2 * limit),
+        measure,
+        severity=above(measure.value, limit, 2 * limit),
         at=run.log.last_at,
         report_shows="splits the cost",
         identity=Identity(spans_lives=True),

@@ -12,9 +12,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from crewwatch.config.model import HostOffline
-from crewwatch.core.alerting.messages import Message, notice
+from crewwatch.core.alerting.messages import Message, notice, resolved
 from crewwatch.core.model.facts import Now, Severity
-from crewwatch.core.units import epoch, iso
+from crewwatch.core.units import epoch
 from crewwatch.sinks.mqtt.incoming import Incoming, UnreadableError, read_alert
 from crewwatch.sinks.mqtt.topics import OFFLINE, ONLINE, Kind
 
@@ -106,7 +106,7 @@ class News:
                 raise UnreadableError("only conditions belong under active/")
         elif received.kind is not Kind.ALERTS and self._was_before_us(message.at):
             return []
-        key = (message.host, message.id)
+        key = message.key
         known = self._revisions.get(key, 0)
         if message.kind == "condition" and message.revision >= known:
             if message.state == "firing":
@@ -142,7 +142,7 @@ class News:
         return alerts
 
     def _is_new_reminder(self, message: Message, received: Incoming) -> bool:
-        key = (message.host, message.id)
+        key = message.key
         if received.kind is not Kind.ALERTS or message.state != "firing":
             return False
         if message.reminder <= 0 or message.reminder == self._reminders.get(key):
@@ -154,7 +154,7 @@ class News:
         return (epoch(moment) or 0.0) < self._since
 
     def _remember(self, message: Message, known: int) -> None:
-        key = (message.host, message.id)
+        key = message.key
         if message.revision > known:
             self._revisions[key] = message.revision
             self._memory.remember_alert(*key, message.revision)
@@ -206,7 +206,3 @@ def _end_outage(host: _Host, now: Now) -> list[Message]:
 
 def outage(rule: str, severity: Severity, host: str, summary: str, hint: str, wall: float) -> Message:
     return replace(notice(rule, severity, host, summary, hint, wall), kind="condition")
-
-
-def resolved(message: Message, wall: float) -> Message:
-    return replace(message, state="resolved", revision=2, at=iso(wall))

@@ -178,12 +178,16 @@ class MqttSink:
 
     async def _retry_refused(self, link: Link, feed: Feed) -> None:
         """This comes last, since each try may cost the link. The topic that has waited longest goes first."""
-        waiting = [(alert_topic(self._base, message), number, message) for number, message in feed.waiting.items()]
-        self._alert_refusals.keep_only({(topic, number) for topic, number, _ in waiting})
-        refused = [entry for entry in waiting if self._alert_refusals.retry_t(entry[0]) is not None]
-        refused.sort(key=lambda entry: self._alert_refusals.retry_t(entry[0]) or 0.0)
+        waiting = dict(feed.waiting)
+        topics = {number: alert_topic(self._base, message) for number, message in waiting.items()}
+        self._alert_refusals.keep_only({(topic, number) for number, topic in topics.items()})
+        retry_t = {
+            number: t for number, topic in topics.items() if (t := self._alert_refusals.retry_t(topic)) is not None
+        }
         held_back: set[tuple[str, str]] = set()
-        for topic, number, message in refused:
+        for number in sorted(retry_t, key=retry_t.__getitem__):
+            topic = topics[number]
+            message = waiting[number]
             # A smaller message may overtake a refused one, but not one of the same alert.
             if (topic, message.id) not in held_back:
                 await self._publish_alert(link, feed, number, message)

@@ -94,9 +94,9 @@ def _suspects_the_text(refusal: Refusal, refusals: int) -> bool:
 
 def _halves(batch: Batch) -> list[Batch]:
     """Empty for a single alert. An alert's messages stay together, so that its end cannot overtake its start."""
-    alerts = list(dict.fromkeys((message.host, message.id) for message in batch.values()))
+    alerts = list(dict.fromkeys(message.key for message in batch.values()))
     if len(alerts) < 2:
         return []
     older = set(alerts[: len(alerts) // 2])
-    first = {number: message for number, message in batch.items() if (message.host, message.id) in older}
+    first = {number: message for number, message in batch.items() if message.key in older}
     return [first, {number: message for number, message in batch.items() if number not in first}]

@@ -40,7 +40,7 @@ class Notification(NamedTuple):
 
 def compose(messages: Iterable[Message], fits: Callable[[Notification], bool]) -> Notification:
     """The longest text that fits. The worst alert comes first, and is the last to be shortened."""
-    newest = {(message.host, message.id): message for message in messages}
+    newest = {message.key: message for message in messages}
     ranked = sorted(newest.values(), key=lambda message: (message.state == "resolved", -RANK[message.severity]))
     for count in range(min(len(ranked), _MAX_LINES), 0, -1):
         notification = _notification(ranked, count)

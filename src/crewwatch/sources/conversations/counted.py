@@ -1,6 +1,7 @@
 """Counting each reply once, however many rows and files repeat it."""
 
-from crewwatch.sources.conversations.events import NO_TOKENS, ModelBill, Tokens
+from crewwatch.core.model.facts import NO_TOKENS, TokenCount
+from crewwatch.sources.conversations.events import ModelBill
 
 Bills = dict[str, ModelBill]
 
@@ -13,11 +14,11 @@ class CountedReplies:
 
     def __init__(self) -> None:
         self.limit: int | None = None
-        self._counted: dict[int, Tokens] = {}  # by the hash of a reply's id
+        self._counted: dict[int, TokenCount] = {}  # by the hash of a reply's id
         self._by_run: dict[str, list[int]] = {}
         self._bills: dict[str, dict[str, Bills]] = {}  # by run, then by the last reply that a bill covers
 
-    def count(self, run: str, reply: str, tokens: Tokens) -> Tokens:
+    def count(self, run: str, reply: str, tokens: TokenCount) -> TokenCount:
         """The part of `tokens` that has not been counted before."""
         if not reply:
             return tokens
@@ -30,11 +31,16 @@ class CountedReplies:
             return tokens
         if before == tokens:
             return NO_TOKENS
-        first, second, third, fourth = map(max, before, tokens)
-        self._counted[key] = (first, second, third, fourth)
-        return first - before[0], second - before[1], third - before[2], fourth - before[3]
+        new = TokenCount(
+            input=max(0, tokens.input - before.input),
+            output=max(0, tokens.output - before.output),
+            cache_read=max(0, tokens.cache_read - before.cache_read),
+            cache_write=max(0, tokens.cache_write - before.cache_write),
+        )
+        self._counted[key] = before + new
+        return new
 
-    def counted(self, reply: str) -> Tokens:
+    def counted(self, reply: str) -> TokenCount:
         return self._counted.get(hash(reply), NO_TOKENS)
 
     def note_bill(self, run: str, last_reply: str, bills: Bills) -> None:

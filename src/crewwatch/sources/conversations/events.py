@@ -8,12 +8,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from crewwatch.core.model.facts import Cost
+from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, Refusal, TurnOutcome
-
-# Input, output, cache read and cache write. Input never includes cached tokens.
-Tokens = tuple[int, int, int, int]
-NO_TOKENS: Tokens = (0, 0, 0, 0)
 
 
 class Event(Struct, gc=False):
@@ -84,7 +80,7 @@ class Used(Event):
 
     id: str
     model: str
-    tokens: Tokens
+    tokens: TokenCount
     cost: Cost | None = None  # the agent's own figures
     long_cache: int = 0  # cache writes that are kept for an hour, which cost more
     copied_from: str = ""  # the conversation that paid for it, if this one is a fork

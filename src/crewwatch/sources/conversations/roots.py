@@ -54,12 +54,12 @@ class Roots:
             self._own.add(root)
         elif self._discover and root not in self.folders:
             self._learnt.add(root)
-            if not fs.split_root(root)[0]:
+            if not fs.is_through_root(root):
                 self._memory.remember(self._dialect.name, root)
 
     def since(self, root: str) -> float:
         """A container's path is new each time, so it is not stored: it counts as watched as long as the host."""
-        if fs.split_root(root)[0] and self._usual:
+        if fs.is_through_root(root) and self._usual:
             root = fs.realpath(self._usual[0])
         return self._memory.since(root)
 

@@ -2,18 +2,16 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from msgspec import Raw
 
+from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Refusal
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.conversations.events import Tokens
 from crewwatch.sources.io.loose import amount
 
-NULL = Raw(b"null")
-_BLANK = re.compile(rb'null|"(?: |\\[nrt])*+"')
 _REFUSALS = {
     Refusal.CREDIT: re.compile(r"(?i)\b402\b|credit balance|insufficient.(quota|credit|funds|balance)|billing"),
     Refusal.USAGE_LIMIT: re.compile(r"(?i)usage.limit|hit your .{0,20}limit|quota"),
@@ -22,18 +20,21 @@ _REFUSALS = {
 _INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
 
 
+class TokenNames(NamedTuple):
+    """What an agent calls each kind of token."""
+
+    input: str
+    output: str
+    cache_read: str
+    cache_write: str
+
+
 def digest(content: bytes | Raw) -> int:
     return crc32(content)
 
 
-def is_blank(text: Raw) -> bool:
-    return _BLANK.fullmatch(text) is not None
-
-
-def counts(usage: dict[str, Any], names: tuple[str, str, str, str]) -> Tokens:
-    first, second, third, fourth = names
-    get = usage.get
-    return int(amount(get(first))), int(amount(get(second))), int(amount(get(third))), int(amount(get(fourth)))
+def counts(usage: dict[str, Any], names: TokenNames) -> TokenCount:
+    return TokenCount(*[int(amount(usage.get(name))) for name in names])
 
 
 def refusal_in(error: str) -> Refusal | None:

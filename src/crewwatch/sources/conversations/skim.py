@@ -63,7 +63,7 @@ class Skimmer:
             failures=list(_failures(events)),
             incomplete=self._lost_lines or any(isinstance(it, e.Compacted) and it.unmetered for _, it in events),
         )
-        elsewhere = {reply.id: sum(reply.tokens) for reply in replies if reply.copied_from in paying}
+        elsewhere = {reply.id: reply.tokens.total for reply in replies if reply.copied_from in paying}
         return Skimmed(usage, sum(elsewhere.values()))
 
     def _timesheet(

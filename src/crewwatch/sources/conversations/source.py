@@ -124,7 +124,7 @@ class Conversations:
 
     def problems(self) -> dict[str, str]:
         found = self._sweeper.problems() | dict(list(self._unreadable.items())[:8])
-        return {path: reason for path, reason in found.items() if not fs.split_root(path)[0]}
+        return {path: reason for path, reason in found.items() if not fs.is_through_root(path)}
 
     def roots(self) -> list[str]:
         self._find_roots()

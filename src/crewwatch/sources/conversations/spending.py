@@ -34,7 +34,7 @@ class Spent(Struct):
 
     model: str = ""
     last_reply: str = ""
-    recent: dict[str, e.Tokens] = field(default_factory=dict)
+    recent: dict[str, f.TokenCount] = field(default_factory=dict)
     unpriced: list[_Unpriced] = field(default_factory=list)  # waiting for a price to be looked up
     unbilled: dict[str, dict[str, _Unbilled]] = field(default_factory=dict)  # by model and task, since the last bill
     billed: Bills | None = field(default_factory=dict)  # None in a fork whose parent's totals are unknown
@@ -66,20 +66,19 @@ class Spending:
         if used.copied_from and self._exists(used.copied_from):
             spent.billed = self._replies.bill_after(used.copied_from, used.id)
             return
-        new = self._replies.count(self._run, used.id, used.tokens)
-        if not any(new):
+        tokens = self._replies.count(self._run, used.id, used.tokens)
+        if not tokens.total:
             return
         self._remember(used.id)
         model = used.model or spent.model
-        tokens = f.TokenCount(*new)
         if used.cost is not None:
-            yield f.Reply(task, used.at, model, tokens, used.cost if new == used.tokens else f.Cost(), part=True)
+            yield f.Reply(task, used.at, model, tokens, used.cost if tokens == used.tokens else f.Cost(), part=True)
             return
         unbilled = self._unbilled(model, task)
-        unbilled.tokens += sum(new)
+        unbilled.tokens += tokens.total
         cost = f.Cost()
         if price := self._prices.get(model):
-            cost = price.for_request(f.TokenCount(*used.tokens)).of(tokens, used.long_cache)
+            cost = price.for_request(used.tokens).of(tokens, used.long_cache)
             unbilled.estimate += cost.total
         elif self._prices.is_pending(model):
             self._await_price(_Unpriced(task, model, used.at, tokens, used.long_cache))

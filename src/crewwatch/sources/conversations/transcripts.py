@@ -132,7 +132,7 @@ class Transcripts:
             chunk = file.tail.read(budget)
         except OSError as error:
             # A container's private files go with it, and that is the process's story to tell.
-            if not fs.split_root(file.tail.path)[0]:
+            if not fs.is_through_root(file.tail.path):
                 self._report(name, file, why(error), facts)
             return [], 0, False
         if file.place.strange < _STRANGE_ROWS:

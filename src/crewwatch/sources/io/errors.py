@@ -2,12 +2,8 @@
 
 from typing import Any
 
-import msgspec
-
-from crewwatch.sources.io.files import decode
+from crewwatch.sources.io.files import ANY_JSON, decode
 from crewwatch.sources.io.loose import table
-
-_ANY = msgspec.json.Decoder()
 
 
 def readable_error(text: Any) -> str:
@@ -18,7 +14,7 @@ def readable_error(text: Any) -> str:
     from crewwatch.core.redaction import excerpt
 
     if isinstance(text, str) and (start := text.find("{", 0, 200)) >= 0:
-        body = table(decode(_ANY, text[start:4000].encode(errors="replace")))
+        body = table(decode(ANY_JSON, text[start:4000].encode(errors="replace")))
         message = table(body.get("error")).get("message") or body.get("message")
         if isinstance(message, str):
             text = f"{text[:start].rstrip()} {message}"

@@ -16,6 +16,8 @@ from crewwatch.core.text import saved_text
 
 T = TypeVar("T")
 
+# For JSON of any shape.
+ANY_JSON = msgspec.json.Decoder()
 _BEHIND_LINK = "it is behind a symbolic link"
 _SURROGATE = re.compile(rb"(\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\u[dD][89a-fA-F]\w\w")
 

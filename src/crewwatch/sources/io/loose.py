@@ -5,11 +5,18 @@ from typing import Any
 
 import msgspec
 
-from crewwatch.sources.io.files import decode
+from crewwatch.sources.io.files import ANY_JSON, decode
 
-_ANY = msgspec.json.Decoder()
+# The default for a field that is left undecoded.
+NULL = msgspec.Raw(b"null")
+_BLANK = re.compile(rb'null|"(?: |\\[nrt])*+"')
 _NUMBERS = (int, float)
 _NUMERAL = re.compile(r"-?[0-9]{1,16}(\.[0-9]{1,20})?")
+
+
+def is_blank(text: msgspec.Raw) -> bool:
+    """For a value that has not been decoded."""
+    return _BLANK.fullmatch(text) is not None
 
 
 def table(value: Any) -> dict[str, Any]:
@@ -20,7 +27,7 @@ def parsed(text: object) -> dict[str, Any]:
     """The object that some JSON text holds. Empty for anything else."""
     if isinstance(text, str):
         text = text.encode(errors="replace")
-    return table(decode(_ANY, text)) if isinstance(text, bytes) else {}
+    return table(decode(ANY_JSON, text)) if isinstance(text, bytes) else {}
 
 
 def items(value: Any) -> list[Any]:

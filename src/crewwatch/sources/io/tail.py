@@ -167,7 +167,7 @@ class Tail:
         self.position = Position(position.inode)
         self._partial = b""
         self._last = b""
-        return Restart(position, self.size, not replaced, drained and replaced)
+        return Restart(position, self.size, in_place=not replaced, drained=drained and replaced)
 
     def _take(self, budget: int) -> Chunk:
         assert self._handle is not None
@@ -177,12 +177,14 @@ class Tail:
         want = min(budget, max(self.size - start + 1, 4096))
         new = os.pread(self._handle, want, start)
         data = self._partial + new
-        too_long = 0
         lines = io.BytesIO(data).readlines()  # several times faster than `split`
         self._partial = lines.pop() if data and not data.endswith(b"\n") else b""
         end = len(data) - len(self._partial)
+        # A line that is too long is counted once, where that is first seen.
+        too_long = 0
         if lines and (position.skipping or len(lines[0]) > MAX_LINE + 1):
-            too_long = int(not position.skipping)
+            if not position.skipping:
+                too_long += 1
             position.skipping = False
             lines[0] = b""
         if position.skipping or len(self._partial) > MAX_LINE:

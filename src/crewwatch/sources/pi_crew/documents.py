@@ -12,8 +12,8 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.sources.io.causes import failure_kind, sounds_automatic
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import RefusedError, decode
-from crewwatch.sources.io.loose import items, pid, table, whole
+from crewwatch.sources.io.files import ANY_JSON, RefusedError, decode
+from crewwatch.sources.io.loose import NULL, items, pid, table, whole
 from crewwatch.sources.pi_crew.paths import project_folder
 
 MAX_DOCUMENT = 32 * 2**20
@@ -42,7 +42,7 @@ class Manifest(Struct, gc=False, rename="camel"):
     created_at: Any = None
     updated_at: Any = None
     run_kind: Any = None
-    goal: Raw = Raw(b"null")
+    goal: Raw = NULL
     goal_achieved: Any = None
     plan_approval: Any = None
     wait_state: Any = None
@@ -89,7 +89,6 @@ _MANIFEST = msgspec.json.Decoder(Manifest)
 _TASKS = msgspec.json.Decoder(list[Raw] | _Envelope)
 _TASK = msgspec.json.Decoder(_Task)
 _TASK_LIST = msgspec.json.Decoder(list[_Task])
-_ANY = msgspec.json.Decoder()
 
 
 def _parse(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
@@ -101,7 +100,7 @@ def _parse(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
 
 
 def parse_any(data: bytes) -> Any:
-    return _parse(_ANY, data)
+    return _parse(ANY_JSON, data)
 
 
 def parse_manifest(data: bytes) -> Manifest:
@@ -114,7 +113,7 @@ def parse_manifest(data: bytes) -> Manifest:
 
 
 def goal_of(manifest: Manifest) -> str | None:
-    goal = decode(_ANY, manifest.goal)
+    goal = decode(ANY_JSON, manifest.goal)
     return goal if isinstance(goal, str) else None
 
 

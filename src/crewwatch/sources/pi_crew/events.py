@@ -11,8 +11,8 @@ from crewwatch.core.model.statuses import RUN_ENDED, ProblemKind
 from crewwatch.core.text import label
 from crewwatch.sources.io.causes import failure_kind
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import amount, items, pid, table, whole
+from crewwatch.sources.io.files import ANY_JSON, decode
+from crewwatch.sources.io.loose import NULL, amount, items, pid, table, whole
 from crewwatch.sources.pi_crew.records import RECORD, Record
 
 _ENDINGS = {f"task.{status}": status for status in ("completed", "failed", "cancelled", "needs_attention")}
@@ -70,7 +70,7 @@ class Event(Struct, gc=False, rename="camel"):
     run_id: Any = None
     task_id: Any = None
     message: Any = None
-    data: Raw = Raw(b"null")
+    data: Raw = NULL
     metadata: _Metadata | None = None
 
     @property
@@ -85,7 +85,6 @@ class _Progress(Struct, gc=False, rename="camel"):
 
 EVENT = msgspec.json.Decoder(Event)
 _PROGRESS = msgspec.json.Decoder(_Progress | None)
-_DATA = msgspec.json.Decoder()
 
 
 def progress(event: Event, task: str, at: float) -> tuple[f.Logged, Record | None]:
@@ -99,7 +98,7 @@ def event_facts(event: Event, task: str, at: float) -> Iterator[f.Fact]:
     """The facts in an event other than a task's progress."""
     name = label(event.type, 64)
     yield f.Logged(at, name, task, event.seq, ends_run=name in _RUN_ENDINGS)
-    data = table(decode(_DATA, event.data))
+    data = table(decode(ANY_JSON, event.data))
     if kind := _PROBLEM_KINDS.get(name):
         detail = "" if name.startswith(_PRIVATE_MESSAGES) else readable_error(data.get("error") or event.message)
         yield f.Problem(at, name, kind, task, detail, explains_cancel=name == "async.failed")

@@ -15,8 +15,7 @@ from crewwatch.sources.io.files import read_whole, why
 from crewwatch.sources.io.loose import items, table
 from crewwatch.sources.io.quotes import Called, Failed, Returned, Story, last_rows, text_of
 from crewwatch.sources.pi_crew.documents import MAX_DOCUMENT, parse_any
-from crewwatch.sources.pi_crew.names import ID
-from crewwatch.sources.pi_crew.paths import run_folder
+from crewwatch.sources.pi_crew.paths import ID, run_folder
 
 
 def read_evidence(request: EvidenceRequest) -> Excerpts:

@@ -8,7 +8,9 @@ from crewwatch.core.model.facts import RunKey
 
 NAME = "pi-crew"
 SAMPLES_FILE = "resources.jsonl"
-_RUN_FOLDER = re.compile(r"(/.*)/state/runs/([A-Za-z0-9_-]{1,128})/?", re.DOTALL)
+# The id of a run or a task.
+ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_RUN_FOLDER = re.compile(rf"(?P<root>/.*)/state/runs/(?P<run>{ID.pattern})/?", re.DOTALL)
 
 
 def crew_roots(path: str) -> list[str]:
@@ -37,7 +39,7 @@ def run_folder(key: RunKey) -> str:
 def key_of(folder: object) -> RunKey | None:
     """The run that a state folder's path names."""
     match = _RUN_FOLDER.fullmatch(folder) if isinstance(folder, str) and "\0" not in folder else None
-    return RunKey(NAME, fs.realpath(match[1]), match[2]) if match else None
+    return RunKey(NAME, fs.realpath(match["root"]), match["run"]) if match else None
 
 
 def run_at(path: str) -> RunKey | None:

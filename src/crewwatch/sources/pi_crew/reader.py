@@ -19,8 +19,7 @@ from crewwatch.sources.io.files import read_whole, stamp_of, why
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
 from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Transcript
-from crewwatch.sources.pi_crew.names import ID
-from crewwatch.sources.pi_crew.paths import run_folder
+from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.steering import turn_limit_facts
 
 MANIFEST = "manifest.json"

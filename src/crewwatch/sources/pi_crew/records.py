@@ -3,7 +3,6 @@
 This is the hot path of reports and catching up. Content stays raw bytes, to be hashed or skipped.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 from zlib import crc32
@@ -28,10 +27,8 @@ from crewwatch.core.units import epoch
 from crewwatch.sources.io.digests import reads_as_error, result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import amount, table, whole
+from crewwatch.sources.io.loose import NULL, amount, is_blank, table, whole
 
-_NONE = Raw(b"null")
-_BLANK = re.compile(rb'null|"(?: |\\[nrt])*+"')
 _TELLING = frozenset({"message_end", "tool_execution_start", "tool_execution_end", "compaction_end"})
 _NEW_TURN = frozenset({"session", "turn_start"})
 _USAGE_KEYS = ("usage", "tokenUsage", "tokens", "stats")
@@ -46,7 +43,7 @@ _ALL_SPELLINGS = frozenset(name for names in _SPELLINGS for name in names)
 
 class _Message(Struct, gc=False, rename="camel"):
     role: Any = None
-    content: Raw = _NONE
+    content: Raw = NULL
     usage: Any = None
     model: Any = None
     stop_reason: Any = None
@@ -58,7 +55,7 @@ class Record(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "
     message: _Message | str | None = None
     tool_name: Any = None
     name: Any = None
-    args: Raw = _NONE
+    args: Raw = NULL
     model: Any = None
     usage: Any = None
     token_usage: Any = None
@@ -74,7 +71,7 @@ class _Entry(Struct, gc=False):
 
 class _Part(Struct, gc=False):
     type: str = ""
-    text: Raw = _NONE
+    text: Raw = NULL
 
 
 RECORD = msgspec.json.Decoder(Record)
@@ -133,7 +130,7 @@ def _facts(task: str, records: list[Record], time_of: Callable[[int], float]) ->
             add(Compacted(task, at, unmetered=True))
         elif kind == "tool_execution_start":
             if new_turn:
-                add(SignOfLife(task, at, True))
+                add(SignOfLife(task, at, no_tool_open=True))
                 new_turn = False
             tool = label(record.tool_name or record.name, 64) or "tool"
             polls = tool == "bash" and sleeps(bytes(record.args))
@@ -217,4 +214,4 @@ def _cost(price: Any) -> Cost:
 def _is_blank(parts: list[_Part] | str) -> bool:
     if isinstance(parts, str):
         return not parts.strip()
-    return all(_BLANK.fullmatch(part.text) for part in parts if part.type == "text")
+    return all(is_blank(part.text) for part in parts if part.type == "text")

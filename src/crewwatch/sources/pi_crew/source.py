@@ -19,9 +19,8 @@ from crewwatch.sources.io.sweep import Change, Inside, Layout, Sweeper, walk
 from crewwatch.sources.pi_crew import discovery, paths
 from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.documents import goal_of
-from crewwatch.sources.pi_crew.names import ID
 from crewwatch.sources.pi_crew.origin import origin_of
-from crewwatch.sources.pi_crew.paths import run_folder
+from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.reader import MANIFEST, RunReader, text_stamp
 from crewwatch.sources.pi_crew.resources import recorded_samples
 from crewwatch.sources.pi_crew.workers import Workers, run_of_runner
@@ -198,7 +197,7 @@ class PiCrew:
         if root not in self._discovered:
             self._discovered.add(root)
             # A path through a container's root means nothing once the container has ended.
-            if not fs.split_root(root)[0]:
+            if not fs.is_through_root(root):
                 self._memory.remember(self.name, root)
             self._roots_t = NEVER
 

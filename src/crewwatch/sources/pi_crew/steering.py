@@ -7,7 +7,7 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import signal_of
 from crewwatch.sources.io.files import read_part
-from crewwatch.sources.pi_crew.names import ID
+from crewwatch.sources.pi_crew.paths import ID
 
 _WARNING = b"You have reached your turn limit"
 _TAIL = 2**16
@@ -29,7 +29,7 @@ def turn_limit_facts(key: RunKey, facts: Iterable[f.Fact]) -> list[f.Fact]:
 def _warned_at(path: str) -> float | None:
     try:
         status = fs.lstat(path)
-        text = read_part(path, max(0, status.st_size - _TAIL), _TAIL)
+        text = read_part(path, -_TAIL, _TAIL)
     except OSError:
         return None
     return status.st_mtime if _WARNING in text else None

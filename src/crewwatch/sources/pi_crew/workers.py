@@ -17,8 +17,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.io.files import read_whole
 from crewwatch.sources.io.loose import pid, table
 from crewwatch.sources.pi_crew.documents import parse_any
-from crewwatch.sources.pi_crew.names import ID
-from crewwatch.sources.pi_crew.paths import NAME, crew_roots, key_of, run_folder
+from crewwatch.sources.pi_crew.paths import ID, NAME, crew_roots, key_of, run_folder
 
 _RUN_ID = "PI_CREW_BROKER_RUN_ID"
 _PARENT = "PI_CREW_PARENT_PID"

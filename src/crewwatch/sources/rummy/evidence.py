@@ -10,7 +10,7 @@ from crewwatch.sources.io.quotes import command_of
 from crewwatch.sources.rummy import connection, tables
 from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
 from crewwatch.sources.rummy.holder import holder
-from crewwatch.sources.rummy.tables import Entry
+from crewwatch.sources.rummy.tables import Entry, Status
 
 # A turn has about ten entries: its actions, and what was sent to the model and came back.
 _LAST_ENTRIES = 1000
@@ -39,8 +39,8 @@ def _read(db: sqlite3.Connection, key: str) -> Excerpts | None:
     run = next((row for row in tables.runs(db) if row.key == key), None)
     if run is None:
         return None
-    query = "SELECT prompt FROM loops WHERE run_id = ? AND status != 100 ORDER BY id DESC LIMIT 1"
-    prompts = [str(prompt or "") for (prompt,) in db.execute(query, (run.id,)).fetchall()]
+    query = "SELECT prompt FROM loops WHERE run_id = ? AND status != ? ORDER BY id DESC LIMIT 1"
+    prompts = [str(prompt or "") for (prompt,) in db.execute(query, (run.id, Status.QUEUED)).fetchall()]
     found = Excerpts(goal=prompts[0] if prompts else "")
     has_log = tables.generation_of(db).has_log
     after_view = _view_before_the_last(db, run.id) if has_log else 0
@@ -52,7 +52,7 @@ def _read(db: sqlite3.Connection, key: str) -> Excerpts | None:
             found.error = entry.body if is_of_last_loop else ""
         elif entry.action != "update":
             found.calls.append(_call(db, run.id, entry))
-    if loop and loop.status == 200:
+    if loop and loop.status == Status.DONE:
         found.error = ""
     elif loop and not found.error:
         found.error = loop.reason

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from crewwatch.sources.rummy.tables import Entry, Turn
+from crewwatch.sources.rummy.tables import Entry, Status, Turn
 
 _REPAIRS = ("Unclosed", "Mismatched", "Tool call limit")
 _LOOPED = "Loop detected"
@@ -26,7 +26,7 @@ def idle_reasoning(turn: Turn, entries: Iterable[Entry]) -> int:
 def is_abandoned(status: int, reason: str, last_entries: Sequence[Entry]) -> bool:
     """Whether rummy gave up after too many errors, whatever caused them."""
     words = [reason, *(error.body for error in own_errors(last_entries))]
-    return status == 499 and any(text.startswith(_ABANDONED) for text in words)
+    return status == Status.ABORTED and any(text.startswith(_ABANDONED) for text in words)
 
 
 def ending(status: int, reason: str, last_entries: Sequence[Entry]) -> tuple[str, str]:
@@ -36,12 +36,12 @@ def ending(status: int, reason: str, last_entries: Sequence[Entry]) -> tuple[str
     with that status and then an abort, which rummy calls a loop or an abandonment.
     """
     errors = own_errors(last_entries)
-    overflow = next((error for error in errors if error.attributes.get("status") == 413), None)
-    if status == 413 or (overflow and status in {499, 500}):
+    overflow = next((error for error in errors if error.attributes.get("status") == Status.TOO_LARGE), None)
+    if status == Status.TOO_LARGE or (overflow and status in {Status.ABORTED, Status.CRASHED}):
         return "context_overflow", overflow.body if overflow else reason
-    if status == 500:
+    if status == Status.CRASHED:
         return "dispatch_500", reason or (errors[-1].body if errors else "")
-    if status == 499:
+    if status == Status.ABORTED:
         for words in (*(error.body for error in reversed(errors)), reason):
             if words.startswith(_ABANDONED):
                 return "strike_abandon", words

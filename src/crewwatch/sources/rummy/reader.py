@@ -22,7 +22,7 @@ from crewwatch.sources.rummy import connection, layout, markers, tables
 from crewwatch.sources.rummy.background import Read
 from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
 from crewwatch.sources.rummy.holder import holder
-from crewwatch.sources.rummy.tables import ACTIVE, Entry, History, Loop, RunRow, Turn
+from crewwatch.sources.rummy.tables import ACTIVE, Entry, History, Loop, RunRow, Status, Turn
 
 TASK = "agent"
 # The run id that stands for a benchmark task whose database cannot be read.
@@ -43,7 +43,7 @@ _Facts = Iterator[f.Fact | None]
 class _Cursor(msgspec.Struct):
     loop: int = 0  # the newest loop begun
     loop_turns: int = 0
-    status: str = "queued"
+    status: RunState = RunState.QUEUED
     ended_at: float | None = None
     error: str = ""
     seen_turn: int = 0
@@ -56,6 +56,13 @@ class _Cursor(msgspec.Struct):
 class _Files(NamedTuple):
     stamps: tuple[Stamp | None, Stamp | None]
     reward: int | None
+
+
+class _Holder(NamedTuple):
+    """The process that writes the database."""
+
+    pid: int
+    found_at: float
 
 
 class _Fetched(NamedTuple):
@@ -79,7 +86,8 @@ def run_stamp(run: RunRow | None, reward: int | None) -> str:
 class RunReader:
     """Polled, since a write to a WAL says nothing about which run it is for.
 
-    `floor` is when watching began. A database written since then is news, whatever its rows' times say.
+    `floor` is when watching began. If the database has been written since then, the times of its last loop are
+    raised to `floor`, so that the loop is announced even if its rows are older, as in a copied database.
     """
 
     def __init__(self, key: RunKey, cursor: bytes | None, floor: float) -> None:
@@ -96,7 +104,7 @@ class RunReader:
         self._problem = ""
         self._gone = False
         self._closing_t: float | None = None
-        self._holder: tuple[int, float] | None = None
+        self._holder: _Holder | None = None
         self._holder_t = NEVER
         self._at = 0.0
         self.dirty = True
@@ -180,14 +188,14 @@ class RunReader:
             return False
         self._holder_t = now.t
         if pid := holder(self._path):
-            self._holder = (pid, now.wall)
+            self._holder = _Holder(pid, now.wall)
         return pid is not None
 
     def _follow(self, history: History, floor: float, now: Now) -> _Facts:
         cursor = self._cursor
         entries = [entry for entry in history.entries if not entry.inherited]
         # A queued prompt has a loop that has not begun.
-        loops = [loop for loop in history.loops if loop.id >= cursor.loop and loop.status != 100]
+        loops = [loop for loop in history.loops if loop.id >= cursor.loop and loop.status != Status.QUEUED]
         for loop in loops:
             # A new prompt changes the run's status before its loop begins.
             last = loop is loops[-1] and (loop.status in ACTIVE or history.run.status not in ACTIVE)
@@ -199,18 +207,18 @@ class RunReader:
                     yield f.Problem(self._at, "an old schema", ProblemKind.NOTE, detail=note)
             if cursor.ended_at is None:
                 status = self._ending_status(loop, history.run, now) if last else loop.status
-                if loop.status in ACTIVE and status == 499 and self._was_killed(history.run):
+                if loop.status in ACTIVE and status == Status.ABORTED and self._was_killed(history.run):
                     yield f.LeaderLost(self._time(history.written_at, floor))
                 yield from self._turns(history, loop, entries, status, loop_floor)
             if loop is not loops[-1]:
                 yield _PAUSE
-        if not cursor.judged and cursor.status == "completed" and self._reward is not None:
+        if not cursor.judged and cursor.status is RunState.COMPLETED and self._reward is not None:
             cursor.judged = True
             if self._reward == 0:
                 yield f.Mark(max(self._at, self._floor), "claim_success_verifier_fail")
                 cursor.ended_at = max(self._at, self._floor)
         if not loops and history.run.status not in ACTIVE:
-            cursor.status = "cancelled"
+            cursor.status = RunState.CANCELLED
             cursor.ended_at = cursor.ended_at or self._time(history.written_at, floor)
         yield from self._statuses(history, loops[-1] if loops else None, floor)
 
@@ -228,15 +236,19 @@ class RunReader:
             self._holder_t = NEVER
         cursor.loop = loop.id
         cursor.loop_turns = 0
-        cursor.status = "running"
+        cursor.status = RunState.RUNNING
         cursor.ended_at = None
         cursor.error = ""
         cursor.judged = False
-        yield from (f.Logged(at, "loop.started", TASK), f.TaskStarted(TASK, at, TASK), f.SignOfLife(TASK, at, True))
+        yield from (
+            f.Logged(at, "loop.started", TASK),
+            f.TaskStarted(TASK, at, TASK),
+            f.SignOfLife(TASK, at, no_tool_open=True),
+        )
         self._find_holder(now)
 
     def _ending_status(self, loop: Loop, run: RunRow, now: Now) -> int:
-        status = 499 if run.status in ACTIVE and self._was_killed(run) else run.status
+        status = Status.ABORTED if run.status in ACTIVE and self._was_killed(run) else run.status
         if loop.status not in ACTIVE or status in ACTIVE:
             self._closing_t = None
             return loop.status
@@ -251,7 +263,7 @@ class RunReader:
         """A run that has its verdict and no writer will never end. A server's next start aborts what was left."""
         if run.status in ACTIVE:
             return self._reward is not None and holder(self._path) is None
-        return self._holder is not None and holder(self._path) != self._holder[0]
+        return self._holder is not None and holder(self._path) != self._holder.pid
 
     def _turns(self, history: History, loop: Loop, entries: list[Entry], status: int, floor: float) -> _Facts:
         """A turn is closed only once a later one exists, or its loop has ended."""
@@ -264,8 +276,11 @@ class RunReader:
             closed = ended or turn is not turns[-1]
             if turn.id > cursor.seen_turn:
                 cursor.seen_turn = turn.id
-                cursor.loop_turns = cursor.loop_turns + 1
-                yield from (f.Logged(at, "turn.started", TASK, turn.place[1]), f.SignOfLife(TASK, at, True))
+                cursor.loop_turns += 1
+                yield from (
+                    f.Logged(at, "turn.started", TASK, turn.place.turn),
+                    f.SignOfLife(TASK, at, no_tool_open=True),
+                )
             if turn.id > cursor.replied_turn and (turn.total or turn.prompt or closed):
                 cursor.replied_turn = turn.id
                 yield from _reply(turn, history.run, at)
@@ -290,7 +305,7 @@ class RunReader:
             yield f.Mark(at, "parser_warning", excerpt(repair.body))
         own = [entry for entry in entries if entry.place == turn.place]
         if history.generation.has_log and (length := markers.idle_reasoning(turn, own)) >= _MIN_REASONING:
-            yield f.Mark(at, "reasoning_runaway", f"turn {turn.place[1]}", length)
+            yield f.Mark(at, "reasoning_runaway", f"turn {turn.place.turn}", length)
         yield f.ToolEnded(TASK, at)
         # If the last turn completes a cycle, the loop's ending says so.
         if goes_on:
@@ -301,28 +316,32 @@ class RunReader:
         cursor = self._cursor
         at = self._time(None, floor)
         marker, words = markers.ending(status, loop.reason, last_entries)
-        cursor.status = "completed" if status == 200 else "failed" if marker else "cancelled"
         cursor.ended_at = at
-        cursor.error = "" if status == 200 else excerpt(words)
+        if status == Status.DONE:
+            cursor.status = RunState.COMPLETED
+            cursor.error = ""
+        else:
+            cursor.status = RunState.FAILED if marker else RunState.CANCELLED
+            cursor.error = excerpt(words)
         if marker:
             yield f.Mark(at, _RULES.get(marker, marker), cursor.error or "no reason given")
-        elif status == 499:
+        elif status == Status.ABORTED:
             yield f.Mark(at, "max_loop_turns", value=cursor.loop_turns)
         yield from (
             f.Logged(at, f"run.{cursor.status}", ends_run=True),
-            f.TaskEnded(TASK, at, cursor.status, cursor.error),
+            f.TaskEnded(TASK, at, cursor.status.value, cursor.error),
         )
 
     def _statuses(self, history: History, loop: Loop | None, floor: float) -> Iterator[f.Fact]:
         cursor = self._cursor
         run = history.run
         started = max(loop.at or 0.0, floor) if loop else None
-        asked_at = history.proposal_at or (self._at if run.status == 202 else None)
+        asked_at = history.proposal_at or (self._at if run.status == Status.PROPOSED else None)
         asked_at = max(asked_at, floor) if asked_at and cursor.ended_at is None else None
         pid, pid_at = self._holder or (None, None)
         statuses: tuple[f.Fact, ...] = (
             f.RunStatus(
-                RunState(cursor.status),
+                cursor.status,
                 cursor.ended_at or started or self._time(run.created_at, floor),
                 detail=cursor.error,
                 name=label(run.alias),
@@ -338,7 +357,7 @@ class RunReader:
             ),
             f.TaskStatus(
                 TASK,
-                cursor.status,
+                cursor.status.value,
                 TASK,
                 started_at=started,
                 finished_at=cursor.ended_at,

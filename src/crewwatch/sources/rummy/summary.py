@@ -11,7 +11,7 @@ from crewwatch.core.rules.base import Limits
 from crewwatch.core.text import flat
 from crewwatch.sources.io.loose import amount, table, whole
 from crewwatch.sources.rummy import markers, tables
-from crewwatch.sources.rummy.tables import ACTIVE, PACKET_ROLES, Entry, History, Place, RunRow, Turn
+from crewwatch.sources.rummy.tables import ACTIVE, PACKET_ROLES, Entry, History, Place, RunRow, Status, Turn
 
 Json = dict[str, Any]
 _VARYING = (
@@ -49,8 +49,8 @@ def digest(db: Connection, run: RunRow, given: Given) -> Digest:
     turns = {turn.place: turn for turn in history.turns}
     places = sorted(turns.keys() | entries.keys())
     # Where turns restart in each loop, they are numbered on through the run.
-    restarts = any(loop for loop, _ in places)
-    numbers = {place: index if restarts else place[1] for index, place in enumerate(places, 1)}
+    restarts = any(place.loop for place in places)
+    numbers = {place: index if restarts else place.turn for index, place in enumerate(places, 1)}
     rows = [_turn_row(numbers[place], place, turns.get(place), entries[place]) for place in places]
     by_path = {entry.path: entry for entry in history.entries}
     errors = [
@@ -114,7 +114,7 @@ def _markers(
         marker, _ = markers.ending(ended, loop.reason, last_entries)
         if marker:
             endings.add(marker)
-        elif ended == 499 and len(turns) >= cap:
+        elif ended == Status.ABORTED and len(turns) >= cap:
             endings.add("max_loop_turns")
         # An alert names only the cause, such as an overflow. A digest lists what came of it too.
         if markers.is_abandoned(ended, loop.reason, last_entries):
@@ -122,7 +122,7 @@ def _markers(
     found = []
     if given.reward == 1:
         found.append("passed")
-    elif given.reward == 0 and status == 200:
+    elif given.reward == 0 and status == Status.DONE:
         found.append("claim_success_verifier_fail")
     order = ("max_loop_turns", "context_overflow", "dispatch_500", "strike_abandon", "loop_detected")
     found += [marker for marker in order if marker in endings]
@@ -145,7 +145,7 @@ def _turn_row(number: int, place: Place, turn: Turn | None, entries: list[Entry]
     update = next((entry for entry in reversed(entries) if entry.action == "update"), None)
     return {
         "turn": number,
-        **({"loop": place[0], "loopTurn": place[1]} if place[0] else {}),
+        **({"loop": place.loop, "loopTurn": place.turn} if place.loop else {}),
         "totalTokens": turn.total if turn else None,
         "reasoningChars": turn.reasoning_length if turn else 0,
         "update": update and {"status": update.attributes.get("status"), "body": update.body, **_fate(update)},

@@ -7,21 +7,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import msgspec
-
 from crewwatch.core.units import epoch
-from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import amount, table, whole
+from crewwatch.sources.io.loose import amount, parsed, whole
 from crewwatch.sources.rummy.connection import UnreadableError
 
-ACTIVE = (100, 102, 202)
-PACKET_ROLES = ("system", "user", "assistant", "reasoning", "model")
-# A loop's number where turns restart in each loop, else 0; then the turn's number.
-Place = tuple[int, int]
 
-_JSON = msgspec.json.Decoder()
-_BY_TURN = re.compile(r"log://turn_(\d{1,9})/([^/]+)/?(.*)", re.DOTALL)
-_BY_LOOP = re.compile(r"log://(\d{1,9})/(\d{1,9})/\d+/([^/]+)/?(.*)", re.DOTALL)
+class Status(enum.IntEnum):
+    """Of a run or a loop. rummy borrows HTTP's numbers, and may use others."""
+
+    QUEUED = 100
+    RUNNING = 102
+    DONE = 200
+    PROPOSED = 202  # it waits for a person's approval
+    TOO_LARGE = 413
+    ABORTED = 499
+    CRASHED = 500
+
+
+class Place(NamedTuple):
+    loop: int  # its number where turns restart in each loop, and else 0
+    turn: int
+
+
+ACTIVE = (Status.QUEUED, Status.RUNNING, Status.PROPOSED)
+PACKET_ROLES = ("system", "user", "assistant", "reasoning", "model")
+
+_BY_TURN = re.compile(r"log://turn_(?P<turn>\d{1,9})/(?P<action>[^/]+)/?(?P<slug>.*)", re.DOTALL)
+_BY_LOOP = re.compile(r"log://(?P<loop>\d{1,9})/(?P<turn>\d{1,9})/\d+/(?P<action>[^/]+)/?(?P<slug>.*)", re.DOTALL)
+_PACKET = re.compile(r"(?P<role>\w+)://(?P<turn>\d{1,9})")
 _VIEWS = "run_views v JOIN entries e ON e.id = v.entry_id"
 
 
@@ -136,7 +149,7 @@ def generation_of(db: sqlite3.Connection) -> Generation:
 
 
 def _columns(db: sqlite3.Connection, name: str) -> set[str]:
-    return {row[1] for row in db.execute(f"PRAGMA table_info({name})").fetchall()}
+    return {row["name"] for row in _rows(db, f"PRAGMA table_info({name})")}
 
 
 def _rows(db: sqlite3.Connection, query: str, *values: object) -> Iterator[dict[str, Any]]:
@@ -147,11 +160,9 @@ def _rows(db: sqlite3.Connection, query: str, *values: object) -> Iterator[dict[
 
 
 def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
-
-
-def _json(value: Any) -> dict[str, Any]:
-    return table(decode(_JSON, _text(value).encode())) if value else {}
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
 
 
 def runs(db: sqlite3.Connection, only: int | None = None) -> list[RunRow]:
@@ -185,37 +196,56 @@ def history(
 ) -> History:
     """`chars` bounds each entry's body and each turn's reasoning."""
     generation = generation_of(db)
-    loops = []
-    for row in _rows(
-        db, "SELECT id, sequence, status, result, created_at FROM loops WHERE run_id = ? ORDER BY id", run.id
-    ):
-        result = _json(row["result"])
-        reason = _text(result.get("reason") or result.get("error"))
-        loops.append(
-            Loop(row["id"], whole(row["sequence"]) or 0, whole(row["status"]) or 0, reason, epoch(row["created_at"]))
-        )
-    numbers = {loop.id: loop.number for loop in loops} if generation is Generation.LATER else {}
-    counts = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "total_tokens")
-    turns = []
-    for row in _rows(db, "SELECT * FROM turns WHERE run_id = ? AND id > ? ORDER BY id", run.id, after_turn):
-        loop = whole(row.get("loop_id")) or 0
-        prompt, cached, completion, thinking, total = (int(amount(row.get(name))) for name in counts)
-        place = (numbers.get(loop, 0), whole(row.get("sequence")) or 0)
-        cost = amount(row.get("cost"))
-        reasoning = _text(row.get("reasoning_content"))
-        at = epoch(row.get("created_at"))
-        length = len(reasoning) if reasoning.isascii() else len(reasoning.encode("utf-16-le", "replace")) // 2
-        counted = (prompt, cached, completion, thinking, total)
-        turns.append(Turn(row["id"], loop, place, *counted, cost, reasoning[:chars], length, at))
+    query = "SELECT id, sequence, status, result, created_at FROM loops WHERE run_id = ? ORDER BY id"
+    loops = [_loop(row) for row in _rows(db, query, run.id)]
+    numbers = _loop_numbers(generation, loops)
+    query = "SELECT * FROM turns WHERE run_id = ? AND id > ? ORDER BY id"
+    turns = [_turn(row, numbers, chars) for row in _rows(db, query, run.id, after_turn)]
     found = History(generation, run, loops, turns, folder=_working_folder(db, run))
     if generation.has_log:
         found.entries = _entries(db, run.id, after_view, chars)
         proposed = "v.run_id = ? AND v.state = 'proposed' AND e.scope = ? AND coalesce(v.loop_id = ?, 1)"
-        current = max((loop.id for loop in loops if loop.status != 100), default=0)
+        current = max((loop.id for loop in loops if loop.status != Status.QUEUED), default=0)
         query = f"SELECT min(v.created_at), count(*) FROM {_VIEWS} WHERE {proposed}"
         at, count = db.execute(query, (run.id, f"run:{run.id}", current)).fetchall()[0]
         found.proposal_at = (epoch(at) or found.written_at) if count else None
     return found
+
+
+def _loop_numbers(generation: Generation, loops: list[Loop]) -> dict[int, int]:
+    """By id. Empty where turns do not restart in each loop."""
+    return {loop.id: loop.number for loop in loops} if generation is Generation.LATER else {}
+
+
+def _loop(row: dict[str, Any]) -> Loop:
+    result = parsed(row["result"])
+    return Loop(
+        id=row["id"],
+        number=whole(row["sequence"]) or 0,
+        status=whole(row["status"]) or 0,
+        reason=_text(result.get("reason") or result.get("error")),
+        at=epoch(row["created_at"]),
+    )
+
+
+def _turn(row: dict[str, Any], loop_numbers: dict[int, int], chars: int) -> Turn:
+    loop = whole(row.get("loop_id")) or 0
+    reasoning = _text(row.get("reasoning_content"))
+    length = len(reasoning) if reasoning.isascii() else len(reasoning.encode("utf-16-le", "replace")) // 2
+    return Turn(
+        id=row["id"],
+        loop=loop,
+        place=Place(loop_numbers.get(loop, 0), whole(row.get("sequence")) or 0),
+        prompt=int(amount(row.get("prompt_tokens"))),
+        cached=int(amount(row.get("cached_tokens"))),
+        completion=int(amount(row.get("completion_tokens"))),
+        reasoning_tokens=int(amount(row.get("reasoning_tokens"))),
+        total=int(amount(row.get("total_tokens"))),
+        cost=amount(row.get("cost")),
+        reasoning=reasoning[:chars],
+        reasoning_length=length,
+        at=epoch(row.get("created_at")),
+    )
 
 
 def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> list[Entry]:
@@ -227,19 +257,25 @@ def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> l
     entries = []
     for entry, view, path, body, attributes, state, outcome, scope, created in rows:
         # The path has the true turn; the view's column gets overwritten.
-        if match := _BY_TURN.fullmatch(_text(path)):
-            place = (0, int(match[1]))
-            action = match[2]
-            slug = match[3]
-        elif match := _BY_LOOP.fullmatch(_text(path)):
-            place = (int(match[1]), int(match[2]))
-            action = match[3]
-            slug = match[4]
-        else:
+        match = _BY_TURN.fullmatch(_text(path)) or _BY_LOOP.fullmatch(_text(path))
+        if match is None:
             continue
-        inherited = _text(scope).startswith("run:") and scope != f"run:{run}"
-        details = (_text(body), _json(attributes), _text(state), _text(outcome) or None)
-        entries.append(Entry(entry, view, place, action, slug, match[0], *details, inherited, epoch(created)))
+        entries.append(
+            Entry(
+                id=entry,
+                view=view,
+                place=Place(int(match.groupdict().get("loop", 0)), int(match["turn"])),
+                action=match["action"],
+                slug=match["slug"],
+                path=match.string,
+                body=_text(body),
+                attributes=parsed(attributes),
+                state=_text(state),
+                outcome=_text(outcome) or None,
+                inherited=_text(scope).startswith("run:") and scope != f"run:{run}",
+                at=epoch(created),
+            )
+        )
     return entries
 
 
@@ -255,11 +291,12 @@ def packets(db: sqlite3.Connection, found: History) -> dict[Place, dict[str, str
     """What was sent to the model and what came back, by turn and role."""
     if not found.generation.has_log:
         return {}
-    numbers = {loop.id: loop.number for loop in found.loops} if found.generation is Generation.LATER else {}
+    numbers = _loop_numbers(found.generation, found.loops)
     roles = " OR ".join(f"e.path GLOB '{role}://[0-9]*'" for role in PACKET_ROLES)
     query = f"SELECT e.path, e.body, v.loop_id FROM {_VIEWS} WHERE v.run_id = ? AND ({roles})"
     by_turn: dict[Place, dict[str, str]] = {}
     for path, body, loop in db.execute(query, (found.run.id,)).fetchall():
-        if match := re.fullmatch(r"(\w+)://(\d{1,9})", _text(path)):
-            by_turn.setdefault((numbers.get(loop, 0), int(match[2])), {})[match[1]] = _text(body)
+        if match := _PACKET.fullmatch(_text(path)):
+            place = Place(numbers.get(loop, 0), int(match["turn"]))
+            by_turn.setdefault(place, {})[match["role"]] = _text(body)
     return by_turn

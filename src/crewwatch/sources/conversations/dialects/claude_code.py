@@ -14,15 +14,15 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, Held, Job, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import NULL, counts, digest, is_blank, refusal_in, runs_script
+from crewwatch.sources.conversations.rows import TokenNames, counts, digest, refusal_in, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import decode, read_whole
-from crewwatch.sources.io.loose import amount, items, table, whole
+from crewwatch.sources.io.files import ANY_JSON, decode, read_whole
+from crewwatch.sources.io.loose import NULL, amount, is_blank, items, table, whole
 
-_TOKENS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-_BILLED_TOKENS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+_TOKENS = TokenNames("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_BILLED_TOKENS = TokenNames("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 _GATES = {
     "AskUserQuestion": e.Gate.QUESTION,
     "ExitPlanMode": e.Gate.QUESTION,
@@ -120,7 +120,6 @@ class _Detail(Struct, gc=False, rename="camel"):
 _ROW = msgspec.json.Decoder(_Row)
 _DETAIL = msgspec.json.Decoder(_Detail | str | list[Raw] | None)
 _BLOCKS = msgspec.json.Decoder(list[_Block])
-_ANY = msgspec.json.Decoder()
 
 
 class ClaudeParser(Parser):
@@ -231,7 +230,7 @@ class ClaudeParser(Parser):
 
     def _gave_up(self, row: _Row, message: _Message) -> list[e.Event]:
         blocks = _blocks(message.content)
-        error = readable_error(decode(_ANY, blocks[0].text) if blocks else None) or "no reason given"
+        error = readable_error(decode(ANY_JSON, blocks[0].text) if blocks else None) or "no reason given"
         refusal = _REFUSALS.get(label(row.api_error)) or _REFUSALS.get(label(row.error)) or refusal_in(error)
         resets_at = amount(table(row.quota_limits).get("resetsAt")) or None
         return [e.Failure(self.at, error), e.Ended(self.at, TurnOutcome.FAILED, error, refusal, resets_at)]
@@ -305,7 +304,7 @@ class ClaudeParser(Parser):
             return []
         models = {
             label(model).removesuffix("[1m]"): e.ModelBill(
-                amount(table(used).get("costUSD")), sum(counts(table(used), _BILLED_TOKENS))
+                amount(table(used).get("costUSD")), counts(table(used), _BILLED_TOKENS).total
             )
             for model, used in table(row.model_usage).items()
         }
@@ -340,7 +339,7 @@ def _result(at: float, block: _Block) -> e.Result:
 def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]:
     usage = table(message.usage)
     tokens = counts(usage, _TOKENS)
-    if not any(tokens):
+    if not tokens.total:
         return []
     long_cache = int(amount(table(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")))
     return [e.Used(at, label(message.id), label(message.model), tokens, None, long_cache, copied_from)]
@@ -387,7 +386,7 @@ class ClaudeCode(Dialect):
 
     def held(self, process: ProcessView, root: str) -> list[Held] | None:
         try:
-            state = table(decode(_ANY, read_whole(f"{root}/sessions/{process.inner_pid}.json", 2**16)))
+            state = table(decode(ANY_JSON, read_whole(f"{root}/sessions/{process.inner_pid}.json", 2**16)))
         except OSError:
             return None
         # A killed agent leaves its file behind, for a later process with the same pid.

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from crewwatch.core.model.statuses import Refusal, TurnOutcome
 from crewwatch.core.text import label
@@ -14,14 +15,14 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, Held, Job, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import NULL, counts, digest, is_blank, refusal_in
+from crewwatch.sources.conversations.rows import TokenNames, counts, digest, refusal_in
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import amount, parsed, table, whole
+from crewwatch.sources.io.loose import NULL, amount, is_blank, parsed, table, whole
 
-_TOKENS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
+_TOKENS = TokenNames("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _REFUSALS = {"unauthorized": Refusal.LOGIN, "usage_limit_exceeded": Refusal.USAGE_LIMIT}
@@ -250,9 +251,10 @@ class CodexParser(Parser):
         return [] if inherited else self._usage(at, "", last)
 
     def _usage(self, at: float, reply: str, usage: dict[str, Any], model: str = "") -> list[e.Event]:
-        everything, output, read, written = counts(usage, _TOKENS)
-        tokens = (max(0, everything - read - written), output, read, written)
-        return [e.Used(at, reply, model or self.model, tokens)] if any(tokens) else []
+        given = counts(usage, _TOKENS)
+        # Codex counts cached tokens as input too.
+        tokens = replace(given, input=max(0, given.input - given.cache_read - given.cache_write))
+        return [e.Used(at, reply, model or self.model, tokens)] if tokens.total else []
 
 
 def _grace(script: Raw | bytes) -> float:
@@ -264,7 +266,7 @@ def _grace(script: Raw | bytes) -> float:
 
 
 def _total(payload: _Payload) -> int:
-    return sum(counts(table(table(payload.info).get("total_token_usage")), _TOKENS))
+    return counts(table(table(payload.info).get("total_token_usage")), _TOKENS).total
 
 
 class Codex(Dialect):

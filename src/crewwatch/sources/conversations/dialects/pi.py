@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -15,12 +16,12 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, Job, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import NULL, counts, digest, is_blank, refusal_in, runs_script
+from crewwatch.sources.conversations.rows import TokenNames, counts, digest, refusal_in, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import amount, items, table
+from crewwatch.sources.io.loose import NULL, amount, is_blank, items, table
 
 # pi waits up to 8 s before it tries a failed request again, and older versions give no sign that they will.
 _LONGEST_BACKOFF = 10.0
@@ -29,6 +30,7 @@ _LONGEST_COMPACTION = 300.0
 _OTHER_ROWS = ("custom", "custom_message", "model_change", "thinking_level_change", "label", "context_edit")
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
+_TOKENS = TokenNames("input", "output", "cacheRead", "cacheWrite")
 _ROWS_BEFORE_PROMPT = 12
 _ROW_HEAD = 200
 _OVERFLOW = re.compile(r"too long|context (window|length)|maximum context", re.IGNORECASE)
@@ -150,20 +152,18 @@ class PiParser(Parser):
         return [e.Failure(at, error), e.Ended(at, TurnOutcome.FAILED, error, refusal, unless_within=patience)]
 
     def _usage(self, at: float, row: _Row, usage: dict[str, Any]) -> list[e.Event]:
-        kinds = ("input", "output", "cacheRead", "cacheWrite")
-        tokens = counts(usage, kinds)
-        if not any(tokens):
+        tokens = counts(usage, _TOKENS)
+        if not tokens.total:
             return []
         # A row's id is short, and only unique within its file. A fork keeps both the id and the time.
-        used = e.Used(at, f"{label(row.id)}@{at}:{sum(tokens)}", label(row.model) or self.model, tokens)
+        used = e.Used(at, f"{label(row.id)}@{at}:{tokens.total}", label(row.model) or self.model, tokens)
         used.long_cache = int(amount(usage.get("cacheWrite1h")))
         if self._is_copy(at):
             used.copied_from = self.parent
         price = table(usage.get("cost"))
         # A provider that has no prices reports zero.
         if total := amount(price.get("total")):
-            parts = [amount(price.get(kind)) for kind in kinds]
-            used.cost = Cost(parts[0], parts[1], parts[2], parts[3], total)
+            used.cost = Cost(**{kind: amount(price.get(name)) for kind, name in _TOKENS._asdict().items()}, total=total)
         return [used]
 
 
@@ -207,7 +207,7 @@ class Pi(Dialect):
             return Launch(self.roots_of(process), foreign=True)
         # pi soon overwrites its command line, so the flags are seen only in a young process.
         flags = process.cmdline
-        moved = [flags[i + 1] for i, flag in enumerate(flags[:-1]) if flag in {"--session-dir", "--agent-dir"}]
+        moved = [value for flag, value in pairwise(flags) if flag in {"--session-dir", "--agent-dir"}]
         printing = "-p" in flags or "--print" in flags
         attended = False if printing else process.at_terminal
         # Behind a pipe it may be serving another program, and have nothing to do yet.
