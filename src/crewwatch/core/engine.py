@@ -187,7 +187,7 @@ class Engine:
                 if isinstance(fact, f.Reply):
                     project = self.policy.catalog.project(run.key.source, run.key.root, run.info.folder)
                     self.host.note_reply(run, fact, project or "", now)
-                elif isinstance(fact, f.TaskEnded | f.TaskStatus):
+                elif isinstance(fact, (f.TaskEnded, f.TaskStatus)):
                     self.host.note_ending(run, fact, now)
             except Exception as error:  # noqa: BLE001 - one run must not stop the others
                 self._fault(run, error)

@@ -24,6 +24,8 @@ _CAN_HANG = re.compile(
 )
 _MOUNT_POINT = 4  # its place among the fields of a line of mountinfo
 _OCTAL_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
+# The list of mounts is trusted for this long, so that the many calls of one turn ask the kernel only once.
+_LIST_LASTS = 0.02
 _THROUGH_ROOT = re.compile(r"(?P<root>/proc/[0-9]+/root)(?P<inside>/.*)", re.DOTALL)
 _COMMAND_DEADLINE = 10.0
 _DAEMON_DEADLINE = 1.0
@@ -88,11 +90,15 @@ class _Table:
         self._lock = threading.Lock()
         self._changes: select.epoll | None = None
         self._handle = -1
+        self._asked_t = NEVER
 
     def mounts(self) -> list[_Mount]:
-        if self._changes is None or self._changes.poll(0, 1):
-            with self._lock:
-                self._read()
+        t = time.monotonic()
+        if t - self._asked_t >= _LIST_LASTS:
+            if self._changes is None or self._changes.poll(0, 1):
+                with self._lock:
+                    self._read()
+            self._asked_t = t
         return self._deepest_first
 
     def holding(self, path: str) -> _Mount | None:

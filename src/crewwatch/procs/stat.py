@@ -1,6 +1,7 @@
 """Reading single processes from /proc. One that vanishes mid-read is normal."""
 
 import os
+import time
 from typing import NamedTuple
 
 from crewwatch.core.text import label
@@ -106,6 +107,18 @@ def read_stat(proc: str, pid: int) -> Stat | None:
     """None if no process has this pid. A thread is not a process."""
     stat = parse_stat(read_once(f"{proc}/{pid}/stat", 1024))
     return None if stat is None or stat.thread else stat
+
+
+def cpu_clock(proc: str, pid: int) -> int | None:
+    """The nanoseconds for which all of a process's threads have run. None if it is gone, or we cannot tell."""
+    # The pids of another /proc are not the ones that our system calls mean.
+    if proc != "/proc":
+        return None
+    try:
+        # This is the id that clock_getcpuclockid(3) gives, which Python lacks.
+        return time.clock_gettime_ns(~pid << 3 | 2)
+    except OSError:
+        return None
 
 
 def read_link(path: str) -> str:

@@ -39,6 +39,7 @@ class _Reading(Enum):
 class _Reads:
     file: ProcFile
     total: int | None = None  # `rchar`
+    cpu_ns: int | None = None  # the process's CPU clock when that was read
     quiet_samples: int = 0
 
 
@@ -63,7 +64,7 @@ class Streams:
                     continue
                 traits = self._traits(key)
                 if traits.reads_show_stream:
-                    reading = reading or self._reading(process.pid)
+                    reading = reading or self._reading(process)
                     has_sockets = bool(self._traffic.get(process.pid))
                     if _is_sign_of_life(reading, runs[key], owner.task, has_sockets=has_sockets):
                         tasks[key].add(owner.task)
@@ -85,10 +86,15 @@ class Streams:
         if reads := self._reads.pop(pid, None):
             reads.file.close()
 
-    def _reading(self, pid: int) -> _Reading:
+    def _reading(self, process: Tracked) -> _Reading:
+        pid = process.pid
         if pid not in self._reads:
             self._reads[pid] = _Reads(ProcFile(f"{self._kernel.proc}/{pid}/io"))
         reads = self._reads[pid]
+        if process.cpu_ns is not None and process.cpu_ns == reads.cpu_ns:
+            reads.quiet_samples += 1
+            return _Reading.NOTHING
+        reads.cpu_ns = process.cpu_ns
         words = reads.file.read(64).split(None, 2)
         if not words:
             return _Reading.NOTHING

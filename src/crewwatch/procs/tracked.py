@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crewwatch.core.model.facts import Fact, Role, RunKey
-from crewwatch.procs.stat import ProcFile, Stat, parse_stat, read_stat
+from crewwatch.procs.stat import ProcFile, Stat, cpu_clock, parse_stat, read_stat
 
 _MAX_TRACKED = 20_000
+# The kernel can take memory from a process that does not run, so even those are read at every tenth refresh.
+_READ_ALL_EVERY = 10
 
 
 class Owner(NamedTuple):
@@ -21,6 +23,7 @@ class Tracked:
     file: ProcFile
     stat: Stat
     raw: bytes = b""
+    cpu_ns: int | None = None  # its CPU clock at the last refresh; None if that cannot be read
     owners: dict[RunKey, Owner] = field(default_factory=dict)  # oldest first
     # A parent's `reaped` comes to include children that another run was charged for.
     foreign_due: float = 0.0  # CPU seconds of such children that it does not show yet
@@ -52,6 +55,7 @@ class ProcessTable:
 
     def __init__(self, proc: str) -> None:
         self._proc = proc
+        self._refreshes = 0
         self.tracked: dict[int, Tracked] = {}  # parents before their children
         self.named: dict[int, Tracked] = {}  # the workers and leaders among them
         self.news: dict[RunKey, News] = defaultdict(News)
@@ -95,13 +99,22 @@ class ProcessTable:
         """
         changes = []
         gone = []
+        self._refreshes += 1
+        read_all = self._refreshes % _READ_ALL_EVERY == 0
         for process in self.tracked.values():
             if resting and resting.issuperset(process.owners):
                 continue
+            # A process that has not run is as it was, and its clock costs far less to read than its file.
+            cpu_ns = cpu_clock(self._proc, process.pid)
+            if cpu_ns is not None and cpu_ns == process.cpu_ns and not read_all:
+                continue
+            process.cpu_ns = cpu_ns
             raw = process.file.read()
             if raw and raw == process.raw:
                 continue
             stat = parse_stat(raw)
+            if stat is None or stat.zombie:
+                read_all = True  # its children have a new parent
             if stat is None or stat.start != process.stat.start:
                 gone.append(process)
                 continue

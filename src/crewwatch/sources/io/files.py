@@ -93,9 +93,10 @@ def _locate(path: str) -> int:
     try:
         if os.readlink(f"/proc/self/fd/{handle}") not in {path, f"{path} (deleted)"}:
             raise RefusedError(_BEHIND_LINK)
-        return os.dup(handle)
-    finally:
+    except OSError:
         os.close(handle)
+        raise
+    return handle
 
 
 def _locate_inside(root: str, path: str) -> int:
