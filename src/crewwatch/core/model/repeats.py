@@ -2,7 +2,8 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from crewwatch.core.model.facts import ToolResult, ToolStarted
 from crewwatch.core.model.streaks import Streak, Streaks
@@ -22,7 +23,7 @@ _CALLS_BETWEEN_COMPACTIONS = 20
 _MAX_OPEN_CALLS = 1024
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True, gc=False):
     """Two calls are the same if all of this is."""
 
     tool: str
@@ -58,10 +59,13 @@ class Cycles:
         self.times.append(at)
         before = self.matches
         self.matches = {}
-        if call in self.recent:
-            for period, earlier in enumerate(reversed(self.recent), 1):
-                if earlier == call:
-                    self.matches[period] = before.get(period, 0) + 1
+        if call not in self.recent:
+            self.recent.append(call)
+            self.loops.end()
+            return
+        for period, earlier in enumerate(reversed(self.recent), 1):
+            if earlier == call:
+                self.matches[period] = before.get(period, 0) + 1
         self.recent.append(call)
         periods = [period for period, matched in self.matches.items() if matched >= period]
         if not periods:

@@ -77,7 +77,8 @@ class Reading:
         """
         if self.caught_up_t is not None:
             return now.t
-        return now.t - max(0.0, now.wall - at - self.slept)
+        age = now.wall - at - self.slept
+        return now.t - age if age > 0 else now.t
 
     def watched_for(self, now: Now) -> float:
         """Seconds since the backlog was read."""

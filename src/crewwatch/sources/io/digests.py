@@ -41,15 +41,17 @@ _SHORT = 1000
 _END_LINES = 5
 
 
-def result_digest(result: bytes) -> int:
-    """Equal for results that say the same."""
+def result_digest(result: bytes, *, is_error: bool | None = None) -> int:
+    """Equal for results that say the same. `is_error` is the answer of `reads_as_error`, if the caller has it."""
     if len(result) > _SHORT:
         # A long result has its totals in its first or last lines. In between, numbers are left out.
         first = result[:_SHORT].split(_ESCAPED_NEWLINE, _END_LINES)[:-1]
         last = result[-_SHORT:].rsplit(_ESCAPED_NEWLINE, _END_LINES)[1:]
         return crc32(_steady(b" ".join(first + last)), crc32(result.translate(None, b"0123456789")))
     steady = _steady(result)
-    if reads_as_error(result):
+    if is_error is None:
+        is_error = reads_as_error(result)
+    if is_error:
         # One error is the same error, whichever file it names.
         steady = _FILE_NAME.sub(b"", steady)
     return crc32(steady)

@@ -140,7 +140,8 @@ def _facts(task: str, records: list[Record], time_of: Callable[[int], float]) ->
             role = message.role if message else None
             if message and role == "toolResult":
                 content = bytes(message.content)
-                add(ToolResult(task, at, result_digest(content), reads_as_error(content)))
+                failed = reads_as_error(content)
+                add(ToolResult(task, at, result_digest(content, is_error=failed), failed))
             elif role == "assistant" or (role is None and _usage(record, message)):
                 add(_reply(task, at, record, message))
                 new_turn = False

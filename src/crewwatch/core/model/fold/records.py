@@ -13,15 +13,20 @@ from crewwatch.core.model.streaks import Storm
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
 
+_UNSUCCESSFUL = (Outcome.ERROR, Outcome.ABORTED)
 
-def _recorded(run: Run, task: Task, at: float, now: Now) -> None:
-    """Every record comes through here, so it avoids calls to `max`."""
+
+def _recorded(run: Run, task: Task, at: float, now: Now, *, succeeded: bool = False) -> None:
+    """`succeeded` is for more than a failed request. Every record comes through here, so it avoids calls to `max`."""
     activity = task.activity
     log = run.log
     activity.recorded_at = at
     seen_t = run.reading.time_of(at, now)
     if seen_t > activity.progress_t:
         activity.progress_t = seen_t
+    # By the record's own time: in a backlog, later signs of life may have been read first from another file.
+    if succeeded and seen_t > activity.success_t:
+        activity.success_t = seen_t
     if seen_t > log.last_t:
         log.last_t = seen_t
     if at > log.last_at:
@@ -39,7 +44,7 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
         task.calls.requested += fact.tool_calls
         _add_usage(run, task, fact)
         return
-    _recorded(run, task, fact.at, now)
+    _recorded(run, task, fact.at, now, succeeded=fact.outcome not in _UNSUCCESSFUL)
     replies = task.replies
     calls = task.calls
     calls.open = 0
@@ -59,7 +64,6 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
         storm.model = replies.model
         storm.error = fact.error
     else:
-        _succeeded(run, task, fact.at, now)
         replies.storms.end()
     # A reply that follows a question shows that it was answered, even if nothing logged the answer.
     question = task.question
@@ -95,11 +99,6 @@ def _totals(run: Run, task: Task, model: str) -> list[Usage]:
     return [task.usage, run.usage, by_model.get(model) or Usage()]
 
 
-def _succeeded(run: Run, task: Task, at: float, now: Now) -> None:
-    """Goes by the record's own time: in a backlog, later signs of life may have been read first from another file."""
-    task.activity.success_t = max(task.activity.success_t, run.reading.time_of(at, now))
-
-
 def _tool_started(run: Run, task: Task, fact: f.ToolStarted, now: Now) -> None:
     _recorded(run, task, fact.at, now)
     calls = task.calls
@@ -121,18 +120,16 @@ def _tool_ended(run: Run, task: Task, fact: f.ToolEnded, now: Now) -> None:
 
 
 def _tool_result(run: Run, task: Task, fact: f.ToolResult, now: Now) -> None:
-    _recorded(run, task, fact.at, now)
+    _recorded(run, task, fact.at, now, succeeded=True)
     task.calls.results += 1
     task.calls.repeats.finished(fact)
-    _succeeded(run, task, fact.at, now)
 
 
 def _compacted(run: Run, task: Task, fact: f.Compacted, now: Now) -> None:
-    _recorded(run, task, fact.at, now)
+    _recorded(run, task, fact.at, now, succeeded=True)
     task.calls.repeats.compacted(fact.at)
     if fact.unmetered:
         note_unmetered(run, task)
-    _succeeded(run, task, fact.at, now)
 
 
 HANDLERS: dict[type, Callable[[Run, Task, Any, Now], None]] = {
