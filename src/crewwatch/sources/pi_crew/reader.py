@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 
 import msgspec
@@ -13,32 +12,23 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED
-from crewwatch.fs import jobs
 from crewwatch.sources.base import Watcher
-from crewwatch.sources.io.files import read_whole, stamp_of, why
-from crewwatch.sources.pi_crew import documents
-from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
+from crewwatch.sources.io.files import why
+from crewwatch.sources.pi_crew import status_files
+from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Transcript
 from crewwatch.sources.pi_crew.paths import ID, run_folder
+from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
 from crewwatch.sources.pi_crew.steering import turn_limit_facts
 
-MANIFEST = "manifest.json"
-TASKS = "tasks.json"
 EVENTS = "events.jsonl"
-# Statuses are read before the logs, so the logs are never staler than they are.
-_DOCUMENTS = (MANIFEST, TASKS, "heartbeat.json", "async.pid")
 _AGENTS = "agents"
 _TRANSCRIPTS = "transcripts"
-_TRANSCRIPT = re.compile(r"([A-Za-z0-9_-]{1,128})(?:\.attempt-(\d{1,6}))?\.jsonl")
+_TRANSCRIPT = re.compile(rf"(?P<task>{ID.pattern})(?:\.attempt-(?P<attempt>\d{{1,6}}))?\.jsonl")
 # An agent log appears up to 250 ms after its transcript. If it has not appeared by now, it never will.
 _AGENT_LOG_WAIT = 0.6
 # Logs of ended tasks are followed this long afterwards, and then only statted this often.
 _REST_AFTER = 5.0
-# A larger task list is parsed on another thread. Each read waits this long for it.
-_LARGE_DOCUMENT = 2**20
-_PARSE_WAIT = 0.01
-_TASKS_PER_READ = 500
-_Parsing = Future[tuple[list[f.TaskStatus], str]]
 
 
 class _Cursor(msgspec.Struct):
@@ -56,7 +46,7 @@ class RunReader:
 
     def __init__(self, key: RunKey, cursor: bytes | None, cache: ManifestCache, watcher: Watcher) -> None:
         self._key = key
-        self._cache = cache
+        self._status = StatusFiles(key, cache, self._mark_dirty, self._on_new_status)
         self._watcher = watcher
         self._folder = run_folder(key)
         self._transcripts = f"{key.root}/artifacts/{key.run}/transcripts"
@@ -64,19 +54,13 @@ class RunReader:
         self._logs: dict[str, Log] = {}
         self._log_tasks: dict[str, str] = {}
         self._dirty: dict[str, None] = {}
-        self._stamps: dict[str, object] = {}
         self._blind: dict[str, str] = {}
         self._watched: set[str] = set()
-        self._tasks: dict[str, f.TaskStatus] = {}
         self._quiet_since: dict[str, float] = {}
         self._rested: dict[str, tuple[str, int]] = {}  # by path: the task, and the size that was read
         self._rested_t = NEVER
         self._lone_transcripts: dict[str, float] = {}
-        self._manifest: Cached | None = None
-        self._parsing: _Parsing | None = None
-        self._task_digest: int | None = None
         self._inode: int | None = None
-        self._manifest_changed = False
         self._vanished = False
         self._swept = False
         self.behind = False
@@ -96,7 +80,7 @@ class RunReader:
         return msgspec.msgpack.encode(self._cursor)
 
     def stamp(self) -> str:
-        return text_stamp(self._manifest.stamp if self._manifest else None)
+        return text_stamp(self._status.manifest.stamp if self._status.manifest else None)
 
     def close(self) -> None:
         for log in self._logs.values():
@@ -112,9 +96,10 @@ class RunReader:
         if swept:
             self._check_folder(facts)
             self._wake_rested(now)
-            self._dirty.update(dict.fromkeys((*_DOCUMENTS, _AGENTS, *self._logs_to_sweep())))
+            self._dirty.update(dict.fromkeys((*status_files.NAMES, _AGENTS, *self._logs_to_sweep())))
         dirty = self._dirty
-        for name in _DOCUMENTS:
+        # Statuses are read first, so that the logs are at least as fresh as they are.
+        for name in status_files.NAMES:
             if name in dirty:
                 del dirty[name]
                 self._read_document(name, now, statuses)
@@ -130,7 +115,7 @@ class RunReader:
             del dirty[name]
             if name in self._logs:
                 budget -= self._read_log(name, facts, now, budget)
-        if self._parsing:
+        if self._status.has_tasks_left:
             dirty[TASKS] = None
         self.behind = bool(dirty)
         if swept:
@@ -152,9 +137,9 @@ class RunReader:
     def _on_run_change(self, name: str) -> bool:
         if not name:
             self.sweep()
-        elif name in _DOCUMENTS or name in {EVENTS, _AGENTS}:
+        elif name in status_files.NAMES or name in {EVENTS, _AGENTS}:
             if name == MANIFEST:
-                self._manifest_changed = True
+                self._status.manifest_changed = True
             self._dirty[name] = None
         else:
             return False
@@ -200,86 +185,24 @@ class RunReader:
 
     def _read_document(self, name: str, now: Now, facts: list[f.Fact]) -> None:
         try:
-            problem = self._read_manifest(now, facts) if name == MANIFEST else self._read_other(name, facts)
+            problem = self._status.read(name, now, facts, had_problem=bool(self._blind.get(name)))
         except (FileNotFoundError, NotADirectoryError):
-            started = self._logs[EVENTS].place.position.offset or self._tasks
+            started = self._logs[EVENTS].place.position.offset or self._status.tasks
             problem = "it is missing" if name == MANIFEST and started and not self._vanished else ""
         except OSError as error:
             problem = why(error)
-            if name == TASKS and self._tasks:
-                self._tasks = {}
+            if name == TASKS and self._status.tasks:
+                self._status.tasks = {}
                 facts.append(f.Unlisted())
         if problem is not None:
             self._report(name, problem, facts)
 
-    def _read_manifest(self, now: Now, facts: list[f.Fact]) -> str:
-        force = self._manifest_changed or self._manifest is None
-        self._manifest_changed = False
-        cached = self._cache.manifest(self._folder, now.t, force=force, known=self._manifest)
-        self._manifest = cached
-        goal = self._goal() if cached.manifest.run_kind == documents.GOAL_LOOP else documents.Goal()
-        if self._stamps.get(MANIFEST) != (cached.stamp, goal):
-            self._stamps[MANIFEST] = (cached.stamp, goal)
-            facts += documents.manifest_facts(cached.manifest, cached.written_at, goal, self._key.root)
-            if documents.pane_pids(cached.manifest):
-                self._stamps.pop(TASKS, None)
-                self._task_digest = None
-                self._dirty[TASKS] = None
-        known = cached.manifest.schema_version in (None, 1)
-        return "" if known else "its schemaVersion is newer than this crewwatch, so some trouble may be missed"
+    def _mark_dirty(self, name: str) -> None:
+        self._dirty[name] = None
 
-    def _goal(self) -> documents.Goal:
-        try:
-            data = read_whole(f"{self._key.root}/state/goals/{self._key.run}.json", documents.MAX_DOCUMENT)
-        except FileNotFoundError:
-            return documents.Goal()
-        return documents.parse_goal(data)
-
-    def _read_other(self, name: str, facts: list[f.Fact]) -> str | None:
-        """Returns what is wrong with the file, or None if there is nothing new to say."""
-        if name == TASKS and self._parsing:
-            return self._take_tasks(self._parsing, facts)
-        path = f"{self._folder}/{name}"
-        status = fs.lstat(path)
-        stamp = (stamp_of(status), status.st_ctime_ns)
-        if self._stamps.get(name) == stamp:
-            return None
-        data = read_whole(path, documents.MAX_DOCUMENT)
-        self._stamps[name] = stamp
-        if name != TASKS:
-            facts += documents.leader_facts(data, status.st_mtime, background=name == "async.pid")
-            return ""
-        # Most rewrites only move a heartbeat or a note of progress.
-        is_large = len(data) > _LARGE_DOCUMENT
-        digest = None if is_large else documents.task_digest(data)
-        if digest is not None and digest == self._task_digest and self._tasks and not self._blind.get(TASKS):
-            return None
-        self._task_digest = digest
-        panes = documents.pane_pids(self._manifest.manifest) if self._manifest else {}
-        begin = jobs.start if is_large else jobs.run_here
-        self._parsing = begin(partial(documents.task_facts, data, panes))
-        return self._take_tasks(self._parsing, facts)
-
-    def _take_tasks(self, parsing: _Parsing, facts: list[f.Fact]) -> str | None:
-        if not jobs.finishes(parsing, _PARSE_WAIT):
-            return None
-        self._parsing = None
-        tasks, problem = parsing.result()
-        taken = 0
-        # Of two entries with one id, the last counts.
-        for task in {task.task: task for task in tasks}.values():
-            before = self._tasks.get(task.task)
-            if task != before and (before or len(self._tasks) < MAX_TASKS):
-                if taken == _TASKS_PER_READ:
-                    self._parsing = parsing  # the next read goes on from here
-                    return None
-                taken += 1
-                self._tasks[task.task] = task
-                facts.append(task)
-                if before is None or before.status != task.status:
-                    self._quiet_since.pop(task.task, None)
-                    self._dirty[_AGENTS] = None
-        return problem
+    def _on_new_status(self, task: str) -> None:
+        self._quiet_since.pop(task, None)
+        self._dirty[_AGENTS] = None
 
     # Logs
 
@@ -333,17 +256,19 @@ class RunReader:
             if self._has_agent_log(task):
                 channels[task] = _AGENTS
                 self._add_log(name, task, AgentLog(f"{self._folder}/{name}", self._cursor.places.get(name), task))
-        expected = (task for task, status in self._tasks.items() if status.status in TASK_ACTIVE or status.started_at)
-        if not self._tasks or any(channels.get(task, _TRANSCRIPTS) == _TRANSCRIPTS for task in expected):
+        expected = (
+            task for task, status in self._status.tasks.items() if status.status in TASK_ACTIVE or status.started_at
+        )
+        if not self._status.tasks or any(channels.get(task, _TRANSCRIPTS) == _TRANSCRIPTS for task in expected):
             self._find_transcripts(now)
 
     def _find_transcripts(self, now: Now) -> None:
         channels = self._cursor.channels
         matches = filter(None, map(_TRANSCRIPT.fullmatch, _names(self._transcripts)))
-        for match in sorted(matches, key=lambda match: int(match[2] or 0)):
-            task = match[1]
-            name = f"{_TRANSCRIPTS}/{match[0]}"
-            path = f"{self._transcripts}/{match[0]}"
+        for match in sorted(matches, key=lambda match: int(match["attempt"] or 0)):
+            task = match["task"]
+            name = f"{_TRANSCRIPTS}/{match.string}"
+            path = f"{self._transcripts}/{match.string}"
             if name in self._logs or channels.get(task, _TRANSCRIPTS) != _TRANSCRIPTS or self._resting(task, now):
                 continue
             if task not in channels and not self._lacks_agent_log(task, path, now):
@@ -379,7 +304,7 @@ class RunReader:
         self._dirty[name] = None
 
     def _maybe_running(self, task: str) -> bool:
-        return task not in self._tasks or self._tasks[task].status not in TASK_ENDED
+        return task not in self._status.tasks or self._status.tasks[task].status not in TASK_ENDED
 
     def _resting(self, task: str, now: Now) -> bool:
         return now.t - self._quiet_since.get(task, now.t) > _REST_AFTER

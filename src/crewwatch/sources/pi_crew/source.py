@@ -21,8 +21,9 @@ from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.documents import goal_of
 from crewwatch.sources.pi_crew.origin import origin_of
 from crewwatch.sources.pi_crew.paths import ID, run_folder
-from crewwatch.sources.pi_crew.reader import MANIFEST, RunReader, text_stamp
+from crewwatch.sources.pi_crew.reader import RunReader, text_stamp
 from crewwatch.sources.pi_crew.resources import recorded_samples
+from crewwatch.sources.pi_crew.status_files import MANIFEST
 from crewwatch.sources.pi_crew.workers import Workers, run_of_runner
 
 _RUNS = "/state/runs"
