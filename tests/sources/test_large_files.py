@@ -2,7 +2,7 @@
 
 import threading
 
-from crewwatch.sources.pi_crew import documents, reader
+from crewwatch.sources.pi_crew import documents, status_files
 from crewwatch.sources.rummy import background, tables
 
 
@@ -54,8 +54,8 @@ def test_a_database_that_never_answers_is_a_blind_spot(night, rummy, monkeypatch
 
 def test_a_slow_task_list_delays_no_other_run_and_is_taken_in_pieces(night, monkeypatch):
     other, large = night.run(), night.run()
-    monkeypatch.setattr(reader, "_LARGE_DOCUMENT", 1000)
-    monkeypatch.setattr(reader, "_TASKS_PER_READ", 10)
+    monkeypatch.setattr(status_files, "_LARGE_DOCUMENT", 1000)
+    monkeypatch.setattr(status_files, "_TASKS_PER_READ", 10)
     other.begin("build")
     night.wait(1)
     go_on = held_up(monkeypatch, documents, "task_facts")
