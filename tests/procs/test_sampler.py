@@ -3,6 +3,7 @@
 import os
 import time
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,8 @@ from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
 from crewwatch.procs.headroom import Headroom
 from crewwatch.procs.kernel import Kernel
-from crewwatch.procs.stat import HZ, PAGE, Stat, parse_stat
+from crewwatch.procs.stat import HZ, PAGE, ProcFile, Stat, parse_stat, read_stat
+from crewwatch.procs.tracked import Owner, ProcessTable
 from tests.support.crew import started
 from tests.support.proc import stat_line
 from tests.support.programs import until
@@ -146,3 +148,23 @@ def test_bytes_arriving_at_a_worker_are_no_silence(daemons, python):
 
     until(stream)
     assert daemon.alerts(task="slow") == []
+
+
+def test_a_process_that_has_not_run_is_read_only_now_and_then(python, monkeypatch):
+    sleeper = python("print(flush=True); input(); held = b'x' * 50_000_000; print(flush=True); input()")
+    sleeper.stdout.readline()
+    until(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_SLEEPING)
+    table = ProcessTable("/proc")
+    key = RunKey("any", "/root", "run")
+    table.own(sleeper.pid, read_stat("/proc", sleeper.pid), key, Owner("build", "worker"))
+    reads = []
+    read = ProcFile.read
+    monkeypatch.setattr(ProcFile, "read", lambda file: reads.append(file) or read(file))
+    for _ in range(11):
+        table.refresh(set())
+    assert len(reads) == 2
+    sleeper.stdin.write("\n")
+    sleeper.stdout.readline()
+    (change,), _ = table.refresh(set())
+    assert change.process.stat.rss - change.before.rss > 45_000_000
+    table.forget(key)
