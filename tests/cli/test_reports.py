@@ -119,6 +119,21 @@ def test_a_conversation_is_shown_by_turns_and_its_death_comes_from_the_store(nig
     assert cli(*words, "--prompt").json["summary"]["goal"] == SECRET
 
 
+def test_recommendations_name_no_pid_since_another_process_may_have_it_by_now(night, report):
+    run = night.run()
+    run.begin("build")
+    run.command("build", rss=5e9)
+    night.wait(10)
+    run.succeed("build")
+    night.wait(15)
+    assert all("`kill " in night.first(rule).message.hint for rule in ("rss_high", "orphan_process"))
+    night.stop()
+    data = report("latest", "--json").json
+    advice = [*data["recommendations"], *(problem["advice"] for problem in data["verdict"]["problems"])]
+    assert {problem["rule"] for problem in data["verdict"]["problems"]} >= {"rss_high", "orphan_process"}
+    assert "`kill " not in " ".join(advice)
+
+
 def test_recommendations_do_not_send_the_reader_to_the_report(night, report):
     run = night.run()
     run.begin("build")

@@ -33,7 +33,7 @@ class Alert(Struct, frozen=True):
     told: Severity | None = None  # the highest severity announced
     muted_by: str | None = None  # an alert's id, `silence:<id>` or HISTORY
     paged: bool = False  # somebody was paged for it or for its cause, or silenced that page
-    advice: str = ""  # the hint, without any pointer to the run's report
+    advice: str = ""  # the hint as a report gives it: with no pointer to the report, and no pid
 
     @property
     def firing(self) -> bool:

@@ -200,7 +200,7 @@ class Lifecycle:
             told=decision.severity if announce else told,
             muted_by=decision.muted_by,
             paged=paged,
-            advice=found.advice,
+            advice=found.breach.lasting_hint or found.advice,
         )
         return Change(alert, announce)
 

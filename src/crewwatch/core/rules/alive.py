@@ -31,6 +31,7 @@ def _run_vanished(run: Run, limits: Limits, now: Now) -> Verdict:
         f"The run's files were deleted while it was running; {plural(len(pids), 'process')} still alive",
         f"They may go on spending tokens with nowhere to report. Check pid {', '.join(map(str, pids[:8]))}.",
         Measure(len(pids), None, "processes"),
+        lasting_hint="Check that none of its processes is still running.",
     )
 
 

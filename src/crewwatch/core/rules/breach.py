@@ -66,6 +66,7 @@ class Breach:
     context: Context = field(default_factory=dict)
     severity: Severity | None = None  # the rule's own, unless given
     at: float | None = None  # when it began, by the source's clock
+    lasting_hint: str = ""  # for reports, if the hint names a pid: by then that may be another process's
     report_shows: str = ""  # if the run's report helps, the end of a sentence that says how
     about: About | None = None  # the subject itself, unless given
     variety: str = ""  # one of the rule's varieties, for causes and hints

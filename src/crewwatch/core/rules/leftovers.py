@@ -36,6 +36,7 @@ def _orphan_process(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) 
         f"Nothing will stop {'it' if len(left) == 1 else 'them'} now. If unwanted: `kill {largest.pid}`.",
         Measure(len(left), None, "processes"),
         {"pid": largest.pid, "process": largest.name, "rss_bytes": rss},
+        lasting_hint="Check whether they are still running. If they are unwanted, have the task stop what it starts.",
         identity=Identity(spans_lives=True),
         timing=Timing(hold=limits["after"]),
     )

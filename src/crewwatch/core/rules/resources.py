@@ -31,6 +31,7 @@ def _rss_high(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) -> Ver
         f"If it should not need that much, `kill {largest.pid}` before the host runs short.",
         Measure(memory, limits["limit"], "bytes"),
         {"pid": largest.pid, "process": largest.name},
+        lasting_hint="Find out why it needed that much, or raise the limit for this project.",
         timing=_once_measured(tree, limits["after"], now),
     )
 
@@ -82,6 +83,7 @@ def _rss_growth(_: Run, owner: str, tree: Tree, limits: Limits, now: Now) -> Ver
         f"It may be leaking. If it keeps on, `kill {largest.pid}`.",
         Measure(grown, growth, "bytes"),
         {"pid": largest.pid, "process": largest.name},
+        lasting_hint="Check that program for a leak.",
         timing=_once_measured(tree, 0.0, now),
     )
 
@@ -111,12 +113,15 @@ def _sustained_cpu(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) -
     busiest = tree.busiest()
     severity = above(tree.cpu_pct, limit, limits["high"])
     hint = f"It may be spinning. If it is not meant to be this busy, `kill {busiest.pid}`."
+    lasting_hint = "If it is not meant to be that busy, find out why it was spinning."
     hold_from_t = None
     if owner == LEADER:
         hint = "The run logs nothing meanwhile, so the leader may be spinning. Restart it and resume."
+        lasting_hint = hint
         hold_from_t = run.log.last_t
     elif now.t - tree.turnover_t < min(_TURNOVER, limits["after"]):
         hint = "Its commands keep finishing, as in a long build."
+        lasting_hint = hint
         severity = "low"
     return Breach(
         f"{owner_name(owner, 'The leader')} has used over {limit:g}% CPU for {duration(limits['after'])}, "
@@ -125,6 +130,7 @@ def _sustained_cpu(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) -
         Measure(tree.cpu_pct, limit, "percent"),
         {"pid": busiest.pid, "process": busiest.name},
         severity=severity,
+        lasting_hint=lasting_hint,
         timing=Timing(hold=limits["after"], hold_from_t=hold_from_t),
     )
 

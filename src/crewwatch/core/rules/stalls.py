@@ -64,6 +64,7 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         {"tool": task.current_tool or None},
         severity="high" if may_page and stall.seconds >= 2 * stall.limit else "medium",
         at=now.wall - stall.seconds,
+        lasting_hint="Find out what suspended it." if stall.kind is _Kind.SUSPENDED else "",
         variety=variety,
         labels=labels,
         # Samples can miss a short command, so a silence that only they show must last a little longer.
@@ -164,8 +165,9 @@ STALLED = Rule(
     "stalled",
     "condition",
     "medium",
-    "A running task makes no progress; high at twice the limit. Bytes arriving at the worker and a busy tool are "
-    "progress, and a failed request is not. Waiting for a person, a delegate or a worker slot is not a stall.",
+    "A running task makes no progress. High at twice the limit, unless its command sleeps or polls, or its "
+    "conversation's process is unknown. Bytes arriving at the worker and a busy tool are progress, and a failed "
+    "request is not. Waiting for a person, a delegate or a worker slot is not a stall.",
     {
         "startup": duration_limit("90s", "from the worker's start to its first record"),
         "model": duration_limit("3m", "waiting for the model, or suspended"),
