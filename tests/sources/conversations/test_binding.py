@@ -190,3 +190,4 @@ def test_a_job_that_keeps_no_transcript_is_no_stall_and_its_death_shows(night):
         job.kill()
     night.wait(2)
     assert [heard.message.context["pid"] for heard in night.of("worker_died")] == [job.process.pid for job in jobs]
+    assert all(heard.message.hint.endswith("so start it again.") for heard in night.of("worker_died"))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from crewwatch import config
 from crewwatch.sources.conversations.dialects import claude_code, codex, pi
 from crewwatch.sources.io import files, tail
+from crewwatch.sources.registry import sources_for
 from tests.sources.conversations.test_usage import SAMPLES
 from tests.support.conversations import PRICES, ClaudeTalk, CodexTalk, PiTalk
 
@@ -107,6 +108,14 @@ def test_with_one_transcript_as_the_root_no_other_is_read(night, kind):
     other.work()
     night.wait(10)
     assert [view.run for view in night.monitor.run_views()] == [named.run]
+
+
+def test_any_folder_from_the_home_down_to_the_agents_own_is_a_root(night, kind):
+    job = kind(night).work()
+    home = night.folder / "dev"
+    for root in (folder for folder in (job.root, *job.root.parents) if folder.is_relative_to(home)):
+        found = [listed.name for source in sources_for([str(root)]).values() for listed in source.listing()]
+        assert found == [job.run], root
 
 
 def test_only_the_chosen_sources_are_watched(night):

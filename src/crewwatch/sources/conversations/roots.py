@@ -69,11 +69,17 @@ class Roots:
         given = set(real_paths(self._patterns))
         new = given - self._given
         self._given = given
-        self._own = {root for root in self._own if given & {root, root.removesuffix(f"/{self._dialect.home_folder}")}}
+        self._own &= given | set(map(self._usual_folder_in, given))
         self.files = {path: root for path, root in self.files.items() if path in given}
         again = [self._undecided.popleft() for _ in range(min(_RECHECKS, len(self._undecided)))]
         self._undecided += [path for path in (*again, *sorted(new)) if path in given and not self._decide(path)]
         self.folders = {*real_paths(self._usual), *self._learnt, *map(fs.realpath, self._own)}
+
+    def _usual_folder_in(self, path: str) -> str:
+        """The agent's folder below a home, or below a folder on the way there: `~/.pi` holds `~/.pi/agent`."""
+        on_the_way = os.path.dirname(self._dialect.home_folder)
+        home = path.removesuffix(f"/{on_the_way}") if on_the_way else path
+        return f"{home}/{self._dialect.home_folder}"
 
     def _decide(self, path: str) -> bool:
         if fs.isfile(path):
@@ -81,8 +87,7 @@ class Roots:
             if root or (path.endswith(".jsonl") and speaks(self._dialect, path)):
                 self.files[path] = root or os.path.dirname(path)
             return path in self.files
-        in_home = f"{path}/{self._dialect.home_folder}"
-        for folder in (path, in_home):
+        for folder in (path, self._usual_folder_in(path)):
             named = folder == path and path.endswith(f"/{self._dialect.home_folder}")
             if named or next(walk(folder, self._layout.inside, {}), None):
                 self._own.add(folder)

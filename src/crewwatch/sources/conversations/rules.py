@@ -43,6 +43,8 @@ def _severity(task: Task, ended: TurnEnded) -> Severity:
 
 
 def _worker_died(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> Verdict:
+    if task.activity.recorded_at is None:
+        go_on = "It left no transcript, so start it again."
     return [_death(go_on, run, ended) for ended in _endings(task, TurnOutcome.DIED, TurnOutcome.STOPPED)]
 
 
