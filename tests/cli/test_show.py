@@ -65,6 +65,21 @@ def test_an_alert_shows_the_goal_the_cycle_and_how_to_stop_it(night, looping, sh
     assert before == {path: path.read_bytes() for path in before}
 
 
+def test_a_run_that_no_daemon_saw_shows_the_problem_in_its_files(night, cli):
+    run = night.run()
+    for task in ("build", "test"):
+        run.begin(task)
+    run.end_worker("build", None, "SIGKILL")
+    run.finish("build")
+    run.succeed("test")
+    run.set_status("completed")
+    shown = cli(
+        "show", run.folder, "--state-dir", night.folder / "none", "--config", night.settings_file, "--json"
+    ).json
+    assert shown["task"] == "build"
+    assert shown["notes"][0].startswith("Its files show worker_died: The worker for build")
+
+
 def test_a_run_shows_its_task_in_trouble_unless_another_is_named(looping, show):
     assert show(looping.name[:-2], "--json").json["task"] == "build"
     assert len(show("latest", "--task", "docs", "--json").json["calls"]) == 1

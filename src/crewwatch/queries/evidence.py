@@ -5,6 +5,7 @@ import math
 import string
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.queries import present, runs
 from crewwatch.queries.calls import last_calls
 from crewwatch.queries.store import stored_if_readable
+from crewwatch.reports.verdict import problems_among
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Source
 from crewwatch.sources.registry import FRAMEWORKS, Choices, process_traits, sources_for
 from crewwatch.store.database import Store
@@ -40,6 +42,7 @@ from crewwatch.store.records import StoredRun
 
 _TEXT_CHARS = 20_000
 _LEAST_PREFIX = 4
+_MOST_PROBLEMS = 3
 # A run's totals need all of its files. Past this many bytes, they are left to `crewwatch report`.
 _MOST_READ = 32 * 2**20
 _CHUNK = 2**20
@@ -129,10 +132,11 @@ class Inquiry:
         alerts = [alert for alert in self._alerts if alert.message.id in own]
         state = self._state(source, key, stored)
         run = state.run
+        problems = self._problems_in(run) if stored is None and state.is_whole else []
         if task and task not in run.tasks:
             raise UsageError(f"Run {run.name} has no task {task}. It has: {', '.join(run.tasks) or 'none'}.")
         message = alert.message if alert else None
-        task = task or (message and message.task) or _task_to_show(run, alerts)
+        task = task or (message and message.task) or _task_to_show(run, alerts or problems)
 
         views = everyone(self._kernel)
         owners = self._live_owners(run, views)
@@ -165,8 +169,12 @@ class Inquiry:
             related=self._related(alert, alerts),
             files=[encodable(path) for path in excerpts.files],
             commands=excerpts.commands,
-            notes=_notes(excerpts, state, is_stored=stored is not None),
+            notes=[*map(_as_note, problems[:_MOST_PROBLEMS]), *_notes(excerpts, state, is_stored=stored is not None)],
         )
+
+    def _problems_in(self, run: Run) -> list[Alert]:
+        """What the rules find in the files of a run that no daemon has judged. Judging changes a run."""
+        return problems_among(hindsight.judge(deepcopy(run), self._settings.policy(), time.time()), [])
 
     def _state(self, source: Source, key: RunKey, stored: StoredRun | None) -> _State:
         """A running daemon has folded the run already, and knows its processes. Otherwise the files are fresher."""
@@ -227,6 +235,10 @@ def inquiry(settings: Settings, folder: Path, warn: Callable[[str], None]) -> It
     with stored_if_readable(folder, warn) as store:
         alerts = present.alerts(folder, math.inf) if store else []
         yield Inquiry(settings, store, alerts, Kernel(), has_daemon=store is not None and control.is_running(folder))
+
+
+def _as_note(problem: Alert) -> str:
+    return f"Its files show {problem.message.rule}: {problem.message.summary}"
 
 
 def _importance(alert: Alert) -> tuple[bool, int, str]:
