@@ -1,14 +1,24 @@
 """`rules`."""
 
+from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.sources.registry import CATALOG
 
 
 def test_every_rule_is_listed_once_under_a_subject(cli):
     printed = cli("rules").out
     names = [line.split()[0] for line in printed.splitlines() if line.startswith("  ") and line[2] != " "]
-    assert sorted(names) == sorted(CATALOG.rules)
+    assert sorted(names) == sorted([*CATALOG.rules, *NOTICES])
     assert printed.index("\nLoops\n") < printed.index("  tool_loop") < printed.index("\nResults\n")
     assert printed.index("\nOnly for rummy\n") < printed.index("  dispatch_500")
+
+
+def test_an_alert_about_delivery_is_explained_with_its_settings(cli, tmp_path):
+    settings = tmp_path / "settings.toml"
+    settings.write_text("[rules.host_offline]\nafter = '2m'\nseverity = 'medium'")
+    printed = cli("rules", "host_offline", "--config", settings).out
+    assert printed.startswith("host_offline: a condition, medium")
+    assert "after = 2m" in printed
+    assert cli("rules", "output_failing", "--json").json[0]["subject"] == "Delivery and the fleet"
 
 
 def test_a_source_has_its_own_rules_and_limits(cli):

@@ -6,7 +6,9 @@ import time
 import pytest
 
 from crewwatch.config import Settings
+from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import notice
+from crewwatch.core.model.facts import Silence
 from crewwatch.daemon.delivery import Delivery, Memory
 from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.outputs import Output
@@ -95,6 +97,20 @@ async def test_a_lasting_failure_is_announced_once_on_the_others_and_resolved(ho
     host.check_after(201)
     assert host.waiting("log") == [("output_failing", "firing"), ("output_failing", "resolved")]
     assert (host.waiting("mqtt"), host.delivery.firing()) == ([], [])
+
+
+@in_a_loop
+async def test_a_silence_holds_back_a_failure_until_it_ends(host):
+    host.start("log", "mqtt")
+    host.delivery.marks = lambda: Marks(silences=[Silence("quiet", time.time() + 600, host=Settings().watch.host)])
+    host.queues["mqtt"].report("connection refused")
+    host.page()
+    host.queues["mqtt"].drop(1, "too large")
+    host.check_after(61)
+    assert host.waiting("log") == [("task_failed", "firing")]
+    host.delivery.marks = Marks
+    host.check_after(62)
+    assert host.waiting("log")[1:] == [("output_failing", "firing")]
 
 
 @in_a_loop

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from crewwatch.core.alerting.messages import notice
 from crewwatch.daemon.withholding import without_excerpts
 from crewwatch.store.records import unpack_steps
 from tests.support.crew import started
@@ -104,3 +105,8 @@ def test_an_excerpt_is_withheld_whatever_the_rule(rule):
     withheld = without_excerpts(alert("canary", rule=rule, task="build", value=3.0, unit="errors", context=context))
     assert withheld.summary.startswith("build (3 errors, SIGKILL): ")
     assert (withheld.context, without_excerpts(withheld)) == ({"signal": "SIGKILL", "pid": 7}, withheld)
+
+
+def test_a_budget_keeps_its_summary_without_excerpts():
+    page = notice("budget", "high", "devbox", "Agents in /work/shop have spent $11.00 today", "Look.", 1e9)
+    assert without_excerpts(page) == page

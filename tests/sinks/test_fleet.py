@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 
 import jsonschema
 import msgspec
@@ -10,6 +11,7 @@ import pytest
 from jinja2 import Template
 
 from crewwatch.core.alerting.messages import RunView, TaskView, notice
+from crewwatch.sinks.mqtt.news import outage
 from tests.support.crew import started
 from tests.support.daemon import Logged
 from tests.support.programs import CREWWATCH, REPOSITORY, until
@@ -150,12 +152,21 @@ def retain_hosts(client, count):
         client.publish(f"crewwatch/host{number}/runs/team", view, retain=True)
 
 
+def test_a_low_condition_is_printed_only_with_all(broker, cli):
+    client = broker.start().listen("nothing")
+    retain_hosts(client, 1)
+    alert = outage("proc_zombie", "low", "host0", "A process has ended", "None.", time.time())
+    client.publish(f"crewwatch/host0/active/{alert.id}", msgspec.json.encode(alert), retain=True)
+    assert "proc_zombie" not in cli("status", "--mqtt", broker.url).out
+    assert "proc_zombie" in cli("status", "--all", "--mqtt", broker.url).out
+
+
 def test_the_view_says_when_the_broker_replays_nothing_to_wildcards(broker, cli):
     retain_hosts(broker.start().listen("nothing"), 1)
     gate = broker.gate()
     gate.withholds = lambda topic, subscribe: topic.encode() not in subscribe
     screen = cli("status", "--fleet", "--mqtt", gate.url).out
-    assert "This view may be incomplete: the broker replayed nothing" in screen
+    assert "This view may be incomplete: the broker sent no retained messages" in screen
 
 
 def test_a_large_replay_that_is_cut_short_is_asked_for_again_and_the_view_says_so(broker, cli):
@@ -164,7 +175,7 @@ def test_a_large_replay_that_is_cut_short_is_asked_for_again_and_the_view_says_s
     gate.withholds = lambda topic, subscribe: b"crewwatch/+" in subscribe and re.search(r"host5\d/runs", topic)
     fleet = cli("status", "--fleet", "--mqtt", gate.url, "--json").json
     assert [len(host["runs"]) for host in fleet["hosts"]] == [1] * 60
-    assert "left 10 topics out of its replay" in fleet["incomplete"]
+    assert "left out 10 retained messages" in fleet["incomplete"]
     validate("FleetStatus", fleet)
 
 
@@ -178,9 +189,9 @@ def test_the_view_says_when_a_topic_is_missing_or_unreadable_or_the_replay_does_
     client.publish("crewwatch/host0/active/1", b"{", retain=True)
     assert incomplete() == "1 topic could not be read, such as crewwatch/host0/active/1"
     client.publish("crewwatch/host0/status", b"", retain=True)
-    assert incomplete() == "the broker replayed no status for 1 host"
+    assert incomplete() == "the broker sent no status for 1 host"
     monkeypatch.setattr("crewwatch.sinks.mqtt.fleet._LONGEST_GATHER", 0.1)
-    assert "had not ended" in incomplete()
+    assert "took too long" in incomplete()
 
 
 def test_an_unreachable_broker_is_an_error_not_an_empty_fleet(broker, cli):

@@ -224,7 +224,7 @@ def test_doctor_connects_as_the_daemon_does_and_leaves_its_status_alone(daemons,
     client = broker.start().listen(STATUS)
     gate = broker.gate()
     daemon = daemons(gate.setting)
-    assert "accepts the login and the will" in cli("doctor", *daemon.options).out
+    assert "accepts the connection" in cli("doctor", *daemon.options).out
     daemon.start()
     until(lambda: client.received)
     by_doctor, by_daemon = gate.connects

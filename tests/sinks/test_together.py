@@ -53,6 +53,10 @@ def test_an_output_that_keeps_failing_pages_on_the_others(daemons, broker, recei
     assert (firing["severity"], "answered HTTP 401" in firing["summary"]) == ("high", True)
     until(path.read_text)
     daemon.stop()
+    if command == "watch":
+        (listed,) = json.loads(daemon.command("alerts", "--rule", "output_failing", "--json").stdout)
+        assert listed["id"] == firing["id"]
+        assert "answered HTTP 401" in daemon.command("show", listed["short_id"]).stdout
     receiver.status = 200
     daemon.start()
     resolved = daemon.alert("output_failing", state="resolved", id=firing["id"])

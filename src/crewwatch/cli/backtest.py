@@ -3,7 +3,17 @@
 import argparse
 import time
 
-from crewwatch.cli.common import add_json, add_period, add_roots, print_json, progress, settings_of, state_of, warn
+from crewwatch.cli.common import (
+    add_json,
+    add_period,
+    add_roots,
+    print_json,
+    progress,
+    settings_of,
+    state_of,
+    warn,
+    where_else_to_look,
+)
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.units import plural
 from crewwatch.queries import backtest, runs
@@ -36,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     elif result.runs:
         _show(result, with_low=args.all)
     else:
-        print("No run was found in that period. Try --since all, or name a folder with --root.")
+        print(f"No run was found in that period. {where_else_to_look(args)}")
 
 
 def _show(result: Backtest, *, with_low: bool) -> None:

@@ -78,6 +78,13 @@ def warn(message: str) -> None:
     print(flat(f"crewwatch: {message}", 1000), file=sys.stderr)
 
 
+def where_else_to_look(args: argparse.Namespace) -> str:
+    """Advice for a command that read history and found nothing."""
+    if args.since == math.inf:
+        return "Name a folder with --root."
+    return "Try --since all, or name a folder with --root."
+
+
 def warn_if_given(flag: str, value: object, reason: str) -> None:
     """For a flag that is accepted but cannot apply, as `--state-dir` is by a command that reads no store."""
     if value is not None:

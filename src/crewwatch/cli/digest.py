@@ -30,5 +30,6 @@ def run(args: argparse.Namespace) -> None:
     errors = plural(result.summary["total"], "error")
     print(f"{plural(result.runs, 'run')}, {len(result.unreadable)} unreadable, {errors}.")
     for group in result.summary["topSignatures"][:_TOP]:
-        print(f"{group['count']:>5} {flat(group['sig'], 150)}")
+        parts = (group["outcome"], group["sourcePathPattern"], flat(group["exemplar"]["body"], 80))
+        print(f"{group['count']:>5} {flat(': '.join(filter(None, parts)), 150)}")
     print(flat(f"Wrote index.csv, errors.md and errors.json in {args.out}", 1000))

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
+from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.errors import UsageError, did_you_mean
 from crewwatch.sources.registry import CATALOG
-
-# A subscriber raises these.
-_FLEET_RULES = ("host_offline", "broker_offline")
 
 
 def check_filters(options: Mapping[str, str | None]) -> None:
@@ -14,8 +12,12 @@ def check_filters(options: Mapping[str, str | None]) -> None:
     for flag, value in options.items():
         if value is not None and not value.strip():
             raise UsageError(f"{flag} is empty. To match every alert, leave it out.")
-    rule = options.get("--rule")
-    known = [*CATALOG.rules, *_FLEET_RULES]
-    if rule and rule not in known:
+    if rule := options.get("--rule"):
+        check_rule(rule)
+
+
+def check_rule(rule: str) -> None:
+    known = [*CATALOG.rules, *NOTICES]
+    if rule not in known:
         fix = did_you_mean(rule, known) or "`crewwatch rules` lists them."
         raise UsageError(f"There is no rule {rule}. {fix}")

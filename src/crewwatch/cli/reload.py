@@ -12,4 +12,4 @@ def configure(_: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     control.reload(state_of(args))
-    print("The daemon has taken the new settings, from the file that it was started with.")
+    print("The daemon has reloaded the settings file that it was started with.")

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from crewwatch import config
 from crewwatch.cli.common import add_json, print_json, warn, warn_if_given
+from crewwatch.cli.filters import check_rule
 from crewwatch.core.alerting.policy import ConfiguredRule, Policy
-from crewwatch.core.errors import UsageError, did_you_mean
+from crewwatch.core.errors import UsageError
 from crewwatch.core.rules.base import LimitType
 from crewwatch.core.units import duration, size
 from crewwatch.sources.registry import CATALOG
@@ -28,20 +29,22 @@ def run(args: argparse.Namespace) -> None:
     policy = settings.policy()
     root = os.path.realpath(os.path.expanduser(args.root)) if args.root else ""
     rules = policy.rules(root, args.source or "").all
+    notices = settings.notices()
     if args.name:
-        if args.name not in CATALOG.rules:
-            advice = did_you_mean(args.name, CATALOG.rules) or "`crewwatch rules` lists them."
-            raise UsageError(f"There is no rule {args.name}. {advice}")
+        check_rule(args.name)
+        rules = rules | notices
         if args.name not in rules:
             sources = ", ".join(CATALOG.sources_of(args.name))
             raise UsageError(f"{args.name} does not apply to {args.source}. It is for {sources}.")
         rules = {args.name: rules[args.name]}
     if args.json:
         print_json([_as_json(rules[name]) for name in sorted(rules)])
+    elif args.name in notices:
+        _explain_notice(notices[args.name])
     elif args.name:
         _explain(rules[args.name], policy, root, args.source)
     else:
-        _list(rules.values())
+        _list(rules.values() if args.source else [*rules.values(), *notices.values()])
         if not args.source:
             print("\nSome defaults differ by agent. `crewwatch rules NAME` and --source show them.")
 
@@ -82,6 +85,15 @@ def _explain(configured: ConfiguredRule, policy: Policy, root: str, only_source:
             elif headless != usual:
                 print(f"    {source}: {headless}")
     print(f"\nTo change it, set enabled, severity or a limit under [rules.{rule.name}] in the settings.")
+
+
+def _explain_notice(configured: ConfiguredRule) -> None:
+    rule = configured.rule
+    print(f"{rule.name}: a {rule.kind}, {_grade(configured)}\n{rule.description}")
+    for name, limit in rule.limits.items():
+        print(f"\n  {name} = {limit_text(configured, name)}: {limit.meaning}")
+    if rule.limits:
+        print(f"\nTo change it, set enabled, severity or a limit under [rules.{rule.name}] in a subscriber's settings.")
 
 
 def _grade(configured: ConfiguredRule) -> str:

@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "name", metavar="ALERT|RUN", help="an alert's or a run's id, a unique prefix of it, a run's path, or `latest`"
     )
     parser.add_argument("--task", metavar="ID", help="whose calls to show (default: the one in trouble, or the latest)")
-    parser.add_argument("--full", action="store_true", help="cut nothing to fit one screen")
+    parser.add_argument("--full", action="store_true", help="print everything, even if it does not fit the screen")
     add_roots(parser)
     add_json(parser)
 

@@ -94,7 +94,7 @@ def _list(silences: list[Silence], args: argparse.Namespace) -> None:
     if args.json:
         print_json([silence_view(silence) for silence in listed])
     else:
-        print("\n".join(map(_as_text, listed)) or "No silences.")
+        print("\n".join(_as_text(silence, silence.until - time.time()) for silence in listed) or "No silences.")
 
 
 def _through_broker(settings: Settings, args: argparse.Namespace) -> int:
@@ -133,17 +133,17 @@ def _print(silence: Silence, args: argparse.Namespace) -> None:
     if args.json:
         print_json(silence_view(silence))
     elif args.remove is None:
-        print(_as_text(silence))
+        print(_as_text(silence, args.length))
     else:
         print(flat(f"Removed {silence.id}."))
 
 
-def _as_text(silence: Silence) -> str:
+def _as_text(silence: Silence, seconds: float) -> str:
     named = {"rule": silence.rule, "project": silence.project, "run": silence.run, "task": silence.task}
     text = ", ".join(f"{name} {value}" for name, value in named.items() if value) or "every alert"
     if silence.host:
         text += f" on {silence.host}"
-    text += f" for {duration(round(silence.until - time.time()))}"
+    text += f" for {duration(round(seconds))}"
     if silence.comment:
         text += f" ({silence.comment})"
     return flat(f"{silence.id} silences {text}", 1400)

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     wall = time.time()
     width = terminal.console().width
     if isinstance(status, FleetStatus):
-        terminal.show(status_view.fleet_view(status, wall, width))
+        terminal.show(status_view.fleet_view(status, wall, width, with_low=args.all))
     else:
         terminal.show(status_view.host_view(status, state_of(args), wall, width, times=args.all))
 

@@ -15,6 +15,7 @@ from crewwatch.cli.common import (
     settings_of,
     state_of,
     warn,
+    where_else_to_look,
 )
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.errors import UsageError
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     elif fleet:
         print("No host has published usage for that period.")
     else:
-        print("No usage was found in that period. Try --since all, or name a folder with --root.")
+        print(f"No usage was found in that period. {where_else_to_look(args)}")
 
 
 def _check(args: argparse.Namespace, by: list[str], *, fleet: bool) -> None:

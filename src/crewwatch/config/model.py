@@ -7,7 +7,8 @@ from typing import Annotated, NamedTuple
 
 from crewwatch.config import values as v
 from crewwatch.core.alerting.catalog import Overrides
-from crewwatch.core.alerting.policy import Policy, parse_severity
+from crewwatch.core.alerting.notices import HOST_OFFLINE, NOTICES
+from crewwatch.core.alerting.policy import ConfiguredRule, Policy, parse_severity
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
@@ -109,9 +110,8 @@ class HostOffline(NamedTuple):
     """`[rules.host_offline]`, which a subscriber judges."""
 
     enabled: bool = True
-    severity: Severity = "high"
-    # Time for a daemon to restart or reconnect. A broker that shuts down publishes every will.
-    after: float = 10.0
+    severity: Severity = HOST_OFFLINE.severity
+    after: float = parse_duration(HOST_OFFLINE.limits["after"].default)
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,14 @@ class Settings:
 
     def policy(self) -> Policy:
         return Policy(CATALOG, self.rules, self.roots, labels={"": self.labels, **self.root_labels})
+
+    def notices(self) -> dict[str, ConfiguredRule]:
+        """The alerts about delivery. Of these, only `host_offline` has settings."""
+        found = {name: ConfiguredRule(rule, True, None, {}, {}) for name, rule in NOTICES.items()}
+        offline = self.host_offline
+        limits = {"after": offline.after}
+        found[HOST_OFFLINE.name] = ConfiguredRule(HOST_OFFLINE, offline.enabled, offline.severity, limits, {})
+        return found
 
     def warnings(self) -> list[str]:
         """About settings that are accepted, because earlier versions took them, but have no effect."""

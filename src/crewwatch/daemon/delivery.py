@@ -1,7 +1,6 @@
 """Running the outputs, each on its own, so that none can delay another."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,10 +13,12 @@ from msgspec.structs import replace
 from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import Marks, key_of
 from crewwatch.core.alerting.messages import Message, RunView, resolved
+from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE
 from crewwatch.daemon import output_alerts
+from crewwatch.daemon.delivery_state import DeliveryState, Told
 from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.outputs import Output
-from crewwatch.daemon.reminders import Reminders, Told, next_round
+from crewwatch.daemon.reminders import Reminders, next_round
 from crewwatch.daemon.withholding import without_excerpts
 from crewwatch.sinks.base import Live, Sink, SinkError
 
@@ -35,12 +36,6 @@ class Memory(NamedTuple):
 
     saved: str = ""
     save: Callable[[str], None] = lambda _text: None
-
-
-class _Remembered(msgspec.Struct):
-    outputs: list[str] = []  # the names that were last configured
-    failing: dict[str, Message] = {}  # the announced `output_failing` alerts, by output
-    told: dict[str, Told] = {}  # for reminders
 
 
 class _Running(NamedTuple):
@@ -75,9 +70,7 @@ class Delivery:
         self._live = live
         self._new_queue = new_queue
         self._memory = memory or Memory()
-        self._remembered = _Remembered()
-        with contextlib.suppress(msgspec.DecodeError):
-            self._remembered = msgspec.json.decode(self._memory.saved, type=_Remembered)
+        self._remembered = DeliveryState.parse(self._memory.saved)
         self._settings = Settings()
         self._running: dict[str, _Running] = {}
         self._unused: dict[str, Queue] = {}  # of outputs that were removed; their messages stay stored
@@ -162,6 +155,8 @@ class Delivery:
             if seconds >= self._settings.outputs.failing_after:
                 problem = queue.view().error or ""
                 alert = output_alerts.failing(name, problem, seconds, self._settings.watch.host, wall)
+                if self.marks().silence_for(alert, wall):
+                    continue  # it is raised when the silence ends, if the output still fails
                 failing[name] = replace(alert, labels=self._settings.labels)
                 self._save()
                 self._announce(failing[name], about=name)
@@ -220,9 +215,11 @@ class Delivery:
 
     def _announce_set_aside(self, output: str, message: Message, reason: str) -> None:
         # Otherwise two outputs that refuse such notices would keep each other busy for ever.
-        if message.rule != output_alerts.SET_ASIDE:
-            host = self._settings.watch.host
-            alert = output_alerts.set_aside(output, message, reason, host, time.time())
+        if message.rule == MESSAGE_SET_ASIDE.name:
+            return
+        wall = time.time()
+        alert = output_alerts.set_aside(output, message, reason, self._settings.watch.host, wall)
+        if not self.marks().silence_for(alert, wall):
             self._announce(replace(alert, labels=self._settings.labels), about=output)
 
     async def _keep_checking_health(self) -> None:

@@ -5,17 +5,15 @@ import hashlib
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import Context, Message, notice
+from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE, OUTPUT_FAILING
 from crewwatch.core.text import flat
 from crewwatch.core.units import duration, iso
-
-FAILING = "output_failing"
-SET_ASIDE = "message_set_aside"
 
 
 def failing(output: str, problem: str, seconds: float, host: str, wall: float) -> Message:
     summary = flat(f"The output {output} has been failing for {duration(seconds)}: {problem}", 400)
     hint = "Its alerts are kept until it works again. `crewwatch doctor --send-test` tries every output."
-    message = notice(FAILING, "high", host, summary, hint, wall)
+    message = notice(OUTPUT_FAILING.name, OUTPUT_FAILING.severity, host, summary, hint, wall)
     return replace(
         message,
         id=_distinct(message.id, output),
@@ -28,7 +26,7 @@ def failing(output: str, problem: str, seconds: float, host: str, wall: float) -
 def set_aside(output: str, refused: Message, reason: str, host: str, wall: float) -> Message:
     summary = flat(f"The output {output} will not take a {refused.severity} {refused.rule} alert: {reason}", 400)
     hint = f"Later alerts are not held up. Read this one with `crewwatch alerts --all` on {refused.host}."
-    message = notice(SET_ASIDE, "medium", host, summary, hint, wall)
+    message = notice(MESSAGE_SET_ASIDE.name, MESSAGE_SET_ASIDE.severity, host, summary, hint, wall)
     context: Context = {"output": output, "related": refused.id}
     return replace(message, id=_distinct(message.id, output, refused.id), context=context)
 

@@ -4,26 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.marks import key_of
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model.facts import RANK, Severity
 from crewwatch.core.units import iso
+from crewwatch.daemon.delivery_state import Told
 from crewwatch.sinks.base import Feed, Present
 
 _LOOK_EVERY = 0.5
 # After a start it takes a moment to learn what is still firing, and what was acknowledged meanwhile.
 _LONGEST_SETTLING = 10.0
-
-
-class Told(Struct, frozen=True):
-    """When people last heard of an alert, by our own clock: its host's may differ."""
-
-    revision: int
-    at: float
-    reminders: int = 0
 
 
 def next_round(

@@ -4,6 +4,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import structlog
 from msgspec import Struct
 from msgspec.structs import replace
@@ -55,7 +56,7 @@ class RequestHandler:
             return replace(receipt, problem=str(error))
         if done and (done.acked or done.silence):
             acked = [alert.id for alert in done.acked]
-            log.info("request_obeyed", request=request.id, acked=acked, silence=done.silence)
+            log.info("request_obeyed", request=request.id, acked=acked, silence=msgspec.to_builtins(done.silence))
         return done
 
     def _carry_out(

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, RunView, resolved
+from crewwatch.core.alerting.notices import BROKER_OFFLINE
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon.delivery import Delivery, Memory
 from crewwatch.daemon.outbox import Queue
@@ -268,9 +269,10 @@ class _Subscriber:
                 self._store.set_meta("broker_offline", None)
             return alerts
         if self._outage is None and now.t - self._down_t >= self._connector.keepalive:
-            summary = f"The broker {self._connector.broker} cannot be reached, so no host's alerts are heard"
+            summary = f"The broker {self._connector.broker} cannot be reached, so you will get no alerts from any host"
             hint = "Check the broker and the network. Each host keeps its alerts until it is back."
-            self._outage = outage("broker_offline", "high", self._settings.watch.host, summary, hint, now.wall)
+            host = self._settings.watch.host
+            self._outage = outage(BROKER_OFFLINE.name, BROKER_OFFLINE.severity, host, summary, hint, now.wall)
             self._store.set_meta("broker_offline", msgspec.json.encode(self._outage))
             return [self._outage]
         return []

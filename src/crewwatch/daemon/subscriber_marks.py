@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.marks import Ack, Marks, ack_of, key_of, silence_from
 from crewwatch.core.alerting.messages import Message, one_line
+from crewwatch.core.alerting.notices import HOST_OFFLINE
 from crewwatch.core.model.facts import Silence
 from crewwatch.daemon.mark_files import MarkFiles
 from crewwatch.sinks.base import RECENT_FOR
 from crewwatch.sinks.mqtt.control import read_silence
 from crewwatch.sinks.mqtt.incoming import Incoming
-from crewwatch.sinks.mqtt.news import HOST_OFFLINE
 from crewwatch.store import schema
 from crewwatch.store.subscriber import SubscriberStore
 
@@ -133,7 +133,7 @@ class SubscriberMarks:
     def _silence_for(self, message: Message, wall: float) -> Silence | None:
         """A host has applied its own silences already, to everything but its own absence."""
         everything = self.current()
-        if message.rule == HOST_OFFLINE:
+        if message.rule == HOST_OFFLINE.name:
             return everything.silence_for(message, wall)
         return self._own.silence_for(message, wall)
 

@@ -7,16 +7,15 @@ This happens on the way to the outputs: rules judge as they always do, and the s
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.notices import NOTICES
 
 # These rules never see a run's errors. Any other loses its summary, also one that a newer host sends to a subscriber.
 _RULES_WITHOUT_EXCERPTS = frozenset(
     {
-        "broker_offline",
+        *NOTICES,
+        "budget",
         "disk_exhaustion",
-        "host_offline",
         "memory_exhaustion",
-        "message_set_aside",
-        "output_failing",
         "rss_growth",
         "rss_high",
         "spend",

@@ -43,9 +43,9 @@ async def broker_check(settings: Settings, folder: Path, test: Message | None) -
     status = control.ask(folder)
     output = status.daemon.outputs.get(MqttSink.name) if status else None
     if output and output.error:
-        detail = f"{connector.broker} accepts the login and the will, but the running daemon says: {output.error}"
+        detail = f"{connector.broker} accepts the connection, but the running daemon says: {output.error}"
         return Check("broker", "warn", detail, "If you have changed the settings, reload the daemon.")
-    return Check("broker", "ok", f"{connector.broker} accepts the login and the will")
+    return Check("broker", "ok", f"{connector.broker} accepts the connection")
 
 
 def _login(settings: Settings, folder: Path) -> Login:

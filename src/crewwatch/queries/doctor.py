@@ -179,7 +179,7 @@ def _processes() -> Check:
                 continue
     if hidden:
         count = plural(hidden.total(), f"{' or '.join(sorted(hidden_names))} process")
-        detail = f"the markers and I/O of {count} of {', '.join(hidden)} cannot be read"
+        detail = f"the environment and I/O of {count} of {', '.join(hidden)} cannot be read"
         return Check("/proc", "warn", detail, "To watch other users' agents: `sudo crewwatch install --system`.")
     if not os.path.exists("/proc/1/stat"):
         return Check(
@@ -195,7 +195,7 @@ def _processes() -> Check:
             "this kernel counts no I/O, so a slow stream looks like a stall",
             "Raise rules.stalled.model.",
         )
-    return Check("/proc", "ok", "processes, their markers and their I/O can be read")
+    return Check("/proc", "ok", "processes, their environment and their I/O can be read")
 
 
 def _user(uid: int) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.alert import Alert
+from crewwatch.core.alerting.alert import Alert, Slot
 from crewwatch.core.alerting.marks import Ack, Marks, silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
 from crewwatch.core.engine import refold
@@ -19,6 +19,7 @@ from crewwatch.core.model.facts import Now, Silence
 from crewwatch.core.model.views import Origin, run_view
 from crewwatch.core.text import encodable
 from crewwatch.daemon import control
+from crewwatch.daemon.delivery_state import DeliveryState
 from crewwatch.queries.store import stored
 from crewwatch.sinks.base import SinkError
 from crewwatch.sources.registry import CATALOG
@@ -42,12 +43,21 @@ def needs_attention(announced: Message) -> bool:
 
 
 def alerts(folder: Path, seconds: float) -> list[Alert]:
-    """The stored alerts that are firing, or have changed within so many seconds, with their marks."""
+    """The alerts that are firing, or have changed within so many seconds, with their marks."""
     wall = time.time()
     with stored(folder) as store:
-        found = store.alerts(wall - seconds) if store else []
+        found = store.alerts(wall - seconds) + _failing_outputs(store) if store else []
     current = _marks(folder, wall)
     return [replace(alert, message=current.mark(_with_project(alert.message), wall)) for alert in found]
+
+
+def _failing_outputs(store: Store) -> list[Alert]:
+    """These come from no rule, so the store keeps them apart, and only while they fire."""
+    messages = DeliveryState.parse(store.meta("delivery", "")).failing.values()
+    return [
+        Alert(message, Slot(message.rule, "", 0, message.id), 0, message.severity, 0.0, told=message.severity)
+        for message in messages
+    ]
 
 
 def host_status(folder: Path, since: float = DAY, *, finished: bool = False, acknowledged: bool = False) -> Status:

@@ -72,7 +72,7 @@ def provenance(report: Json) -> str:
     if source["recordsLost"]:
         text += " Part of its log is lost, so counts and phases may fall short."
     if source["usageMissing"]:
-        text += " Some of its model calls are in no file, so tokens and cost are lower bounds."
+        text += " Some of its model calls were not recorded, so tokens and cost are lower bounds."
     if source["skippedLines"]:
         text += f" {plural(source['skippedLines'], 'malformed line')} skipped."
     return text + "".join(f" {where} cannot be read: {reason}." for where, reason in source["unreadable"].items())

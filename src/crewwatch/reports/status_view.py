@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
@@ -50,9 +51,9 @@ def host_view(
     yield from _runs([_Shown(run) for run in status.runs], width, wall if times else None)
 
 
-def fleet_view(fleet: FleetStatus, wall: float, width: int) -> Iterator[RenderableType]:
+def fleet_view(fleet: FleetStatus, wall: float, width: int, *, with_low: bool = False) -> Iterator[RenderableType]:
     """The hosts in trouble come first, so that a large fleet's first screen is the one to read."""
-    hosts = sorted(fleet.hosts, key=_urgency)
+    hosts = sorted(fleet.hosts if with_low else map(_without_low_alerts, fleet.hosts), key=_urgency)
     alerts = [alert for host in hosts for alert in host.alerts]
     runs = [_Shown(run, host.host, host.stale) for host in hosts for run in host.runs]
     offline = sum(host.stale for host in hosts)
@@ -88,6 +89,10 @@ def _alerts(alerts: list[Message], wall: float, *, hosts: bool) -> RenderableTyp
         return plain("No active alerts.", "dim")
     worst_first = sorted(alerts, key=lambda alert: (RANK[alert.severity], alert.at), reverse=True)
     return alert_lines([(alert, None) for alert in worst_first], wall, hosts=hosts)
+
+
+def _without_low_alerts(host: HostView) -> HostView:
+    return replace(host, alerts=[alert for alert in host.alerts if alert.severity != "low"])
 
 
 def _urgency(host: HostView) -> tuple[int, bool, int, str]:

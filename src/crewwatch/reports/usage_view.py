@@ -152,4 +152,4 @@ def _legend(total: Row) -> Iterator[str]:
     if total.unpriced_models:
         yield f"≥ No price is known for {', '.join(sorted(total.unpriced_models))}. Add it under [prices]."
     if total.incomplete:
-        yield "≥ Some model calls are in no file that could be read."
+        yield "≥ Some model calls were not recorded, or their files could not be read."

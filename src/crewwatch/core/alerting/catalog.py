@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from crewwatch.core.alerting import notices
 from crewwatch.core.alerting.causes import SHARED_CAUSES, Cause
 from crewwatch.core.alerting.inhibition import CauseTable
 from crewwatch.core.rules import BY_SUBJECT, SHARED_RULES
@@ -70,6 +71,8 @@ class Catalog:
 
     def subject_of(self, rule: str) -> str:
         """The heading under which a rule is listed."""
+        if rule in notices.NOTICES:
+            return notices.SUBJECT
         for subject, rules in BY_SUBJECT.items():
             if self.rules[rule] in rules:
                 return subject

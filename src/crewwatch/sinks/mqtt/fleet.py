@@ -149,19 +149,20 @@ class Fleet:
     def _doubt(self) -> str | None:
         """Why hosts, runs or alerts may be missing."""
         if self._timed_out:
-            return "the broker's replay had not ended in time"
+            return "the broker took too long to send its retained messages"
         if not self._replayed:
             return (
-                "the broker replayed nothing. No daemon has connected since it started, its ACL hides them, "
-                "or it replays nothing to wildcards"
+                "the broker sent no retained messages. No daemon has connected since it started, its ACL hides them, "
+                "or it sends none to a wildcard subscription"
             )
         if Kind.FINDINGS not in self._kinds:
             return f"the broker's ACL hides findings and silences; allow reading {self._prefix}/#"
         if self._missed_at_first:
-            return f"the broker left {plural(self._missed_at_first, 'topic')} out of its replay, and may have left more"
+            missed = plural(self._missed_at_first, "retained message")
+            return f"the broker left out {missed} at first, and may have left out more"
         unknown = sum(host.online is None and bool(host.runs or host.alerts) for host in self._hosts.values())
         if unknown:
-            return f"the broker replayed no status for {plural(unknown, 'host')}"
+            return f"the broker sent no status for {plural(unknown, 'host')}"
         if self._unreadable:
             return f"{plural(len(self._unreadable), 'topic')} could not be read, such as {min(self._unreadable)}"
         return None

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from crewwatch.config.model import HostOffline
 from crewwatch.core.alerting.messages import Message, notice, resolved
+from crewwatch.core.alerting.notices import HOST_OFFLINE
 from crewwatch.core.model.facts import Now, Severity
 from crewwatch.core.units import epoch
 from crewwatch.sinks.mqtt.incoming import Incoming, UnreadableError, read_alert
 from crewwatch.sinks.mqtt.topics import OFFLINE, ONLINE, Kind
 
-HOST_OFFLINE = "host_offline"
 _REMEMBERED = 100_000
 # A host that promised to repeat `online` may be at least this late.
 _LEAST_SLACK = 90.0
@@ -130,12 +130,12 @@ class News:
             return alerts
         for name, host in self._hosts.items():
             if host.outage is None and host.offline_t is not None and now.t >= host.offline_t:
-                summary = f"{name} is offline, so trouble with its agents will not be heard of"
+                summary = f"{name} is offline, so you will get no alerts from it"
                 # A host that was down before our first start is worth a line, not a page.
                 severity = self._offline.severity
                 if host.offline_before_us and severity == "high":
                     severity = "medium"
-                alert = outage(HOST_OFFLINE, severity, name, summary, _OFFLINE_HINT, now.wall)
+                alert = outage(HOST_OFFLINE.name, severity, name, summary, _OFFLINE_HINT, now.wall)
                 host.outage = replace(alert, late=host.offline_before_us)
                 self._memory.remember_host(name, host.outage)
                 alerts.append(host.outage)

@@ -57,7 +57,7 @@ async def fleet_usage(settings: Settings) -> tuple[list[tuple[str, DayUsage]], l
             async with asyncio.timeout(_LONGEST_GATHER):
                 await replay.gather(link)
         except (TimeoutError, aiomqtt.MqttError):
-            doubts.append("the broker's replay did not end, so days may be missing.")
+            doubts.append("the broker took too long to send its retained messages, so days may be missing.")
         finally:
             following.cancel()
             await asyncio.gather(following, return_exceptions=True)
