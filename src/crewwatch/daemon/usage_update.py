@@ -63,6 +63,7 @@ def stamp_of_store(folder: Path) -> Stamp | None:
 def stored_shares(folder: Path, today: Today) -> dict[str, Share]:
     """Empty if there is no store, or it cannot be read."""
     with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.for_reading(folder)) as store:
+        store.use_small_cache()
         return today.shares_in(store)
     return {}
 
@@ -105,6 +106,7 @@ class UsageUpdate(threading.Thread):
 
     def _update(self) -> None:
         with contextlib.closing(UsageStore.for_writing(self._folder)) as store:
+            store.use_small_cache()
             for identity, run in self.runs.items():
                 store.put_followed(identity, run)
             if self.pages:

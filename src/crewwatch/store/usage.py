@@ -99,6 +99,10 @@ class UsageStore:
                 stored.backup(db)
         return cls(db)
 
+    def use_small_cache(self) -> None:
+        """For the daemon, which would keep the memory of SQLite's usual 2 MB for good."""
+        self._db.execute("PRAGMA cache_size = -256")
+
     def close(self) -> None:
         """What has not been committed is lost."""
         self._db.close()
