@@ -1,20 +1,17 @@
 """The host's own facts: its headroom, its silences and crewwatch's blind spots."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import structlog
-
-from crewwatch.core.errors import UsageError
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.host import Host
 from crewwatch.core.model.run import Run
 from crewwatch.core.text import label
+from crewwatch.daemon.mark_files import FollowedFile
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.sources.io.files import Stamp, stamp_of, why
+from crewwatch.sources.io.files import why
 from crewwatch.store.marks import SILENCES
 
 _HEADROOM_EVERY = 2.0
@@ -23,7 +20,6 @@ _MAX_BLIND_SPOTS = 50
 _RESTATE_EVERY = 1800.0
 # The disk of a run is sampled if the run was written this long before watching began, or later.
 _RECENT = 3600.0
-log = structlog.get_logger()
 
 
 class HostWatch:
@@ -31,22 +27,15 @@ class HostWatch:
         self.sampling_problem = ""
         self._folder = folder
         self._headroom = headroom
-        self._silences = str(SILENCES.path(folder))
-        self._silences_stamp: Stamp | None = None
+        self._silences = FollowedFile(SILENCES, folder, "silences_unreadable")
         self._headroom_t = NEVER
         self._restated_t = NEVER
 
     def silences(self, now: Now) -> list[f.Fact]:
         """The silences, if their file has changed."""
-        stamp = stamp_of(os.stat(self._silences)) if os.access(self._silences, os.F_OK, effective_ids=True) else None
-        if stamp == self._silences_stamp:
-            return []
-        self._silences_stamp = stamp
-        try:
-            return [f.Silenced(tuple(SILENCES.read(self._folder, now.wall)))]
-        except UsageError as error:
-            log.warning("silences_unreadable", reason=str(error))
-            return []
+        if self._silences.refresh(now.wall):
+            return [f.Silenced(tuple(self._silences.entries))]
+        return []
 
     def tick(
         self, host: Host, problems: dict[str, str], recorder: Recorder, now: Now, *, watching: bool, at_work: bool

@@ -14,7 +14,7 @@ import uvloop
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.messages import Message, RunView, resolved
+from crewwatch.core.alerting.messages import Message, resolved
 from crewwatch.core.alerting.notices import BROKER_OFFLINE
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon.delivery import Delivery, Memory
@@ -24,7 +24,7 @@ from crewwatch.daemon.requests import RequestHandler
 from crewwatch.daemon.subscriber_marks import SubscriberMarks
 from crewwatch.daemon.subscriber_state import SubscriberState
 from crewwatch.daemon.systemd import Notifier
-from crewwatch.sinks.base import SinkError
+from crewwatch.sinks.base import NoRuns, SinkError
 from crewwatch.sinks.log import Log
 from crewwatch.sinks.mqtt.control import read_request
 from crewwatch.sinks.mqtt.incoming import Incoming, SkipLog, UnreadableError, incoming, read_alert
@@ -57,7 +57,7 @@ def run(settings: Settings, folder: Path, own_log: Log, session: str | None) -> 
         own_log.close()
 
 
-class _Subscriber:
+class _Subscriber(NoRuns):
     def __init__(self, settings: Settings, connector: Connector, state: SubscriberState, session: str | None) -> None:
         self._settings = settings
         self._connector = connector
@@ -106,15 +106,6 @@ class _Subscriber:
         if not self._settings.labels:
             return message
         return replace(message, labels=self._settings.labels | message.labels)
-
-    def run_views(self) -> list[RunView]:
-        return []
-
-    def usage_by_day(self) -> dict[str, bytes]:
-        return {}
-
-    def cost_today(self) -> float:
-        return 0.0
 
     async def run(self, outputs: list[Output]) -> None:
         systemd = Notifier()

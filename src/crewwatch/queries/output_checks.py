@@ -12,33 +12,24 @@ import structlog
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import Marks
-from crewwatch.core.alerting.messages import Message, RunView, notice
+from crewwatch.core.alerting.messages import Message, notice
 from crewwatch.core.errors import UsageError
 from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.outputs import relays
 from crewwatch.queries.broker_check import broker_check
 from crewwatch.sinks import journal
-from crewwatch.sinks.base import Sink
+from crewwatch.sinks.base import NoRuns, Sink
 from crewwatch.sources.base import Check
 
 _PATIENCE = 15.0
 _ECHO_WAIT = 3.0
 
 
-class _Nothing:
+class _Nothing(NoRuns):
     """The present, for outputs that are only sent one test."""
 
     def firing(self) -> list[Message]:
         return []
-
-    def run_views(self) -> list[RunView]:
-        return []
-
-    def usage_by_day(self) -> dict[str, bytes]:
-        return {}
-
-    def cost_today(self) -> float:
-        return 0.0
 
     def healthy(self) -> bool:
         return True

@@ -68,6 +68,19 @@ class Live(Protocol):
         """Each recent day's `DayUsage`, as JSON."""
 
 
+class NoRuns:
+    """The part of `Live` that is empty in a program which watches no runs itself."""
+
+    def run_views(self) -> list[RunView]:
+        return []
+
+    def cost_today(self) -> float:
+        return 0.0
+
+    def usage_by_day(self) -> Mapping[str, bytes]:
+        return {}
+
+
 class Present(Live, Protocol):
     """What an output is told of the present."""
 
