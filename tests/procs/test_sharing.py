@@ -3,6 +3,7 @@
 import pytest
 
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import LEADER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
@@ -110,6 +111,83 @@ def test_a_holder_that_leaves_a_run_takes_its_helpers_to_the_next(bench, overlap
     bench.tell(one, f.Exited("agent", bench.now.wall, holder.pid))
     bench.wait(2)
     assert (held(one), held(two)) == (4, 1 + 2)
+
+
+def test_a_holder_that_leaves_for_no_other_run_takes_its_whole_family(bench):
+    holder = bench.spawn(1)
+    bench.spawn(4, bench.spawn(2, holder))
+    bench.spawn(16, bench.spawn(8, holder))
+    run = bench.chat("one", holder)
+    bench.wait(2)
+    assert held(run) == 31
+    bench.tell(run, f.Exited("agent", bench.now.wall, holder.pid))
+    bench.wait(2)
+    assert held(run) == 0
+
+
+def test_under_a_shared_holder_a_command_waits_for_its_own_conversation(bench):
+    holder = bench.spawn(1)
+    one = bench.chat("one", holder)
+    two = bench.chat("two", holder)
+    bench.wait(1)
+    command = bench.spawn(2, holder, THREAD="three")
+    bench.spawn(4, holder, CREW="elsewhere", LEADER=1)
+    bench.wait(2)
+    assert (held(one), held(two)) == (1 + 4, 0)
+    three = bench.open("chat", "three")
+    bench.wait(1)
+    assert (held(three), three.tree_of("agent").procs[command.pid].role) == (2, "child")
+
+
+def test_under_a_holder_of_one_conversation_an_inherited_marker_does_not_count(bench):
+    holder = bench.spawn(1)
+    run = bench.chat("one", holder)
+    bench.wait(1)
+    bench.spawn(2, holder, THREAD="of the agent that started this one")
+    bench.wait(2)
+    assert held(run) == 1 + 2
+
+
+def test_an_outer_run_that_opens_later_does_not_take_the_inner_agent(bench):
+    outer_agent = bench.spawn(1)
+    inner_agent = bench.spawn(2, outer_agent)
+    inner = bench.chat("inner", inner_agent)
+    bench.wait(2)
+    outer = bench.chat("outer", outer_agent)
+    bench.wait(1)
+    assert (held(outer), held(inner)) == (1, 2)
+    assert not any(isinstance(fact, f.Sample) and fact.gone for fact in bench.told)
+
+
+def test_a_process_that_came_and_went_between_samples_hides_no_later_one(bench):
+    agent = bench.spawn(1)
+    run = bench.chat("one", agent)
+    bench.wait(1)
+    bench.proc.kill(bench.spawn(2, agent))
+    bench.spawn(4, agent)
+    bench.wait(1)
+    assert held(run) == 1 + 4
+
+
+def test_a_process_that_gets_its_marker_just_after_it_began_is_found_at_the_next_sample(bench):
+    run = bench.chat("one", bench.spawn(1))
+    short_lived = bench.spawn(2)
+    late = bench.spawn(4)
+    bench.wait(1)
+    bench.proc.kill(short_lived)
+    (bench.proc.path / f"{late.pid}/environ").write_text("THREAD=one\0")
+    bench.wait(1)
+    assert held(run) == 1 + 4
+
+
+def test_a_leader_is_found_although_its_workers_were_named_first(bench):
+    leader = bench.spawn(1)
+    worker = bench.spawn(2, leader)
+    run = bench.open("crew", "team")
+    at = bench.now.wall
+    bench.tell(run, f.TaskStarted("build", at), f.Spawned("build", at, worker.pid), f.Leader(leader.pid, at))
+    bench.wait(1)
+    assert (run.leader.alive, held(run, LEADER), held(run, "build")) == (True, 1, 2)
 
 
 def test_what_a_dead_agent_leaves_stays_with_its_run(bench):
