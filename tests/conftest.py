@@ -60,21 +60,23 @@ def pytest_sessionstart(session):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path):
     """No test sees the user's own settings, state or runs."""
-    for name in list(os.environ):
-        if name.startswith(_OF_THE_HOST):
-            monkeypatch.delenv(name)
     home = tmp_path / "home"
     (home / ".local/state/crewwatch").mkdir(parents=True)
     (home / ".config/crewwatch").mkdir(parents=True)
-    (home / ".config/crewwatch/config.toml").touch()
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
-    monkeypatch.setattr(loader, "SYSTEM_CONFIG", tmp_path / "etc/config.toml")
-    monkeypatch.chdir(tmp_path)
+    (home / ".config/crewwatch/config.toml").write_text("[watch]\ndiscover = false\n")
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    return home
+    # Not the `monkeypatch` fixture, since a test's `undo` would then bring the real home back.
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(_OF_THE_HOST):
+                patch.delenv(name)
+        patch.setenv("HOME", str(home))
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
+        patch.setattr(loader, "SYSTEM_CONFIG", tmp_path / "etc/config.toml")
+        patch.chdir(tmp_path)
+        yield home
 
 
 @pytest.fixture
@@ -141,8 +143,8 @@ def python():
     """Starts Python code in a process group, which ends with the test."""
     processes = []
 
-    def start(code, *words, env=None):
-        argv = [sys.executable, "-c", code, *map(str, words)]
+    def start(code, *words, env=None, wrapper=()):
+        argv = [*wrapper, sys.executable, "-c", code, *map(str, words)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         processes.append(subprocess.Popen(argv, env=os.environ | (env or {}), start_new_session=True, **pipes))
         return processes[-1]

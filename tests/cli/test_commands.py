@@ -112,9 +112,9 @@ def test_colour_and_progress_only_on_a_terminal(cli, tmp_path):
 
 
 def test_doctor_misses_a_broker_only_if_no_phone_is_set(cli, monkeypatch):
-    assert "WARN broker: none is set" in cli("doctor").out
+    assert "WARN broker: none is set" in cli("doctor", "--root", "shop").out
     monkeypatch.setenv("CREWWATCH_NOTIFY_URLS", "json://127.0.0.1:9/page")
-    assert re.search("ok +broker: none is set", cli("doctor").out)
+    assert re.search("ok +broker: none is set", cli("doctor", "--root", "shop").out)
 
 
 def test_doctor_on_a_healthy_host(daemons, broker):

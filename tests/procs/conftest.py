@@ -1,19 +1,14 @@
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from crewwatch.procs.stat import read_stat
 from crewwatch.procs.view import ProcessView
-from tests.support.namespaces import unshare
+from tests.support.namespaces import children_of, own_pids
 
 
 def view_of(pid):
     return ProcessView("/proc", pid, read_stat("/proc", pid))
-
-
-def children_of(pid):
-    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 @pytest.fixture
@@ -22,7 +17,7 @@ def container():
     processes = []
 
     def start(script, *more, **options):
-        wrapper = unshare(script, "--pid", "--fork", "--kill-child", "--mount-proc", *more)
+        wrapper = own_pids(script, *more)
         command = ["sh", "-c", "sh -c 'echo; exec sleep 600' & wait"]
         processes.append(subprocess.Popen([*wrapper, *command], stdout=subprocess.PIPE, **options))
         processes[-1].stdout.readline()

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from crewwatch.procs.namespaces import pids_of
-from tests.procs.conftest import children_of
 from tests.sources.rummy.test_live import WRITER
 from tests.support.crew import Crew, started
-from tests.support.namespaces import unshare
+from tests.support.namespaces import children_of, own_pids
 from tests.support.programs import stop, until
 
 PROMPTLY = "[rules.leader_died]\nafter = '0s'"
@@ -30,10 +29,12 @@ class Container:
     """Its leader has the pid that it is told to, which a process of the host may have too."""
 
     def __init__(self, script, cwd, pid):
-        wrapper = unshare(script, "--pid", "--fork", "--kill-child", "--mount-proc")
+        wrapper = own_pids(script)
         start = f'echo {pid - 1} > /proc/sys/kernel/ns_last_pid; "$@"; sleep 600'
         argv = [*wrapper, "sh", "-c", start, "sh", sys.executable, "-S", "-c", LEADER]
-        self.process = subprocess.Popen(argv, cwd=cwd, stdin=-1, stdout=-1, text=True, bufsize=1)
+        self.process = subprocess.Popen(
+            argv, cwd=cwd, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+        )
         self.inner_leader = int(self.process.stdout.readline())
         (self.first,) = children_of(self.process.pid)
         (self.leader,) = children_of(self.first)
@@ -55,7 +56,6 @@ def containers():
 
     yield make
     for container in made:
-        container.process.kill()
         stop(container.process)
 
 
@@ -116,7 +116,7 @@ def test_a_run_in_a_private_folder_is_found_by_its_worker(daemons, containers, t
         f"{markers} sleep 600; true"
     )
     script = f"unshare --pid --fork --mount-proc sh -c '{inside}' &"
-    daemon.start(wrapper=unshare(script, "--pid", "--fork", "--kill-child", "--mount-proc"))
+    daemon.start(wrapper=own_pids(script))
     until(lambda: (task := daemon.task("build")) and task.processes == 1)
     (view,) = [view for view in daemon.status().runs if view.run == "team_private"]
     assert (view.root, view.leader_alive) == (f"/proc/{view.leader_pid}/root{tmp_path}/private/.crew", True)
@@ -125,7 +125,7 @@ def test_a_run_in_a_private_folder_is_found_by_its_worker(daemons, containers, t
 
 def test_a_rummy_server_in_a_container(daemons):
     daemon = daemons(PROMPTLY).start()
-    wrapper = unshare("", "--pid", "--fork", "--kill-child", "--mount-proc")
+    wrapper = own_pids()
     argv = [*wrapper, sys.executable, "-c", WRITER, daemon.root.parent / "rummy.db"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as outer:
         until(lambda: (task := daemon.task("agent")) and task.processes)

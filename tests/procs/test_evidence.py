@@ -1,15 +1,14 @@
 """What alerts say once the kernel has been asked: exits, OOM kills, streams, shared memory and full disks."""
 
 import socket
-import sys
 import time
 
 import pytest
 
 from crewwatch.procs.sockets import Traffic
 from tests.support.crew import started
-from tests.support.namespaces import unshare
-from tests.support.programs import program, until
+from tests.support.namespaces import beside, unshare
+from tests.support.programs import until
 
 HOUR = 3600
 
@@ -172,9 +171,7 @@ time.sleep(600)
 def test_a_task_that_fills_another_file_system_is_named(daemons, python, tmp_path):
     (tmp_path / "temp").mkdir()
     daemon = daemons().start(wrapper=unshare("mount -t tmpfs -o size=20m none temp"))
-    beside = [program("nsenter"), "--target", daemon.process.pid, "--user", "--mount", "--preserve-credentials"]
-    argv = [*beside, sys.executable, "-c", SPOOL, tmp_path / "temp/spool"]
-    worker = python("import os, sys; os.execv(sys.argv[1], sys.argv[1:])", *argv)
+    worker = python(SPOOL, tmp_path / "temp/spool", wrapper=beside(daemon.process.pid))
     worker.stdout.readline()
     started(daemon.root).start("build", worker.pid)
     until(lambda: (task := daemon.task("build")) and task.processes)

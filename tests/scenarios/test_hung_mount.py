@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.support.crew import started
-from tests.support.namespaces import unshare
-from tests.support.programs import program, stop
+from tests.support.namespaces import beside, unshare
+from tests.support.programs import stop
 
 # Each line of input mounts the file system, or takes it away again.
 _MOUNTER = """
@@ -47,7 +47,7 @@ def tell(mounter):
 
 
 def test_a_root_that_hangs_blinds_only_itself(tmp_path, daemons, mounter):
-    inside = [program("nsenter"), "--target", str(mounter.pid), "--user", "--mount", "--preserve-credentials"]
+    inside = beside(mounter.pid)
     nfs, daemon = tmp_path / "nfs", daemons()
     (tmp_path / "link").symlink_to(nfs)
     remote = started(nfs / "shop/.crew", "team_remote")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.namespaces import unshare
+from tests.support.namespaces import own_pids
 from tests.support.programs import REPOSITORY, program
 from tests.support.real_agents import PROMPT, TOKENS
 
@@ -15,7 +15,7 @@ from tests.support.real_agents import PROMPT, TOKENS
 @pytest.mark.parametrize(("name", "source"), [("claude", "claude-code"), ("codex", "codex"), ("pi", "pi")])
 def test_a_real_agent_is_found_counted_and_missed_when_it_is_killed(tmp_path, home, name, source):
     program(name)
-    private = unshare("", "--pid", "--net", "--fork", "--kill-child", "--mount-proc")
+    private = own_pids("", "--net")
     variables = {"HOME": str(home), "TMPDIR": str(tmp_path), "PATH": os.environ["PATH"]}
     argv = [*private, sys.executable, "-m", "tests.support.real_agents", name, str(tmp_path / "host")]
     done = subprocess.run(argv, cwd=REPOSITORY, env=variables, capture_output=True, text=True, timeout=180)

@@ -66,19 +66,17 @@ class Daemon(Logged):
         self.configure(settings)
         super().__init__([*command, "watch", "--log-format", "json", *self.options])
 
-    def configure(self, settings, *, discover=False, in_own_namespace=False):
+    def configure(self, settings, *, discover=False):
+        """Discovery would adopt the real agents of whoever runs the tests, so with it start behind `own_pids`."""
         watch = f"roots = ['{self.root.parent}']\ndiscover = {str(discover).lower()}\nhost = '{self.host}'"
-        # Discovery would adopt the real agents of whoever runs the tests.
-        if discover and not in_own_namespace:
-            watch += "\nsources = ['pi-crew', 'rummy']"
         # Most staged workers are only a pid in a file, and a note about each would be noise.
         self.settings_file.write_text(f"[watch]\n{watch}\n[rules.sampler_gap]\nenabled = false\n{settings}")
 
     def command(self, *words, **options):
         return crewwatch(*words, *self.options, **options)
 
-    def json(self, *words):
-        return json.loads(self.command(*words, "--json").stdout)
+    def json(self, *words, **options):
+        return json.loads(self.command(*words, "--json", **options).stdout)
 
     def status(self):
         return until(lambda: control.ask(self.state), "an answer")

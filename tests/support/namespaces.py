@@ -1,6 +1,7 @@
-"""Private namespaces, for a journald, a small disk or a low inotify limit of a test's own."""
+"""Private namespaces, for discovery, a journald, a small disk or a low inotify limit of a test's own."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -23,17 +24,35 @@ def unshare(script, *more):
     return [*base, "sh", "-ec", f'{script}\nexec "$@"', "sh"]
 
 
+def own_pids(script="", *more):
+    """Like `unshare`, with a pid namespace too. Its command is pid 1 there, and ends when the wrapper does."""
+    return unshare(script, "--pid", "--fork", "--kill-child", "--mount-proc", *more)
+
+
+def beside(pid, *more):
+    """A wrapper that runs its command in the user and mount namespaces of a process."""
+    return [program("nsenter"), "--target", str(pid), "--user", "--mount", "--preserve-credentials", *more]
+
+
+def among_the_pids_of(wrapper):
+    """A wrapper that runs its command in the namespaces of a process that was started behind `own_pids`."""
+    (first,) = children_of(wrapper.pid)
+    return beside(first, "--pid", "--wd")
+
+
+def children_of(pid):
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 class Journald:
     """A real journald, which only commands run behind `inside` can reach."""
 
     def __init__(self):
         script = _JOURNALD.format(journald=program("systemd-journald"))
-        wrapper = unshare(script, "--pid", "--fork", "--kill-child", "--mount-proc")
-        self.process = subprocess.Popen([*wrapper, "sh", "-c", "echo; read line"], stdin=-1, stdout=-1)
+        argv = [*own_pids(script), "sh", "-c", "echo; read line"]
+        self.process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.process.stdout.readline()
-        with open(f"/proc/{self.process.pid}/task/{self.process.pid}/children") as children:
-            init = children.read().strip()
-        self.inside = [program("nsenter"), "--target", init, "--user", "--mount", "--pid", "--preserve-credentials"]
+        self.inside = among_the_pids_of(self.process)
 
     def run(self, *words):
         return subprocess.run([*self.inside, *words], capture_output=True, text=True, check=True).stdout

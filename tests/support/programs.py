@@ -48,9 +48,10 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def crewwatch(*words, expect=0, **options):
+def crewwatch(*words, expect=0, wrapper=(), **options):
     """Run a command as a user would."""
-    done = subprocess.run([*CREWWATCH, *map(str, words)], capture_output=True, text=True, timeout=120, **options)
+    argv = [*wrapper, *CREWWATCH, *map(str, words)]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=120, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
 

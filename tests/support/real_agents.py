@@ -98,7 +98,7 @@ def main(program, folder):
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Model)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     daemon = Daemon(folder)
-    daemon.configure("", discover=True, in_own_namespace=True)
+    daemon.configure("", discover=True)
     daemon.start()
     argv = _command(program, Path.home(), f"http://127.0.0.1:{server.server_port}")
     subprocess.Popen(argv, cwd=daemon.root.parent, stdin=subprocess.DEVNULL, stdout=sys.stderr)

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from tests.support.crew import Crew
+from tests.support.namespaces import own_pids
+from tests.support.programs import crewwatch
 
 
 @pytest.fixture
@@ -207,11 +209,14 @@ def test_18_the_users_own_pi_and_a_passing_zombie_are_not_the_runs(night, run):
     assert night.told(low=True) == []
 
 
-def test_19_the_user_root_is_found_and_a_run_id_leads_nowhere(home, cli):
+def test_19_the_user_root_is_found_and_a_run_id_leads_nowhere(home):
+    (home / ".config/crewwatch/config.toml").write_text("")
     Crew(home / ".crew", "team_wrong").set_status("completed")
     Crew(home / ".pi/agent/extensions/pi-crew", "team_right").set_status("completed")
-    assert cli("report", "latest", "--json").json["runId"] == "team_right"
-    assert "No run matches" in cli("report", "../../../../../../.crew/state/runs/team_wrong", expect=2).err
+    found = crewwatch("report", "latest", "--json", wrapper=own_pids())
+    assert json.loads(found.stdout)["runId"] == "team_right"
+    refused = crewwatch("report", "../../../../../../.crew/state/runs/team_wrong", expect=2, wrapper=own_pids())
+    assert "No run matches" in refused.stderr
 
 
 def test_20_pids_and_heartbeats_of_an_ended_run_mean_nothing(night, run):

@@ -1,7 +1,6 @@
 """Finding runs, and reading no more than has changed."""
 
 import json
-import os
 import shutil
 from unittest import mock
 
@@ -19,6 +18,7 @@ from crewwatch.sources.pi_crew.source import PiCrew
 from crewwatch.sources.registry import ReadOnlyMemory
 from crewwatch.store import snapshots
 from tests.support.crew import started
+from tests.support.namespaces import among_the_pids_of, own_pids
 from tests.support.programs import until
 
 
@@ -27,15 +27,15 @@ def test_runs_are_found(daemons, home, tmp_path, python, way):
     daemon = daemons()
     shutil.rmtree(daemon.root.parent)
     daemon.configure("", discover=way not in {"pi teams", "later"})
-    daemon.start()
+    daemon.start(wrapper=own_pids())
     user_root = home / ".pi/agent/extensions/pi-crew"
     roots = {"user root": user_root, "pi teams": daemon.root.parent / ".pi/teams", "later": daemon.root}
-    run = started(roots.get(way, tmp_path / "elsewhere/.crew"))
+    run = started(roots.get(way, tmp_path / "elsewhere/.crew"), leader=1)
     if way == "registry":
         (user_root / "state/runs").mkdir(parents=True)
         (user_root / "state/runs/active-run-index.json").write_text(json.dumps([{"stateRoot": str(run.folder)}]))
     elif way == "markers":
-        python("input()", env=run.markers("build", os.getpid()))
+        python("input()", env=run.markers("build", 1), wrapper=among_the_pids_of(daemon.process))
     run.complete_after_sigkill("build")
     assert daemon.alert("worker_died", root=str(run.root))["source"] == "pi-crew"
 

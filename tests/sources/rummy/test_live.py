@@ -8,6 +8,8 @@ from contextlib import closing
 import pytest
 
 from crewwatch.core.alerting.messages import Tokens
+from crewwatch.procs.namespaces import pids_of
+from tests.support.namespaces import among_the_pids_of, children_of, own_pids
 from tests.support.programs import REPOSITORY, until
 from tests.support.rummy import Server, verdict, watched_task
 
@@ -94,8 +96,9 @@ server.close()
 def test_a_real_writer_and_the_real_daemon(daemons, python, home, tmp_path):
     daemon, database = daemons(), home / ".rummy/rummy.db"
     daemon.configure("", discover=True)
-    daemon.start()
-    writer = python(WRITER, database)
+    daemon.start(wrapper=own_pids())
+    inside = among_the_pids_of(daemon.process)
+    writer = python(WRITER, database, wrapper=inside)
     for name in PLAYS:
         writer.stdin.write(f"{name}\n")
         writer.stdout.readline()
@@ -108,7 +111,8 @@ def test_a_real_writer_and_the_real_daemon(daemons, python, home, tmp_path):
     task = until(
         lambda: next((r.tasks[0] for r in daemon.status().runs if r.run == "waiting" and r.tasks[0].pid), None)
     )
-    assert task.pid == writer.pid
+    (outer_pid,) = children_of(writer.pid)
+    assert task.pid == pids_of("/proc", outer_pid)[-1]
     assert until(lambda: daemon.task("agent").rss_bytes) > 1e6
 
     # A reader that is in the middle of a look would keep the writer from folding in its WAL.
@@ -119,7 +123,7 @@ def test_a_real_writer_and_the_real_daemon(daemons, python, home, tmp_path):
     assert [path.name for path in database.parent.iterdir()] == ["rummy.db"]
     with closing(sqlite3.connect(shutil.copy(database, tmp_path / "copy.db"))) as copy:
         assert copy.execute("SELECT count(*) FROM runs WHERE status != 102").fetchone() == (len(PLAYS) + 1,)
-    assert daemon.json("report", "capped")["summary"]["totalCost"] == pytest.approx(0.99)
+    assert daemon.json("report", "capped", wrapper=inside)["summary"]["totalCost"] == pytest.approx(0.99)
 
 
 def test_the_writers_death_is_noticed(daemon, python):
