@@ -9,6 +9,7 @@ import uuid
 
 import psutil
 
+from benchmarks.load import PRICES
 from benchmarks.measure import cpu, daemon_with_broker, megabytes, show
 from crewwatch.core.units import iso
 from crewwatch.procs.stat import read_stat
@@ -48,7 +49,7 @@ def at_rest(folder, _):
         write_transcript(root, number % 50, time.time() - 3600 - 1500 * number)
     agents = [_idle_agent(program, root, number % 50) for number in range(100)]
     try:
-        with daemon_with_broker(folder, "[prices.acme-large]\ninput = 3\noutput = 15") as (daemon, _):
+        with daemon_with_broker(folder, PRICES) as (daemon, _):
             began = time.monotonic()
             pid = daemon.start().process.pid
             show("ready, with 5,000 old transcripts", time.monotonic() - began, "s", 2)

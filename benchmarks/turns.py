@@ -61,7 +61,7 @@ def _replay_seconds(night):
         return usage.ru_utime + usage.ru_stime
 
     before = used()
-    crewwatch("replay", "--since", "10m", "--config", night.settings_file, "--state-dir", night.state)
+    crewwatch("replay", "--since", "10m", *night.options)
     return used() - before
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +18,9 @@ import crewwatch
 from crewwatch.cli import main
 from crewwatch.config import loader
 from tests.support.broker import Broker
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, Logged
 from tests.support.night import Night
-from tests.support.programs import stop
+from tests.support.programs import CREWWATCH, stop
 from tests.support.receiver import Receiver
 from tests.support.rummy import Server
 
@@ -113,14 +114,30 @@ def daemons(tmp_path):
     yield make
     for daemon in made:
         daemon.stop(signal.SIGKILL)
-        assert (
-            not daemon.events("internal_error") + daemon.events("run_quarantined") + daemon.events("source_quarantined")
-        )
+    for daemon in made:
+        for bug in ("internal_error", "run_quarantined", "source_quarantined"):
+            assert daemon.events(bug) == []
 
 
 @pytest.fixture
 def daemon(daemons):
     return daemons().start()
+
+
+@pytest.fixture
+def subscribers(tmp_path):
+    """Makes subscribers, not yet started."""
+    made = []
+
+    def make(settings, *words, command=CREWWATCH):
+        path = tmp_path / f"subscriber{len(made)}.toml"
+        path.write_text(settings)
+        made.append(Logged([*command, "subscribe", "--json", "--config", path, *words]))
+        return made[-1]
+
+    yield make
+    for subscriber in made:
+        subscriber.stop(signal.SIGKILL)
 
 
 @pytest.fixture
@@ -182,8 +199,23 @@ def cli(capfd):
     return run
 
 
+@pytest.fixture
+def command(night, cli):
+    """Runs a command on the night's settings and store."""
+    return lambda *words, **how: cli(*words, *night.options, **how)
+
+
 @pytest.fixture(scope="session")
 def corpus():
     if not _CORPUS:
         pytest.skip("CREWWATCH_CORPUS does not name a folder of recorded runs")
     return Path(_CORPUS)
+
+
+@pytest.fixture(scope="session")
+def transcripts(corpus, new_folder):
+    """A home folder with the corpus's real transcripts. Tests only read it."""
+    folder = new_folder()
+    with tarfile.open(corpus / "data/transcripts/home.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder

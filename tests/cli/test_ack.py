@@ -6,11 +6,6 @@ from crewwatch.store.marks import ACKS
 
 
 @pytest.fixture
-def command(night, cli):
-    return lambda *words, **how: cli(*words, "--config", night.settings_file, "--state-dir", night.state, **how)
-
-
-@pytest.fixture
 def lost(night):
     """Two projects that have each lost a worker. Gives their alerts by project."""
     night.configure("", [night.folder / "blog/.crew"])

@@ -1,7 +1,6 @@
 """`backtest`: the files alone, on their own clock."""
 
 import json
-import tarfile
 from collections import Counter
 
 import pytest
@@ -105,11 +104,9 @@ def test_an_unreadable_file_is_named_and_raises_nothing(night, backtest):
     assert "tasks.json cannot be read" in result.err
 
 
-def test_the_real_transcripts_cost_few_pages_and_every_failed_turn_is_announced(corpus, tmp_path, cli):
-    with tarfile.open(corpus / "data/transcripts/home.tar.xz") as archive:
-        archive.extractall(tmp_path / "dev", filter="data")
+def test_the_real_transcripts_cost_few_pages_and_every_failed_turn_is_announced(corpus, transcripts, cli):
     files = json.loads((corpus / "data/transcripts/expected.json").read_text())["conversations"]
-    alerts = cli("backtest", "--since", "all", "--root", tmp_path / "dev", "--json").json["alerts"]
+    alerts = cli("backtest", "--since", "all", "--root", transcripts, "--json").json["alerts"]
 
     def real(run):
         own = (file for file in files if run and run in file["file"])

@@ -107,7 +107,7 @@ def test_a_conversation_is_shown_by_turns_and_its_death_comes_from_the_store(nig
     night.wait(3)
     talk.kill()
     night.wait(40)
-    words = ["report", talk.run, "--out", "out", "--json", "--config", night.settings_file, "--state-dir", night.state]
+    words = ["report", talk.run, "--out", "out", "--json", *night.options]
     data = cli(*words).json
     turns = [(turn["outcome"], turn["replies"], turn["tools"], turn["usage"]["output"]) for turn in data["turns"]]
     assert turns == [("finished", 3, {"exec_command": 2}, 120), ("died", 1, {"exec_command": 1}, 40)]
@@ -306,7 +306,9 @@ def test_the_html_in_chromium(run, report, tmp_path, dark, width):
     (tmp_path / "probed.html").write_text(framed)
     argv = [program("chromium"), "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     argv += ["--disable-background-networking", "--disable-component-update", f"--user-data-dir={tmp_path}/profile"]
-    argv += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--blink-settings=preferredColorScheme={int(not dark)}"]
+    argv.append(f"--blink-settings=preferredColorScheme={0 if dark else 1}")
+    if os.geteuid() == 0:
+        argv.append("--no-sandbox")
     argv += ["--window-size=1300,900", "--dump-dom", (tmp_path / "probed.html").as_uri()]
     found = json.loads(subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout.split("FOUND")[1])
     light = {name: sum(map(int, found[name][4:-1].split(","))) > 384 for name in ("page", "ink")}

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import time
 import tracemalloc
+from functools import partial
 
 import pytest
 
@@ -23,11 +24,8 @@ NASTY = "[bold red]x[/] \x1b[2J\x1b]0;title\x07 \x9b1m :smile: \r\u202e"
 
 
 @pytest.fixture
-def show(night, cli):
-    def run(*words, **how):
-        return cli("show", *words, "--config", night.settings_file, "--state-dir", night.state, **how)
-
-    return run
+def show(command):
+    return partial(command, "show")
 
 
 def inquire(night, name, *, has_daemon=True):

@@ -3,11 +3,10 @@
 import csv
 import json
 import shutil
-import tarfile
 import time
 from collections import Counter
 from datetime import datetime
-from pathlib import Path
+from functools import partial
 
 import pytest
 from rich.cells import cell_len
@@ -20,21 +19,17 @@ from crewwatch.sources.conversations.skim import Skimmer
 from crewwatch.sources.registry import CATALOG, sources_for
 from crewwatch.store.usage import UsageStore
 from tests.sources.builders import BUILDERS
-from tests.support.conversations import COST, PRICES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
+from tests.support.conversations import COST, PRICES, SAMPLES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
 
-SAMPLES = Path(__file__).parents[1] / "sources/conversations/samples"
 DAY = 86400
 REPLY = sum(TOKENS.values())
 
 
 @pytest.fixture
-def usage(night, cli):
+def usage(night, command):
     night.configure(PRICES, [night.folder / "dev"])
 
-    def run(*words, expect=0):
-        return cli("usage", "--config", night.settings_file, "--state-dir", night.state, *words, expect=expect)
-
-    return run
+    return partial(command, "usage")
 
 
 @pytest.fixture
@@ -301,11 +296,9 @@ def test_every_recording_counts_as_in_the_readers(corpus, tmp_path, cli):
             assert_agrees_with_the_readers(cli, tmp_path, *folders)
 
 
-def test_real_transcripts_of_many_versions_add_up_exactly(corpus, tmp_path, cli):
-    with tarfile.open(corpus / "data/transcripts/home.tar.xz") as archive:
-        archive.extractall(tmp_path / "dev", filter="data")
+def test_real_transcripts_of_many_versions_add_up_exactly(corpus, transcripts, cli):
     expected = json.loads((corpus / "data/transcripts/expected.json").read_text())["totals"]
-    rows = cli("usage", "--json", "--since", "all", "--by", "source", "--root", tmp_path / "dev").json["rows"]
+    rows = cli("usage", "--json", "--since", "all", "--by", "source", "--root", transcripts).json["rows"]
     assert {row["source"].removesuffix("-code"): row["tokens"] for row in rows} == expected
 
 
@@ -319,7 +312,7 @@ def test_status_finds_runs_from_before_the_installation(night, cli):
     night.pass_time(3000)
     live = night.run()
     night.stop()
-    words = ("status", "--config", night.settings_file, "--state-dir", night.state)
+    words = ("status", *night.options)
     assert [run["run"] for run in cli(*words, "--json").json["runs"]] == [live.name]
     runs = cli(*words, "--all", "--json").json["runs"]
     assert [(run["run"], run["duration_s"]) for run in runs] == [(live.name, 0), (old.name, 600)]

@@ -68,7 +68,7 @@ def test_a_secret_is_known_by_its_place(shape):
         assert (secret[:3] in shown, secret[-3:] in shown) == (False, False), shown
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(max_examples=60)
 @given(st.sampled_from(PLACES + NEARBY), st.permutations("kqzXWP2947"), st.integers(0, 10))
 def test_a_random_secret_near_a_marker_is_masked(shape, characters, length):
     secret = "".join(characters[:length]) + "j8Vb"
@@ -143,7 +143,7 @@ def test_a_plain_error_stays_readable(error):
     assert excerpt(error) == error
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(["token", " ", "\n", "\r", "\u2028", "\x1b", "'", "=", "@", "密", "a1" * 40])))
 def test_any_text_gives_one_short_line(pieces):
     shown = excerpt("".join(pieces))

@@ -65,3 +65,17 @@ def test_a_reader_that_fails_harms_no_other_and_nothing_is_counted_twice(night, 
     monkeypatch.undo()
     night.wait(2)
     assert night.task(cursed, "build").tool_calls == 2
+
+
+def test_a_bug_in_one_runs_reader_harms_no_other(night, monkeypatch):
+    night.expects_a_bug = True
+    cursed, other = night.run(), night.run()
+    monkeypatch.setattr(
+        night.monitor.runs.readers["pi-crew", str(night.root), cursed.name].inner, "read", lambda *_: 1 / 0
+    )
+    other.complete_after_sigkill("build")
+    night.wait(5)
+    assert night.told() == [("high", "worker_died", "build"), ("medium", "monitor_blind", None)]
+    monkeypatch.undo()
+    night.wait(30)
+    assert night.of("monitor_blind", state="resolved")

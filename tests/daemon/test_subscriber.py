@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tarfile
 import time
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -19,28 +18,11 @@ from crewwatch.core.alerting.messages import notice
 from crewwatch.core.errors import UsageError
 from crewwatch.daemon.subscriber_state import SubscriberState
 from tests.support.crew import started
-from tests.support.daemon import Logged
-from tests.support.programs import CREWWATCH, REPOSITORY, program, until
+from tests.support.programs import CREWWATCH, REPOSITORY, SCRIPT, program, until
 from tests.support.systemd import booted
 
 RELEASE = "2e5f568"
-SCRIPT = str(Path(sys.executable).with_name("crewwatch"))
 UNIT = "crewwatch-subscriber.service"
-
-
-@pytest.fixture
-def subscribers(tmp_path):
-    made = []
-
-    def make(settings, *words, command=CREWWATCH):
-        path = tmp_path / f"subscriber{len(made)}.toml"
-        path.write_text(settings)
-        made.append(Logged([*command, "subscribe", "--json", "--config", path, *words]))
-        return made[-1]
-
-    yield make
-    for subscriber in made:
-        subscriber.stop(signal.SIGKILL)
 
 
 def page(summary, **changes):

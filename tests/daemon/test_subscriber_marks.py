@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.marks import silence_view
+from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.model.facts import Silence
 from crewwatch.daemon.subscriber_marks import SubscriberMarks
 from crewwatch.queries import respond
 from crewwatch.sinks.mqtt.incoming import Incoming
-from crewwatch.sinks.mqtt.news import outage, resolved
+from crewwatch.sinks.mqtt.news import outage
 from crewwatch.sinks.mqtt.topics import Kind
 from crewwatch.store import schema
 from crewwatch.store.subscriber import IN_MEMORY, SubscriberStore

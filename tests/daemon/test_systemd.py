@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,10 +12,8 @@ import pytest
 from crewwatch.sinks.journal import ALERT_MESSAGE_ID
 from tests.support.crew import started
 from tests.support.namespaces import Journald
-from tests.support.programs import CREWWATCH, PATIENCE, REPOSITORY, program, stop, until
+from tests.support.programs import CREWWATCH, PATIENCE, REPOSITORY, SCRIPT, program, stop, until
 from tests.support.systemd import booted
-
-SCRIPT = str(Path(sys.executable).with_name("crewwatch"))
 
 
 def analyze(*words):

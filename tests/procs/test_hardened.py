@@ -2,12 +2,10 @@
 
 import json
 import sys
-from pathlib import Path
 
-from tests.support.programs import REPOSITORY, until
+from tests.support.programs import REPOSITORY, SCRIPT, until
 from tests.support.systemd import booted
 
-SCRIPT = str(Path(sys.executable).with_name("crewwatch"))
 # The leader. Both of its workers wait with recv, and one is sent a slow stream.
 LEADER = """
 import os, socket, subprocess, sys, time

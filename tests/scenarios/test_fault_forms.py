@@ -351,7 +351,7 @@ def glimpse(night):
     for reader in night.monitor.runs.readers.values():
         reader.inner._on_run_change("manifest.json")
         reader.inner._on_run_change("tasks.json")
-    night._turn()
+    night.settle()
 
 
 def test_status_flap_when_two_tasks_fail_together(night):

@@ -5,8 +5,7 @@ import re
 import signal
 import time
 
-from tests.support.daemon import Logged
-from tests.support.programs import CREWWATCH, REPOSITORY, until
+from tests.support.programs import REPOSITORY, until
 
 RUNBOOK = "https://wiki.example/agents"
 
@@ -15,7 +14,7 @@ def pages(phone, words):
     return [page for page in list(phone.accepted) if words in page["title"] + page["message"]]
 
 
-def test_a_page_a_reminder_an_ack_from_afar_and_a_planned_reboot(tmp_path, daemons, broker, receiver, cli, request):
+def test_a_page_a_reminder_an_ack_from_afar_and_a_planned_reboot(tmp_path, daemons, subscribers, broker, receiver, cli):
     (acl,) = re.findall(r"```acl\n(.*?)```", (REPOSITORY / "docs/fleet.md").read_text(), re.DOTALL)
     broker.start(broker.logins(web1="secret", web2="secret", oncall="secret", subscriber="secret") + broker.acl(acl))
 
@@ -26,12 +25,9 @@ def test_a_page_a_reminder_an_ack_from_afar_and_a_planned_reboot(tmp_path, daemo
         return cli(*words, "--fleet", "--config", tmp_path / "oncall.toml", expect=expect)
 
     (tmp_path / "oncall.toml").write_text(login("oncall"))
-    (tmp_path / "subscriber.toml").write_text(
+    subscriber = subscribers(
         f"{login('subscriber')}{receiver.setting}group_wait = 0\ninterval = 0\n[rules.host_offline]\nafter = '1s'\n"
-    )
-    subscriber = Logged([*CREWWATCH, "subscribe", "--json", "--config", tmp_path / "subscriber.toml"])
-    request.addfinalizer(lambda: subscriber.stop(signal.SIGKILL))
-    subscriber.start()
+    ).start()
     web1 = daemons(f"{login('web1')}[notify]\nrepeat = '1s'\n[labels]\nrunbook = '{RUNBOOK}'\n", "web1").start()
     web2 = daemons(f"{login('web2')}[notify]\nrepeat = '1s'\n", "web2").start()
 

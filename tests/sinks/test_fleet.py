@@ -13,15 +13,12 @@ from jinja2 import Template
 from crewwatch.core.alerting.messages import RunView, TaskView, notice
 from crewwatch.sinks.mqtt.news import outage
 from tests.support.crew import started
-from tests.support.daemon import Logged
-from tests.support.programs import CREWWATCH, REPOSITORY, until
+from tests.support.programs import REPOSITORY, until
 
 
 @pytest.fixture
-def subscriber(broker):
-    subscriber = Logged([*CREWWATCH, "subscribe", "--json", "--mqtt", broker.url])
-    yield subscriber
-    subscriber.stop(signal.SIGKILL)
+def subscriber(subscribers, broker):
+    return subscribers("", "--mqtt", broker.url)
 
 
 def storm(daemon):

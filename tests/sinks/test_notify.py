@@ -11,8 +11,7 @@ import pytest
 from crewwatch.sinks.notify.targets import PRIORITIES, targets
 from crewwatch.sinks.notify.text import compose
 from tests.support.crew import started
-from tests.support.daemon import Logged
-from tests.support.programs import CREWWATCH, free_port, until
+from tests.support.programs import free_port, until
 from tests.support.receiver import alert
 
 QUICK = "[notify]\ngroup_wait = 0\ninterval = 0\nmin_severity = 'low'\n"
@@ -55,14 +54,10 @@ def test_a_mended_url_gets_what_was_waiting(daemons, receiver, way):
     assert until(lambda: receiver.accepted)[0]["title"] == "devbox: worker_died in shop"
 
 
-def test_a_central_subscriber_notifies(daemons, broker, receiver, tmp_path):
-    (settings := tmp_path / "central.toml").write_text(f"{broker.start().setting}{receiver.setting}group_wait = 0")
-    subscriber = Logged([*CREWWATCH, "subscribe", "--json", "--config", settings]).start()
-    try:
-        daemons(broker.setting).start().lose_a_worker("team_1")
-        assert until(lambda: receiver.accepted)[0]["title"] == "devbox: worker_died in shop"
-    finally:
-        subscriber.stop()
+def test_a_central_subscriber_notifies(daemons, subscribers, broker, receiver):
+    subscribers(f"{broker.start().setting}{receiver.setting}group_wait = 0").start()
+    daemons(broker.setting).start().lose_a_worker("team_1")
+    assert until(lambda: receiver.accepted)[0]["title"] == "devbox: worker_died in shop"
 
 
 def test_a_missing_extra_is_a_clear_error(daemons, receiver):

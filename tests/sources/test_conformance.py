@@ -244,7 +244,6 @@ def test_any_folder_name_works_from_the_first_read_to_the_report(name, night, cl
     night.stop()
     assert night.told() == told
 
-    options = ["--state-dir", night.state, "--config", night.settings_file]
     for command in (
         ["status", "--all"],
         ["alerts"],
@@ -252,6 +251,6 @@ def test_any_folder_name_works_from_the_first_read_to_the_report(name, night, cl
         ["report", "latest", "--root", staged.folder, "--out", ODD_NAME],
         *([["digest", staged.folder, "--out", ODD_NAME]] if FRAMEWORKS[name].digest else []),
     ):
-        assert cli(*command, *options).out
-        assert cli(*command, *options, "--json").json
+        assert cli(*command, *night.options).out
+        assert cli(*command, *night.options, "--json").json
     staged.run.close()

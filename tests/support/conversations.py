@@ -7,7 +7,9 @@ import signal
 import uuid
 
 from crewwatch.core.units import iso
+from tests.support.programs import REPOSITORY
 
+SAMPLES = REPOSITORY / "tests/sources/conversations/samples"
 SECRET = "zebrafish-words-that-must-stay-on-the-host"
 TOKENS = {"input": 100, "output": 40, "cache_read": 2000, "cache_write": 30}
 PRICES = '[prices."acme-large"]\ninput = 3\noutput = 15\ncache_read = 0.3\ncache_write = 3.75\n'

@@ -30,6 +30,7 @@ class Night:
     def __init__(self, folder):
         self.folder, self.root, self.state = folder, folder / "shop/.crew", folder / "state"
         self.settings_file = folder / "settings.toml"
+        self.options = ["--config", self.settings_file, "--state-dir", self.state]
         self.state.mkdir()
         (self.root / "state/runs").mkdir(parents=True)
         self.proc, self.disk = FakeProc(folder / "proc"), Disk(self.state)
@@ -67,7 +68,10 @@ class Night:
             host = HostWatch(self.state, self._headroom)
             self.monitor = Monitor(self.settings, recorder, NoWatcher(), host, self.now, self.proc.kernel, self.slept)
             self.monitor.queues["test"] = Queue("test", 10_000, {}, lambda *_: None)
-            self._turn() if settle else self.monitor.turn(self.now)
+            if settle:
+                self.settle()
+            else:
+                self.monitor.turn(self.now)
 
     def stop(self):
         if self.monitor:
@@ -79,7 +83,7 @@ class Night:
         for _ in range(seconds):
             each()
             self.pass_time(1)
-            self._turn()
+            self.settle()
 
     def skim(self, seconds, each=lambda: None):
         """A long wait at a fifth of the cost, for tests that do not ask in which second something is announced.
@@ -91,7 +95,7 @@ class Night:
             each()
             self.pass_time(1)
             if second < 30 or second >= seconds - 10 or second % 5 == 0:
-                self._turn()
+                self.settle()
 
     def pass_time(self, seconds):
         """Without the monitor taking a turn."""
@@ -150,7 +154,8 @@ class Night:
     def task(self, run, name):
         return next(task for task in self.view(run).tasks if task.id == name)
 
-    def _turn(self):
+    def settle(self):
+        """Let the monitor do all that it has to, with no time passing, and note what it announces."""
         self.monitor.turn(self.now)
         while self.monitor.busy:
             self.monitor.turn(self.now)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 CREWWATCH = [sys.executable, "-m", "crewwatch"]
+SCRIPT = str(Path(sys.executable).with_name("crewwatch"))
 REPOSITORY = Path(__file__).parents[2]
 # Only a failing test waits this long.
 PATIENCE = 60

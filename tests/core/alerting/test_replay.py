@@ -91,10 +91,9 @@ def play(night, troubles, steps):
 @given(troubles=st.permutations(TROUBLES), steps=st.lists(STEPS, min_size=len(TROUBLES), max_size=len(TROUBLES)))
 def test_replay_with_the_same_settings_is_exact(new_folder, cli, troubles, steps):
     with Night(new_folder()) as night:
-        options = ["--config", night.settings_file, "--state-dir", night.state]
-        cli("silence", "--rule", "tool_loop", "--for", "3m", *options)
+        cli("silence", "--rule", "tool_loop", "--for", "3m", *night.options)
         play(night, troubles, steps)
-        replayed = cli("replay", "--json", *options).json
+        replayed = cli("replay", "--json", *night.options).json
     last_words = {message.id: msgspec.to_builtins(message) for _, message in night.heard}
     assert len(last_words) > 10
     assert {alert["id"]: alert for alert in replayed["alerts"]} == last_words

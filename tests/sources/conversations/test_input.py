@@ -11,8 +11,7 @@ from crewwatch import config
 from crewwatch.sources.conversations.dialects import claude_code, codex, pi
 from crewwatch.sources.io import files, tail
 from crewwatch.sources.registry import sources_for
-from tests.sources.conversations.test_usage import SAMPLES
-from tests.support.conversations import PRICES, ClaudeTalk, CodexTalk, PiTalk
+from tests.support.conversations import PRICES, SAMPLES, ClaudeTalk, CodexTalk, PiTalk
 
 PARSERS = {"claude-code": claude_code.ClaudeParser, "codex": codex.CodexParser, "pi": pi.PiParser}
 ROWS = [

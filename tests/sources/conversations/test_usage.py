@@ -1,18 +1,15 @@
 """Every reply is counted once, and priced only where a price is known."""
 
 import json
-import tarfile
 import time
-from pathlib import Path
 
 import msgspec
 import pytest
 
 from crewwatch.queries.runs import read_run
 from crewwatch.sources.registry import sources_for
-from tests.support.conversations import COST, ClaudeTalk, PiTalk, watch
+from tests.support.conversations import COST, SAMPLES, ClaudeTalk, PiTalk, watch
 
-SAMPLES = Path(__file__).parent / "samples"
 KINDS = ("input", "output", "cache_read", "cache_write")
 
 
@@ -108,11 +105,9 @@ def test_every_recorded_drill_adds_up_to_what_was_served(corpus):
             assert_counted_as_served(sample, read_all(*folders))
 
 
-def test_real_transcripts_of_many_versions_add_up_exactly(corpus, tmp_path):
-    with tarfile.open(corpus / "data/transcripts/home.tar.xz") as archive:
-        archive.extractall(tmp_path / "dev", filter="data")
+def test_real_transcripts_of_many_versions_add_up_exactly(corpus, transcripts):
     expected = json.loads((corpus / "data/transcripts/expected.json").read_text())
-    runs = read_all(tmp_path / "dev")
+    runs = read_all(transcripts)
     for source, agent in {"claude-code": "claude", "codex": "codex", "pi": "pi"}.items():
         assert tokens_of([run for run in runs if run.key.source == source]) == expected["totals"][agent]
     assert [run.reading.blind for run in runs if run.reading.blind] == []

@@ -159,29 +159,6 @@ def test_a_long_past_is_refolded_in_pieces_after_a_restart(night, monkeypatch):
     assert night.task(large, "build").tool_calls == 10_000
 
 
-def test_a_bug_in_one_source_stops_no_other(night, monkeypatch):
-    night.expects_a_bug = True
-    night.start()
-    monkeypatch.setattr(night.monitor.sources["rummy"].inner, "scan", lambda _: 1 / 0)
-    night.run().complete_after_sigkill("build")
-    night.wait(5)
-    assert sorted(night.told()) == [("high", "worker_died", "build"), ("medium", "monitor_blind", None)]
-
-
-def test_a_bug_in_one_runs_reader_harms_no_other(night, monkeypatch):
-    night.expects_a_bug = True
-    cursed, other = night.run(), night.run()
-    monkeypatch.setattr(
-        night.monitor.runs.readers["pi-crew", str(night.root), cursed.name].inner, "read", lambda *_: 1 / 0
-    )
-    other.complete_after_sigkill("build")
-    night.wait(5)
-    assert night.told() == [("high", "worker_died", "build"), ("medium", "monitor_blind", None)]
-    monkeypatch.undo()
-    night.wait(30)
-    assert night.of("monitor_blind", state="resolved")
-
-
 def test_a_first_run_is_found_as_soon_as_the_registry_is_made(home, tmp_path):
     inotify = Inotify()
     source = PiCrew(ReadOnlyMemory({}), inotify)

@@ -170,7 +170,7 @@ def test_a_verdict_with_no_database_is_announced_in_three_seconds_though_looks_a
     verdict(task, 0)
     for pause, announced in ((1.125, False), (0.875, False), (1, True)):
         night.pass_time(pause)
-        night._turn()
+        night.settle()
         assert bool(night.of("exfil_fail")) == announced
 
 
