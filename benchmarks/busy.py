@@ -56,7 +56,8 @@ def _settle(daemon, processes):
 
 def _shares(pids, seconds, each_second=lambda: None):
     """Percent of a core."""
-    before, began = [cpu(pid) for pid in pids], time.monotonic()
+    before = [cpu(pid) for pid in pids]
+    began = time.monotonic()
     for second in range(1, seconds + 1):
         each_second()
         time.sleep(max(0, began + second - time.monotonic()))
@@ -145,7 +146,8 @@ def deaths(folder, _):
 
 def latency(folder, _):
     with daemon_with_broker(folder) as (daemon, broker), busy_host(daemon.root, 10, _BYSTANDERS):
-        client, run = broker.listen("+/+/alerts/+/api_error_storm"), started(daemon.root, "team_probe")
+        client = broker.listen("+/+/alerts/+/api_error_storm")
+        run = started(daemon.root, "team_probe")
         run.start("probe", runtime="live-session")
         _settle(daemon, 190)
         for name, code in (("append to subscriber", "input()"), ("with bursts of 10 renames every 10 ms", _RENAMES)):

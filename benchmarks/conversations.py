@@ -43,7 +43,8 @@ def _idle_agent(program, root, project):
 
 
 def at_rest(folder, _):
-    root, program = folder / "shop/.claude", shutil.copy(shutil.which("sleep"), folder / "claude")
+    root = folder / "shop/.claude"
+    program = shutil.copy(shutil.which("sleep"), folder / "claude")
     (root / "sessions").mkdir(parents=True)
     for number in range(5000):
         write_transcript(root, number % 50, time.time() - 3600 - 1500 * number)
@@ -57,7 +58,8 @@ def at_rest(folder, _):
             until(lambda: sum(bool(run.tasks[0].rss_bytes) for run in daemon.status().runs) == 100)
             show("all 100 shown with their processes", time.monotonic() - began, "s")
             time.sleep(70)
-            used, written = cpu(pid), psutil.Process(pid).io_counters().write_bytes
+            used = cpu(pid)
+            written = psutil.Process(pid).io_counters().write_bytes
             time.sleep(_IDLE_SECONDS)
             show("CPU with 100 idle conversations", 100 * (cpu(pid) - used) / _IDLE_SECONDS, "%", 0.5)
             show("memory", megabytes(pid), "MB", 60)

@@ -67,7 +67,8 @@ def catch_up(folder, options):
         _fill(folder / "log", _entries(large, _records(folder, options)), 500e6)
 
         for name in ("reading 500 MB", "taking that run up again after a restart"):
-            began, times = time.monotonic(), []
+            began = time.monotonic()
+            times = []
             feeds[:] = [began]
             daemon.start(env=env)
             if (folder / "log").exists():
@@ -97,7 +98,8 @@ def _meter(argv, folder):
 
 
 def report(folder, options):
-    run, records = started(folder / ".crew"), _records(folder, options)
+    run = started(folder / ".crew")
+    records = _records(folder, options)
     tasks = [f"{number:02}_execute" for number in range(3)]
     for pid, task in enumerate(tasks, 4_000_000):
         run.start(task, pid)

@@ -61,7 +61,9 @@ def idle(folder, _):
 
 def churn(folder, _):
     with daemon_with_broker(folder, "[store]\nmax_size = '2MB'") as (daemon, _):
-        pid, levels, largest = daemon.start().process.pid, [], 0
+        pid = daemon.start().process.pid
+        levels = []
+        largest = 0
         for numbers in (range(1000), range(1000, 5000)):
             for number in numbers:
                 run = started(daemon.root, f"team_{number:05}")
@@ -84,11 +86,15 @@ def churn(folder, _):
 
 def watcher(folder, options):
     """The real monitor in this process, so that its calls can be counted."""
-    root, settings = folder / ".crew", Settings(watch=Watch((str(folder / ".crew"),), discover=False))
+    root = folder / ".crew"
+    settings = Settings(watch=Watch((str(folder / ".crew"),), discover=False))
     _finished(root, 1000)
     with busy_host(root, 10, 0):
-        inotify, calls, lstat = Inotify(), Counter(), os.lstat
-        recorder, host = Recorder(folder, settings.store, time.time()), HostWatch(folder, lambda *_: HostSample())
+        inotify = Inotify()
+        calls = Counter()
+        lstat = os.lstat
+        recorder = Recorder(folder, settings.store, time.time())
+        host = HostWatch(folder, lambda *_: HostSample())
         monitor = Monitor(settings, recorder, inotify, host, Now(time.monotonic(), time.time()), Kernel())
         cache = monitor.sources["pi-crew"].inner.cache
 

@@ -31,7 +31,10 @@ def megabytes(pid):
 
 def holdings(pid):
     """The least of a few looks, since a checkpoint holds a thread and a descriptor for a moment."""
-    looks = [time.sleep(0.5) or _holdings(pid) for _ in range(6)]
+    looks = []
+    for _ in range(6):
+        time.sleep(0.5)
+        looks.append(_holdings(pid))
     return {name: min(look[name] for look in looks) for name in looks[0]}
 
 
@@ -66,7 +69,8 @@ def time_an_alert(run, task, client):
     run.reply(task)
     run.api_error(task, 2)
     time.sleep(0.05 * int.from_bytes(os.urandom(1)) / 255)
-    seen, began = len(client.received), time.monotonic()
+    seen = len(client.received)
+    began = time.monotonic()
     run.api_error(task)
     return 1000 * (arrival(client, run.name, seen) - began)
 

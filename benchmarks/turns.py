@@ -35,7 +35,9 @@ def _aged_store(folder, days):
     run.set_status("completed")
     night.wait(10)
     night.stop()
-    rows, runs, end = days * _DAY // _ROW_EVERY, days * _RUNS_A_DAY, time.time() - 7200
+    rows = days * _DAY // _ROW_EVERY
+    runs = days * _RUNS_A_DAY
+    end = time.time() - 7200
     with contextlib.closing(sqlite3.connect(night.state / schema.FILE)) as db, db:
         (data,) = db.execute("SELECT data FROM steps WHERE run = 0 ORDER BY batch DESC").fetchone()
         db.execute("UPDATE steps SET batch = batch + ?", (rows,))

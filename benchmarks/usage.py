@@ -45,7 +45,8 @@ def beside_ccusage(folder, options):
 
 
 def _compare(folder, name, *, keep_state):
-    home, state = folder / name, folder / f"{name}-state"
+    home = folder / name
+    state = folder / f"{name}-state"
     ours = [*CREWWATCH, "usage", "--since", "all", "--root", home, "--state-dir", state]
     peer = [folder / "peer/node_modules/.bin/ccusage", "daily", "--offline"]
     # Both see only the transcripts, and never the home of whoever runs this.

@@ -41,7 +41,8 @@ class Terminal:
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         env = os.environ | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"} | env
-        self.process, self.raw = subprocess.Popen([*CREWWATCH, *map(str, words)], env=env, **streams), b""
+        self.process = subprocess.Popen([*CREWWATCH, *map(str, words)], env=env, **streams)
+        self.raw = b""
         os.close(theirs)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -80,7 +81,7 @@ def test_top_on_a_real_terminal_follows_the_daemon_and_quits_on_q(daemon, python
         stop(top.process)
 
 
-def test_a_slip_in_the_usual_settings_hides_no_alert(daemon, cli, home):
+def test_a_mistake_in_the_usual_settings_hides_no_alert(daemon, cli, home):
     (home / ".config/crewwatch/config.toml").write_text("[rules.staled]")
     daemon.lose_a_worker()
     for command in ("status", "top", "alerts"):
@@ -103,7 +104,8 @@ def test_doctor_names_each_root_without_runs_and_a_port_that_is_taken(cli, broke
 
 def test_colour_and_progress_only_on_a_terminal(cli, tmp_path):
     started(tmp_path / ".crew").set_status("completed")
-    digest, colour = ("digest", ".crew", "--out", "out"), re.compile(rb"\x1b\[[0-9;]*3[1-7]m")
+    digest = ("digest", ".crew", "--out", "out")
+    colour = re.compile(rb"\x1b\[[0-9;]*3[1-7]m")
     assert b"Reading runs" in Terminal(*digest).finish()
     assert cli(*digest).err == ""
     assert colour.search(Terminal("rules").finish())
@@ -125,7 +127,7 @@ def test_doctor_on_a_healthy_host(daemons, broker):
     assert checks.keys() >= {"/proc", "inotify", "journal"}
 
 
-def test_doctor_says_how_to_mend_permissions_and_an_absent_broker(daemons, broker):
+def test_doctor_says_how_to_fix_permissions_and_an_absent_broker(daemons, broker):
     daemon = daemons(broker.setting)
     os.chmod(started(daemon.root).folder / "manifest.json", 0)
     argv = [*unshare(""), "setpriv", "--bounding-set=-all", *CREWWATCH, "doctor", *daemon.options]
@@ -138,7 +140,8 @@ def test_doctor_says_how_to_mend_permissions_and_an_absent_broker(daemons, broke
 
 def test_installed_outside_the_checkout_and_upgraded(tmp_path, daemons):
     """The libraries come from this environment, so no package index is needed."""
-    source, venv = tmp_path / "source", tmp_path / "venv"
+    source = tmp_path / "source"
+    venv = tmp_path / "venv"
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "_version.py"))
 
     def run(*argv):

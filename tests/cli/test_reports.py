@@ -181,7 +181,8 @@ def test_a_live_run_that_the_daemon_has_sampled_has_a_living_leader(daemon, cli)
 
 
 def test_a_run_that_ends_while_it_is_read_has_not_lost_its_leader(night, report, monkeypatch):
-    run, look = night.run(), runs._leader_alive
+    run = night.run()
+    look = runs._leader_alive
     run.beat(4_000_000)
     assert "leader_died" in report(store=False).out
 
@@ -319,7 +320,8 @@ def test_the_html_in_chromium(run, report, tmp_path, dark, width):
 
 
 def test_memory_does_not_grow_with_the_logs(night, report):
-    run, peaks = night.run(), []
+    run = night.run()
+    peaks = []
     run.begin("build", calls=0)
     run.call("build", "read", "basket.py", "x" * 2000)
     calls = (run.folder / "agents/build/events.jsonl").read_bytes() * 1000

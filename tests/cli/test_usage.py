@@ -80,7 +80,8 @@ def assert_agrees_with_the_readers(cli, state, *roots):
 
 @pytest.mark.parametrize("source", BUILDERS)
 def test_every_source_counts_as_its_reader_does_and_a_copy_counts_once(source, tmp_path, cli):
-    state, original = tmp_path / "state", tmp_path / "shop"
+    state = tmp_path / "state"
+    original = tmp_path / "shop"
     original.mkdir()
     run = BUILDERS[source](original, time.time)
     run.begin()

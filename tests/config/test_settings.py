@@ -71,9 +71,8 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert loaded(tmp_path, text).mqtt.url.host == "file"
     monkeypatch.setenv("CREWWATCH_MQTT_URL", "mqtts://variable")
     assert loaded(tmp_path, text).mqtt.url[:3] == ("variable", 8883, True)
-    assert (
-        loaded(tmp_path, text, flags={"mqtt.url": config.loader.Flag("--mqtt", "mqtt://flag")}).mqtt.url.host == "flag"
-    )
+    flags = {"mqtt.url": config.loader.Flag("--mqtt", "mqtt://flag")}
+    assert loaded(tmp_path, text, flags=flags).mqtt.url.host == "flag"
 
 
 def test_where_settings_and_state_live(tmp_path, monkeypatch, home):

@@ -12,7 +12,11 @@ HOUR = 3600
 
 class Laptop:
     def __init__(self, night, monkeypatch):
-        self.night, self.wall, self.awake, self.asleep, self.boot = night, 1e9, 100.0, 0.0, "first"
+        self.night = night
+        self.wall = 1e9
+        self.awake = 100.0
+        self.asleep = 0.0
+        self.boot = "first"
         monkeypatch.setattr(time, "time", lambda: self.wall)
         monkeypatch.setattr(time, "monotonic", lambda: self.awake)
         monkeypatch.setattr(time, "clock_gettime", lambda _: self.awake + self.asleep)
@@ -49,7 +53,9 @@ def test_only_the_time_awake_passes_between_two_daemons(laptop, asleep_between):
 
 def test_it_never_goes_back_after_a_reboot(laptop):
     _, _, stopped = laptop.run_daemon(awake=10)
-    laptop.boot, laptop.awake, laptop.asleep = "second", 20.0, 60.0
+    laptop.boot = "second"
+    laptop.awake = 20.0
+    laptop.asleep = 60.0
     laptop.wall -= HOUR
     clock, began, _ = laptop.run_daemon()
     assert (began, clock.slept) == (stopped, 60)

@@ -77,7 +77,8 @@ def test_a_clock_that_starts_in_1970_does_not_make_news_of_old_failures(night):
     night.wall += 86400
     night.wait(2)
     night.stop()
-    true_time, night.wall = night.wall, 100.0
+    true_time = night.wall
+    night.wall = 100.0
     night.wait(5)
     night.wall = true_time
     night.wait(5)

@@ -21,9 +21,9 @@ def analyze(*words):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("kind", ["user", "system"])
-def test_shipped_and_installed_units_verify(cli, tmp_path, kind):
-    cli("install", "--unit-dir", tmp_path, *["--system"] * (kind == "system"))
+@pytest.mark.parametrize(("kind", "flags"), [("user", []), ("system", ["--system"])])
+def test_shipped_and_installed_units_verify(cli, tmp_path, kind, flags):
+    cli("install", "--unit-dir", tmp_path, *flags)
     assert f"\nExecStart={SCRIPT} watch\n" in (tmp_path / "crewwatch.service").read_text()
     for folder in (tmp_path, REPOSITORY / "systemd" / kind):
         analyze("verify", "--recursive-errors=no", folder / "crewwatch.service")
@@ -34,7 +34,8 @@ def test_the_system_unit_scores_at_most_2_5():
 
 
 def test_install_prints_the_next_commands_and_keeps_the_users_files(cli, home):
-    settings, unit = home / ".config/crewwatch/config.toml", home / ".config/systemd/user/crewwatch.service"
+    settings = home / ".config/crewwatch/config.toml"
+    unit = home / ".config/systemd/user/crewwatch.service"
     settings.unlink()
     printed = cli("install").out
     assert "systemctl --user enable --now crewwatch" in printed
@@ -119,7 +120,8 @@ def test_the_status_line_names_the_worst_active_alert(daemons, tmp_path):
 
 
 def test_a_frozen_journald_delays_nothing_and_loses_nothing(journaled, journald, broker):
-    client, run = broker.listen(), started(journaled.root, leader=1)
+    client = broker.listen()
+    run = started(journaled.root, leader=1)
     journald.signal("STOP")
     # More than its socket holds.
     count = int(Path("/proc/sys/net/unix/max_dgram_qlen").read_text()) + 30
@@ -204,9 +206,7 @@ def test_the_system_unit_under_a_real_systemd(tmp_path):
         machine.run("systemctl", "stop", "crewwatch")
         assert shown("Result") == "success"
         journal = machine.run("journalctl")
-        assert ("Watchdog timeout" in journal, "canary" in journal, "silences_unreadable" in journal) == (
-            True,
-            False,
-            False,
-        )
+        assert "Watchdog timeout" in journal
+        assert "canary" not in journal
+        assert "silences_unreadable" not in journal
         assert len(logged("CREWWATCH_RULE=worker_died")) == 1

@@ -133,7 +133,10 @@ def fill_disk(night, free, rate, seconds):
 )
 def test_a_filling_disk_pages_once_it_matters(night, free, rate, seconds, pages_by):
     paged_after = fill_disk(night, free, rate, seconds)
-    assert paged_after is None if pages_by is None else paged_after <= pages_by
+    if pages_by is None:
+        assert paged_after is None
+    else:
+        assert paged_after <= pages_by
 
 
 def test_runs_that_start_together_are_no_shortage_of_memory(night):

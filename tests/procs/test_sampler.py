@@ -136,7 +136,8 @@ def test_a_tree_with_an_odd_name_a_zombie_and_an_orphan_across_a_restart(daemons
 
 def test_bytes_arriving_at_a_worker_are_no_silence(daemons, python):
     daemon = daemons("[rules.stalled]\nmodel = '3s'").start()
-    run, workers = started(daemon.root), {task: python("import sys; sys.stdin.read()") for task in ("slow", "hung")}
+    run = started(daemon.root)
+    workers = {task: python("import sys; sys.stdin.read()") for task in ("slow", "hung")}
     for task, worker in workers.items():
         run.start(task, worker.pid)
         run.work(task)

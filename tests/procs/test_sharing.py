@@ -24,7 +24,10 @@ class Bench:
     """Each process holds a different power of two in megabytes, so a sum names its parts."""
 
     def __init__(self, folder):
-        self.proc, self.runs, self.offered, self.told = FakeProc(folder), {}, [], []
+        self.proc = FakeProc(folder)
+        self.runs = {}
+        self.offered = []
+        self.told = []
         self.restart()
 
     def restart(self):
@@ -273,7 +276,8 @@ def test_an_idle_run_hears_of_real_changes_only(bench):
     bench.wait(60)
     assert bench.told == []
 
-    agent.rss, agent.cpu = 900 * MB, 100
+    agent.rss = 900 * MB
+    agent.cpu = 100
     bench.wait(7)
     assert (held(run), run.tree_of("agent").cpu_pct) == (900, pytest.approx(100))
     agent.cpu = 0

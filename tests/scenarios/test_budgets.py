@@ -96,7 +96,7 @@ def test_a_run_that_is_read_again_from_its_start_costs_no_more(night):
     assert (night.view(talk).cost, night.monitor.cost_today()) == pytest.approx((4, 4))
 
 
-def test_an_open_run_that_the_book_lags_behind_counts_whole_after_a_crash(night):
+def test_an_open_run_that_the_usage_store_lags_behind_counts_whole_after_a_crash(night):
     begin(night, "")
     spend(night, costly(ClaudeTalk, night, attended=True), 3)
     night.stop()
@@ -130,7 +130,7 @@ def test_a_run_that_has_lost_old_files_still_counts_today(night):
     assert night.monitor.cost_today() == pytest.approx(2)
 
 
-def test_a_budget_holds_while_the_book_cannot_be_written(night):
+def test_a_budget_holds_while_the_usage_store_cannot_be_written(night):
     (night.state / "usage.db").mkdir()
     begin(night, "[rules.budget]\ndaily = 2")
     spend(night, costly(PiTalk, night), 2)

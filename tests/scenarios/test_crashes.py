@@ -39,10 +39,12 @@ def totals(daemon):
 
 def test_many_kills_while_runs_are_written(daemons, broker):
     client = broker.start().listen()
-    victim, witness = daemons(broker.setting).start(), daemons(host="witness")
+    victim = daemons(broker.setting).start()
+    witness = daemons(host="witness")
     witness.argv += ["--root", str(victim.root)]
     witness.start()
-    stop, expected = threading.Event(), []
+    stop = threading.Event()
+    expected = []
     writer = threading.Thread(target=write_runs, args=(victim.root, stop, expected))
     writer.start()
     try:

@@ -311,7 +311,8 @@ def test_stopped_worker_in_a_tool(night):
     worker = run.begin("build")
     tool = run.command("build", "sleep")
     night.wait(2)
-    worker.state, tool.state = "T", "Z"
+    worker.state = "T"
+    tool.state = "Z"
     night.skim(590)
     assert "kill -CONT 102" in night.first("stalled").message.hint
 

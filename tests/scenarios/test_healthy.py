@@ -105,7 +105,8 @@ def test_waiting_for_a_worker_slot(night, run):
 
 @pytest.mark.parametrize("jobs", [1, 8])
 def test_a_busy_build_of_twenty_minutes(night, run, jobs):
-    make, compilers = run.command("build"), []
+    make = run.command("build")
+    compilers = []
     for _ in range(40):
         compilers = [night.proc.spawn("cc1", make, cpu=100, rss=50e6, growth=8e6) for _ in range(jobs)]
         night.wait(30)
@@ -202,7 +203,8 @@ def test_real_transcripts_over_their_real_durations(night, corpus, name, seconds
     lines = path.read_bytes().splitlines(keepends=True)
     run = night.run()
     run.begin("build", calls=0)
-    began, answered = night.second, 0
+    began = night.second
+    answered = 0
     for line in lines:
         # The time goes into waiting for replies.
         if b'"message_end"' in line[:30] and b'"assistant"' in line[:70]:

@@ -15,7 +15,8 @@ from tests.support.programs import until
 
 
 def test_its_own_disk_fills_and_is_freed(daemons, broker):
-    client, daemon = broker.start().listen(), daemons(broker.setting)
+    client = broker.start().listen()
+    daemon = daemons(broker.setting)
     daemon.state.mkdir()
     daemon.start(wrapper=unshare(f"mount -t tmpfs -o size=2m none {daemon.state}"))
     daemon.state = Path(f"/proc/{daemon.process.pid}/root{daemon.state}")
@@ -36,7 +37,8 @@ def test_a_start_on_a_disk_that_is_really_full_sends_what_was_waiting(daemons, b
     daemon = daemons(broker.setting).start()
     alert = daemon.lose_a_worker()
     daemon.stop(ending)
-    client, saved = broker.start().listen(), daemon.state.rename(daemon.state.with_name("saved"))
+    client = broker.start().listen()
+    saved = daemon.state.rename(daemon.state.with_name("saved"))
     daemon.state.mkdir()
     fill = f"cp {saved}/crewwatch.db* {daemon.state}; cat /dev/zero > {daemon.state}/filler 2>/dev/null || true"
     daemon.start(wrapper=unshare(f"mount -t tmpfs -o size=2m none {daemon.state}; {fill}"))
@@ -90,7 +92,8 @@ def test_an_inotify_overflow(daemon):
     daemon.process.send_signal(signal.SIGSTOP)
     with open(run.folder / "a.lock", "wb", buffering=0) as a, open(run.folder / "b.lock", "wb", buffering=0) as b:
         for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())):
-            a.write(b"."), b.write(b".")
+            a.write(b".")
+            b.write(b".")
     run.complete_after_sigkill("build")
     daemon.process.send_signal(signal.SIGCONT)
     daemon.event("file_events_lost")

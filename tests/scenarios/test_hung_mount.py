@@ -48,7 +48,8 @@ def tell(mounter):
 
 def test_a_root_that_hangs_blinds_only_itself(tmp_path, daemons, mounter):
     inside = beside(mounter.pid)
-    nfs, daemon = tmp_path / "nfs", daemons()
+    nfs = tmp_path / "nfs"
+    daemon = daemons()
     (tmp_path / "link").symlink_to(nfs)
     remote = started(nfs / "shop/.crew", "team_remote")
     remote.start("build")

@@ -95,7 +95,8 @@ def test_05_endless_redispatch(night):
 def test_06_model_fallback_storm(night):
     run = night.run()
     run.begin("build", calls=0)
-    began, failed = night.second, []
+    began = night.second
+    failed = []
     for number in range(45):
         failed.append({"model": f"m{number}", "success": False, "exitCode": 1, "error": "Model not found"})
         run.respawn("build")
@@ -117,7 +118,8 @@ def test_07_full_disk_is_one_page_not_five_timeouts(night):
     for task in tasks:
         run.begin(task)
     night.wait(5)
-    night.disk_free, filled = 0, night.second
+    night.disk_free = 0
+    filled = night.second
     night.skim(600)
     for task in tasks:
         run.time_out(task)
@@ -213,7 +215,12 @@ def test_11_runner_and_guest_never_exit(night):
 def test_11_runner_hangs_with_a_fresh_heartbeat(night):
     run = night.run()
     run.set_task("build")
-    night.wait(200, lambda: night.second % 15 or run.beat(run.leader.pid))
+
+    def beat_when_due():
+        if night.second % 15 == 0:
+            run.beat(run.leader.pid)
+
+    night.wait(200, beat_when_due)
 
     assert night.told() == [("medium", "graph_deadlock", None)]
     assert night.first("graph_deadlock").second == 120
@@ -239,7 +246,8 @@ def test_12_phantom_runs_are_notes(night):
 def test_13_leader_spins_with_no_work(night):
     run = night.run()
     run.begin("build", receiving=1000)
-    run.leader.cpu, began = 71, night.second
+    run.leader.cpu = 71
+    began = night.second
     night.skim(610)
 
     assert night.told() == [("medium", "sustained_cpu", None)]
@@ -251,7 +259,8 @@ def test_13_leader_grows(night):
     run.begin("build")
     run.leader.rss = 258e6
     run.steady("build", 400)
-    run.leader.growth, began = (840e6 - 258e6) / 120, night.second
+    run.leader.growth = (840e6 - 258e6) / 120
+    began = night.second
     run.steady("build", 120)
 
     assert night.told() == [("medium", "rss_growth", None)]

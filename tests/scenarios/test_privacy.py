@@ -26,7 +26,8 @@ def everything_stored(folder):
 def test_canaries_reach_neither_the_broker_nor_the_log_nor_the_store(daemons, broker, python):
     client = broker.start().listen()
     daemon = daemons(f"{broker.setting}[rules.rss_high]\nlimit = '1MB'\nafter = '0s'").start()
-    run, prose = started(daemon.root), "please rename the canary module"
+    run = started(daemon.root)
+    prose = "please rename the canary module"
     run.set_status("running", goal=prose)
     secrets = {"OPENAI_API_KEY": "canary", "PI_CREW_BROKER_TOKEN": "canary"}
     worker = python("input()", prose, env=run.markers("build", os.getpid()) | secrets)
@@ -70,7 +71,7 @@ def test_a_symlink_leads_to_no_other_file(night, link):
         (folder / "manifest.json").write_text('{"status": "running"}')
     night.wait(10)
     night.stop()
-    assert night.told() == [("medium", "monitor_blind", None)] * bool(link)
+    assert night.told() == ([("medium", "monitor_blind", None)] if link else [])
     assert b"canary" not in everything_stored(night.state)
 
 

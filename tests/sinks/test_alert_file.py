@@ -11,7 +11,8 @@ from tests.support.programs import program, until
 
 @pytest.mark.parametrize("mode", ["create", "copytruncate"])
 def test_the_alert_file_under_logrotate_and_at_exit(daemons, tmp_path, mode):
-    path, rules = tmp_path / "alerts.jsonl", tmp_path / "rotate.conf"
+    path = tmp_path / "alerts.jsonl"
+    rules = tmp_path / "rotate.conf"
     daemon = daemons(f"[alert_file]\npath = '{path}'\nmin_severity = 'high'").start()
     started(daemon.root, "team_0").api_error("only-medium", 3)
     first = daemon.lose_a_worker("team_1")

@@ -201,7 +201,8 @@ def test_the_manuals_acl_lets_each_host_write_only_its_own_topics(daemons, broke
     broker.start(broker.logins(one="secret", oncall="secret") + broker.acl(acl))
     client = broker.listen(login=("oncall", "secret"))
     settings = f"{broker.setting}username = 'one'\npassword = 'secret'"
-    honest, impostor = daemons(settings, "one").start(), daemons(settings, "two").start()
+    honest = daemons(settings, "one").start()
+    impostor = daemons(settings, "two").start()
     storm(impostor)
     impostor.alert("api_error_storm")
     impostor.event("output_down")
@@ -216,7 +217,8 @@ def test_home_assistant_gets_one_device_for_the_host(daemons, broker):
     storm(daemon).reply("docs", tokens=100_000)
     summary = {"live_runs": 1, "active_alerts": 1, "cost_today": 0.5}
     until(lambda: json.loads(broker.retained().get("crewwatch/dev.box/summary", "{}")) == summary, broker.retained)
-    retained, states = broker.retained(), {}
+    retained = broker.retained()
+    states = {}
     for topic, payload in broker.retained("homeassistant/#").items():
         assert re.fullmatch(r"homeassistant/(binary_)?sensor/[a-zA-Z0-9_-]+/[a-zA-Z0-9_-]+/config", topic)
         entity = json.loads(payload)

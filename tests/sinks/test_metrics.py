@@ -21,7 +21,8 @@ from tests.support.receiver import fetch
 
 def test_metrics(daemons, python):
     daemon = daemons(f"[metrics]\nlisten = '127.0.0.1:{(port := free_port())}'\n[labels]\nteam = 'a \"b\"'").start()
-    run, task = started(daemon.root), "build"
+    run = started(daemon.root)
+    task = "build"
     run.start(task, python("input()").pid)
     run.start('odd "name"\\', runtime="live-session")
     run.work(task)
@@ -79,7 +80,8 @@ def figures():
 
 
 def test_an_address_that_is_not_up_yet_is_waited_for(monkeypatch):
-    listen, port = socket.create_server, free_port()
+    listen = socket.create_server
+    port = free_port()
 
     def not_up_yet(*_, **__):
         raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")

@@ -40,7 +40,8 @@ def test_an_append_reaches_a_subscriber_and_retained_state_follows(daemons, brok
     assert [(m.topic, m.qos) for m in client.on("+/+/alerts/#")] == [
         ("crewwatch/devbox/alerts/medium/api_error_storm", 1)
     ]
-    active, summary = f"crewwatch/devbox/active/{alert['id']}", f"crewwatch/devbox/runs/{run.name}"
+    active = f"crewwatch/devbox/active/{alert['id']}"
+    summary = f"crewwatch/devbox/runs/{run.name}"
     until(lambda: present(broker).keys() == {STATUS, active, summary}, broker.retained)
     retained = broker.retained()
     assert (retained[STATUS], json.loads(retained[active])) == (b"online", alert)
@@ -144,7 +145,8 @@ def test_a_wrong_password_is_logged_with_its_cause_and_never_itself(daemons, bro
 
 def test_a_publish_denied_by_acl_is_not_counted_as_sent(daemons, broker):
     broker.start("allow_anonymous true\n" + broker.acl("topic read #\n"))
-    client, daemon = broker.listen(), daemons(broker.setting).start()
+    client = broker.listen()
+    daemon = daemons(broker.setting).start()
     kill_workers(daemon, started(daemon.root), "ab")
     assert "not authorized. Check its ACL" in daemon.event("output_down")["reason"]
     assert "refused the test" in daemon.command("doctor", "--send-test", expect=1).stdout

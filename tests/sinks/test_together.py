@@ -12,7 +12,8 @@ from tests.support.receiver import alert
 
 
 def test_outputs_that_hang_or_fail_delay_no_other_and_lose_nothing(daemons, receiver, broker, tmp_path):
-    client, path = broker.start().listen(), tmp_path / "alerts.jsonl"
+    client = broker.start().listen()
+    path = tmp_path / "alerts.jsonl"
     others = f"{broker.setting}[alert_file]\npath = '{path}'\n[alertmanager]\nurl = 'http://127.0.0.1:{free_port()}'"
     daemon = daemons(f"{receiver.setting}group_wait = 0\ninterval = '1s'\n{others}").start()
     receiver.open.clear()
@@ -31,7 +32,8 @@ def test_outputs_that_hang_or_fail_delay_no_other_and_lose_nothing(daemons, rece
 
 
 def test_doctor_sends_a_test_through_every_output(daemons, receiver, broker, tmp_path):
-    client, path = broker.start().listen(), tmp_path / "alerts.jsonl"
+    client = broker.start().listen()
+    path = tmp_path / "alerts.jsonl"
     daemon = daemons(f"{broker.setting}{receiver.setting}[alert_file]\npath = '{path}'")
     daemon.command("doctor", "--send-test")
     assert (client.alerts(1)[0]["rule"], json.loads(path.read_text())["rule"]) == ("test", "test")
@@ -67,7 +69,9 @@ def test_an_output_that_keeps_failing_pages_on_the_others(daemons, broker, recei
 
 def test_a_write_that_hangs_is_reported_and_not_repeated(with_outputs, tmp_path, monkeypatch):
     monkeypatch.setattr("crewwatch.sinks.deadlines._SLOW_WRITE", 0.05)
-    path, answers, write = tmp_path / "alerts.jsonl", threading.Event(), JsonLines._append
+    path = tmp_path / "alerts.jsonl"
+    answers = threading.Event()
+    write = JsonLines._append
     monkeypatch.setattr(JsonLines, "_append", lambda sink, data: answers.wait() and write(sink, data))
 
     async def story(outputs):

@@ -87,7 +87,8 @@ class _Stage:
     """As much of a night as a conversation with no process needs."""
 
     def __init__(self, folder, clock):
-        self.folder, self._clock = folder, clock
+        self.folder = folder
+        self._clock = clock
 
     @property
     def wall(self):

@@ -30,7 +30,8 @@ class Staged:
     def __init__(self, name, folder, clock=time.time):
         assert name in BUILDERS, f"add a builder for {name} to tests/sources/builders.py"
         folder.mkdir(parents=True, exist_ok=True)
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
         self.run = BUILDERS[name](folder, clock)
         self.run.begin()
         self.run.work()
@@ -127,16 +128,20 @@ def test_any_budget_and_any_number_of_restarts_give_the_same_state(staged):
         with staged.reader() as reader:
             assert state(staged.key(), read_all(reader, budget)) == whole
 
-    facts, cursor, behind = [], None, True
+    facts = []
+    cursor = None
+    behind = True
     while behind:
         with staged.reader(cursor) as reader:
             facts += reader.read(now(), 1500)
-            cursor, behind = reader.cursor(), reader.behind
+            cursor = reader.cursor()
+            behind = reader.behind
     assert state(staged.key(), facts) == whole
 
 
 def test_a_growing_run_read_across_restarts_gives_the_same_state(staged):
-    facts, cursor = [], None
+    facts = []
+    cursor = None
     for step in (staged.run.work, staged.run.work, staged.run.fail):
         step()
         with staged.reader(cursor) as reader:
@@ -168,7 +173,8 @@ def test_deleted_files_raise_nothing(staged):
 
 def test_files_that_cannot_be_read_are_a_blind_spot(staged):
     """Opening a FIFO would block. Permissions would not stop a test that runs as root."""
-    key, source = staged.key(), staged.source()
+    key = staged.key()
+    source = staged.source()
     with closing(source.open(key, None)) as reader:
         read_all(reader)
         staged.run.close()
@@ -203,7 +209,9 @@ def test_the_evidence_has_the_prompt_and_the_calls_until_the_files_are_gone(stag
 
 
 def test_on_a_mount_that_can_hang_nothing_is_touched_from_the_loop(staged, monkeypatch):
-    mount, key, touched = mounts._Mount(str(staged.folder)), staged.key(), []
+    mount = mounts._Mount(str(staged.folder))
+    key = staged.key()
+    touched = []
     monkeypatch.setattr(mounts._table, "mounts", lambda: [mount])
 
     def noting(function):

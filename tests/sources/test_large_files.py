@@ -8,7 +8,8 @@ from crewwatch.sources.rummy import background, tables
 
 def held_up(monkeypatch, module, name):
     """The function waits until the returned event is set."""
-    go_on, real = threading.Event(), getattr(module, name)
+    go_on = threading.Event()
+    real = getattr(module, name)
 
     def wait_first(*arguments, **options):
         assert threading.current_thread() is not threading.main_thread()
@@ -27,7 +28,8 @@ def rules_after_a_few_turns(night):
 
 
 def test_a_slow_database_delays_no_other_run(night, rummy, monkeypatch):
-    other, run = night.run(), rummy.run()
+    other = night.run()
+    run = rummy.run()
     night.wait(2)
     monkeypatch.setattr(background, "_SMALL", 0)
     go_on = held_up(monkeypatch, tables, "runs")

@@ -12,7 +12,6 @@ from crewwatch.core.model.facts import Silence, Started
 from crewwatch.queries import replay
 from crewwatch.store import marks, retention, schema
 from crewwatch.store.database import Store
-from tests.support.night import Night
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The alerts in the stored example of each format.
@@ -97,8 +96,7 @@ def test_an_idle_monitor_writes_nothing(night):
 
 
 @pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
-def test_a_store_of_each_released_format_opens_whole(tmp_path, cli, version):
-    night = Night(tmp_path)
+def test_a_store_of_each_released_format_opens_whole(night, cli, version):
     shutil.copy(FIXTURES / f"store-v{version}.db", night.state / schema.FILE)
     options = ["--state-dir", night.state, "--json"]
     ever = ["--since", "36500d", *options]

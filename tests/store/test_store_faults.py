@@ -72,7 +72,8 @@ def test_a_start_on_a_full_disk_keeps_the_outbox(night):
     night.stop()
     with closing(Store.for_reading(night.state)) as store:
         stored = {message.id for message in store.outbox("mqtt").values()}
-    assert (waiting <= in_memory, waiting <= stored) == (True, True), (waiting, in_memory, stored)
+    assert waiting <= in_memory
+    assert waiting <= stored
 
 
 def test_a_start_on_a_full_disk_finds_what_failed_meanwhile(night):

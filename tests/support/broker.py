@@ -92,7 +92,8 @@ class Received(NamedTuple):
 
 class Client:
     def __init__(self, port, topic, login=None, tls=None, qos=1):
-        self.received, self._acks = [], []
+        self.received = []
+        self._acks = []
         self.paho = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, reconnect_on_failure=False)
         self.paho.on_message = lambda _, __, m: self.received.append(
             Received(m.topic, m.payload, m.retain, m.qos, time.monotonic())

@@ -29,11 +29,15 @@ class Talk:
     model = "acme-large"
 
     def __init__(self, night, *, attended=False, started=True, run=None, flags=(), process=None):
-        self.night, self.attended = night, attended
-        self.home, self.folder = night.folder / "dev", night.folder / "shop"
+        self.night = night
+        self.attended = attended
+        self.home = night.folder / "dev"
+        self.folder = night.folder / "shop"
         self.root = self.home / self.home_folder
         self.run = self.name = run or str(uuid.UUID(int=next(_numbers)))
-        self.process, self.replies, self.calls = process, 0, []
+        self.process = process
+        self.replies = 0
+        self.calls = []
         if started and process is None:
             self.start(*flags)
 

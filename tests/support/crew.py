@@ -42,7 +42,8 @@ class Crew(StagedRun):
 
     def compact(self, keep):
         """Replace the event log by its last lines."""
-        path, draft = self.folder / "events.jsonl", self.folder / "events.tmp"
+        path = self.folder / "events.jsonl"
+        draft = self.folder / "events.tmp"
         draft.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[-keep:]))
         draft.replace(path)
 

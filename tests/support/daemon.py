@@ -15,7 +15,9 @@ class Logged:
     """A command that prints a JSON object a line. What it has printed outlasts a restart."""
 
     def __init__(self, argv):
-        self.argv, self.lines, self.process = [str(word) for word in argv], [], None
+        self.argv = [str(word) for word in argv]
+        self.lines = []
+        self.process = None
 
     def start(self, *, ready=True, wrapper=(), **options):
         readies = len(self.events("ready"))
@@ -59,7 +61,9 @@ class Logged:
 
 class Daemon(Logged):
     def __init__(self, folder, settings="", host="devbox", command=CREWWATCH):
-        self.root, self.state, self.host = folder / "shop/.crew", folder / "state", host
+        self.root = folder / "shop/.crew"
+        self.state = folder / "state"
+        self.host = host
         self.settings_file = folder / "settings.toml"
         self.options = ["--config", self.settings_file, "--state-dir", self.state]
         (self.root / "state/runs").mkdir(parents=True, exist_ok=True)

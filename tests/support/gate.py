@@ -5,7 +5,9 @@ import socket
 import threading
 from typing import NamedTuple
 
-_CONNECT, _PUBLISH, _SUBSCRIBE = 1, 3, 8
+_CONNECT = 1
+_PUBLISH = 3
+_SUBSCRIBE = 8
 _NOT_AUTHORIZED = b"\x87"
 
 

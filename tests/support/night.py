@@ -28,18 +28,25 @@ class Night:
     """The monitor starts at the first `wait` or `run`, so settings and old runs can come first."""
 
     def __init__(self, folder):
-        self.folder, self.root, self.state = folder, folder / "shop/.crew", folder / "state"
+        self.folder = folder
+        self.root = folder / "shop/.crew"
+        self.state = folder / "state"
         self.settings_file = folder / "settings.toml"
         self.options = ["--config", self.settings_file, "--state-dir", self.state]
         self.state.mkdir()
         (self.root / "state/runs").mkdir(parents=True)
-        self.proc, self.disk = FakeProc(folder / "proc"), Disk(self.state)
-        self.second, self.heard, self.monitor = 0, [], None
+        self.proc = FakeProc(folder / "proc")
+        self.disk = Disk(self.state)
+        self.second = 0
+        self.heard = []
+        self.monitor = None
         self.slept = 0.0  # while no monitor ran
-        self.memory_free, self.disk_free = 16e9, 100e9
+        self.memory_free = 16e9
+        self.disk_free = 100e9
         self.on_another_disk = set()  # roots that `disk_free` does not apply to
         self._start = self.wall = float(int(time.time()))
-        self._runs, self.expects_a_bug = 0, False
+        self._runs = 0
+        self.expects_a_bug = False
         self.configure("")
 
     def __enter__(self):
@@ -179,7 +186,9 @@ class NightCrew(Crew):
 
     def __init__(self, night, root, name):
         super().__init__(root, name, lambda: night.wall)
-        self.night, self.proc, self.workers = night, night.proc, {}
+        self.night = night
+        self.proc = night.proc
+        self.workers = {}
         self.leader = self.proc.spawn("pi")
 
     def spawn(self, task, **load):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -11,10 +12,20 @@ from crewwatch.procs.stat import HZ, PAGE
 
 
 def stat_line(pid, name="pi", ppid=1, start=0, rss=0, own=0.0, reaped=0.0, state="S", terminal=False, status=0):
-    fields = [state, ppid, *[0] * 48]
-    fields[4], fields[49] = int(terminal), status
-    fields[11], fields[13] = round(own * HZ), round(reaped * HZ)
-    fields[17], fields[19], fields[21], fields[35] = 1, start, int(rss) // PAGE, 17
+    # By their numbers in proc(5). The others are zero.
+    known = {
+        3: state,
+        4: ppid,
+        7: int(terminal),
+        14: round(own * HZ),
+        16: round(reaped * HZ),
+        20: 1,  # threads
+        22: start,
+        24: int(rss) // PAGE,
+        38: int(signal.SIGCHLD),  # what its parent gets when it ends
+        52: status,
+    }
+    fields = [known.get(number, 0) for number in range(3, 53)]
     name = name if isinstance(name, bytes) else name.encode()
     return b"%d (%s) %s\n" % (pid, name, " ".join(map(str, fields)).encode())
 
@@ -65,7 +76,10 @@ class FakeKernel(Kernel):
 
 class FakeProc:
     def __init__(self, path):
-        self.path, self.uptime, self.last_pid, self.processes = path, 1000.0, 100, {}
+        self.path = path
+        self.uptime = 1000.0
+        self.last_pid = 100
+        self.processes = {}
         self.kernel = FakeKernel(self)
         (path / "sys/kernel/random").mkdir(parents=True)
         self.reboot("first")
@@ -87,7 +101,9 @@ class FakeProc:
 
     def end(self, process, status):
         """It stays a zombie, which shows how it ended, until `kill`."""
-        process.state, process.status, process.rss = "Z", status, 0
+        process.state = "Z"
+        process.status = status
+        process.rss = 0
         self.advance(0)
 
     def kill(self, process):
@@ -95,7 +111,8 @@ class FakeProc:
         if parent := self.processes.get(process.ppid):
             parent.reaped += process.own + process.reaped
         for child in self.processes.values():
-            child.ppid = 1 if child.ppid == process.pid else child.ppid
+            if child.ppid == process.pid:
+                child.ppid = 1
         # A descriptor that is held open must see the end too.
         for name in ("stat", "io"):
             (self.path / str(process.pid) / name).write_bytes(b"")

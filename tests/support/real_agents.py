@@ -83,7 +83,8 @@ def _command(program, home, url):
 
 
 def _bring_up_loopback():
-    set_flags, up = 0x8914, 0x1
+    set_flags = 0x8914
+    up = 0x1
     with socket.socket() as handle:
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 

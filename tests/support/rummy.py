@@ -27,7 +27,9 @@ class Server:
 
     def __init__(self, path, clock=time.time, pause=lambda: None):
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path, self.clock, self.pause = path, clock, pause
+        self.path = path
+        self.clock = clock
+        self.pause = pause
         self.db = sqlite3.connect(path, isolation_level=None)
         self.db.create_function("schemeOf", 1, lambda path: path.partition("://")[0], deterministic=True)
         self.db.executescript(_SCHEMA)
@@ -54,7 +56,11 @@ class Server:
 
 class Run:
     def __init__(self, server, alias):
-        self.server, self.name, self.loops, self.turns, self._entries = server, alias, 0, 0, 0
+        self.server = server
+        self.name = alias
+        self.loops = 0
+        self.turns = 0
+        self._entries = 0
         self.id = server.insert("runs", alias=alias, model="acme-large")
 
     def prompt(self, text):

@@ -100,7 +100,8 @@ def test_no_other_alert_is_a_cause_or_an_effect(name):
 
 @each_row
 def test_a_cause_hides_only_what_it_has_had_enough_notice_for(name):
-    case, table = CASES[name], table_of(name)
+    case = CASES[name]
+    table = table_of(name)
     cause, effect = pairs(name)[0]
     for grades in [("medium", "high"), ("low", "high"), ("low", "medium")]:
         assert fate(table, cause, effect, grades=grades) == "announced", grades
@@ -113,7 +114,8 @@ def test_a_cause_hides_only_what_it_has_had_enough_notice_for(name):
 
 @each_row
 def test_a_cause_counts_for_its_time_and_no_longer(name):
-    case, table = CASES[name], table_of(name)
+    case = CASES[name]
+    table = table_of(name)
     effect = pairs(name)[0][1]
     for cause in case.cause.split():
         is_finding = CATALOG.rules[cause.partition(":")[0]].kind == "finding"

@@ -48,7 +48,8 @@ def test_a_failure_in_each_life_is_news_each_time(night):
 
 
 def test_rules_are_tuned_for_the_host_and_for_one_root(night, command):
-    other, off = night.folder / "other/.crew", night.folder / "off/.crew"
+    other = night.folder / "other/.crew"
+    off = night.folder / "off/.crew"
     night.configure(
         f"""
         [rules.stalled]

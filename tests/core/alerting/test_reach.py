@@ -153,7 +153,8 @@ def test_a_rule_that_is_graded_down_does_not_hide_the_page_behind_it(night, sett
 
 
 def test_a_full_disk_mutes_only_the_runs_on_that_disk(night):
-    beside, elsewhere = night.folder / "beside/.crew", night.folder / "elsewhere/.crew"
+    beside = night.folder / "beside/.crew"
+    elsewhere = night.folder / "elsewhere/.crew"
     night.configure("[rules.stalled]\nmodel = '10s'", [beside, elsewhere])
     night.on_another_disk.add(str(elsewhere))
     for root, task in [(night.root, "here"), (beside, "beside"), (elsewhere, "elsewhere")]:

@@ -4,7 +4,9 @@ from itertools import product
 
 import pytest
 
-RULES, RUNS, TASKS = ["worker_died", "task_failed"], ["first", "second"], ["build", "build-docs"]
+RULES = ["worker_died", "task_failed"]
+RUNS = ["first", "second"]
+TASKS = ["build", "build-docs"]
 
 
 def silence(command, *words):

@@ -23,7 +23,8 @@ class Taped(Crew):
     """Keeps each file's writes, to be made later."""
 
     def __init__(self, root):
-        self.second, self.writes = 1.8e9, defaultdict(list)
+        self.second = 1.8e9
+        self.writes = defaultdict(list)
         super().__init__(root, "team_1", lambda: self.second)
 
     def replace(self, name, document):
@@ -61,10 +62,12 @@ def script(run):
 def outcome(root, batches):
     """Make the script's writes in batches of (which file, how many), reading after each; then the rest at once."""
     script(taped := Taped(root))
-    key, now = RunKey("pi-crew", str(root), "team_1"), Now(2e9, 2e9)
+    key = RunKey("pi-crew", str(root), "team_1")
+    now = Now(2e9, 2e9)
     target = Crew(root, "team_1", lambda: now.wall)
     target.folder.mkdir(parents=True)
-    run, reader = Run(key), sources_for([])["pi-crew"].open(key, None)
+    run = Run(key)
+    reader = sources_for([])["pi-crew"].open(key, None)
 
     def write(name, count):
         for method, content in taped.writes[name][:count]:

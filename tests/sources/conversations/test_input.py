@@ -32,9 +32,11 @@ def _places(value):
 
 @given(st.sampled_from(ROWS), ODD)
 def test_a_value_of_any_type_in_any_field_raises_no_exception(sample, odd):
-    parser, row = sample[0](), sample[1]
+    parser = sample[0]()
+    row = sample[1]
     for holder, key in list(_places(row)):
-        before, holder[key] = holder[key], odd
+        before = holder[key]
+        holder[key] = odd
         events = parser.parse(json.dumps(row).encode())
         holder[key] = before
         assert events is None or isinstance(events, list)
@@ -101,7 +103,8 @@ def test_a_link_to_another_file_is_not_followed(night):
 
 
 def test_with_one_transcript_as_the_root_no_other_is_read(night, kind):
-    named, other = kind(night).work(), kind(night)
+    named = kind(night).work()
+    other = kind(night)
     night.configure(PRICES, [named.path])
     night.wait(2)
     other.work()

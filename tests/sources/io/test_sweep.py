@@ -24,7 +24,9 @@ class Tree:
     """A swept folder, with counts of the work done."""
 
     def __init__(self, root, watcher=None):
-        self.root, self.second, self.work = root, 0, Counter()
+        self.root = root
+        self.second = 0
+        self.work = Counter()
         pace = Pace(every=1.0, newest=10)
         layout = Layout(inside=self._inside, look=self._look, folder_pace=pace, file_pace=pace)
         self.sweeper = Sweeper(layout, watcher or NoWatcher())

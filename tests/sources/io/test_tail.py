@@ -26,7 +26,8 @@ def replace(path, data):
 
 
 def drain(log, budget=2**20):
-    facts, more = [], True
+    facts = []
+    more = True
     while more:
         found, _, more = log.read(0.0, budget)
         facts += found
@@ -65,14 +66,19 @@ def any_line(draw):
     budgets=st.lists(st.sampled_from([100, 1, 10_000]), max_size=30),
 )
 def test_any_splitting_gives_the_same_lines_and_reads_each_byte_once(new_folder, lines, writes, budgets):
-    path, data = new_folder() / "log", b"".join(lines)
-    tail, found, size, written = Tail(str(path)), [], 0, 0
+    path = new_folder() / "log"
+    data = b"".join(lines)
+    tail = Tail(str(path))
+    found = []
+    size = 0
+    written = 0
     # The last of each is large, so that every example comes to an end quickly.
     for step, budget in zip(cycle([*writes, 3000]), cycle([*budgets, 10_000])):
         append(path, data[written : written + step])
         written += step
         chunk = tail.read(budget)
-        found, size = found + chunk.lines, size + chunk.size
+        found = found + chunk.lines
+        size = size + chunk.size
         if size >= len(data):
             break
     tail.close()
@@ -104,7 +110,9 @@ ROUNDS = st.builds(
 @given(rounds=st.lists(ROUNDS, min_size=20, max_size=30))
 def test_events_are_seen_once_through_compaction_rotation_and_restarts(new_folder, rounds):
     path = new_folder() / "events.jsonl"
-    log, facts, last = EventLog(str(path), None, "run", lambda _: False), [], 0
+    log = EventLog(str(path), None, "run", lambda _: False)
+    facts = []
+    last = 0
     for round_number, (events, swap_last_two, cut, budget, move, lines_kept) in enumerate(rounds):
         numbers = list(range(last + 1, last + events + 1))
         last += events
@@ -149,7 +157,8 @@ def test_a_replaced_log_is_not_counted_twice(new_folder, kind, moves):
     def opened(place):
         return Transcript(str(path), place, "t", float) if kind == "transcript" else AgentLog(str(path), place, "t")
 
-    log, facts = opened(None), []
+    log = opened(None)
+    facts = []
     for number, (move, budget) in enumerate(moves, 1):
         line = reply(number) if kind == "transcript" else {"seq": number, "event": reply(number)}
         append(path, json.dumps(line | {"note": "token=hunter2"}).encode() + b"\n")

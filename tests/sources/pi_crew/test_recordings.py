@@ -53,7 +53,8 @@ def test_reports_agree_with_the_truth_and_the_analyzer(recordings, cli):
     ours, theirs = set(), set()
     for name, truth, analyzer, options in recordings:
         report = cli("report", "latest", *options, "--json", "--profile", "upstream").json
-        ours, theirs = ours | keys(report), theirs | keys(analyzer)
+        ours = ours | keys(report)
+        theirs = theirs | keys(analyzer)
         tasks = {task["taskId"]: task for task in report["subagents"]}
         for task, served in truth["served"].items():
             kinds = ("input", "output", "cacheRead")

@@ -91,7 +91,7 @@ def test_05_every_attempt_is_charged(night, run):
 def test_06_events_are_known_by_name_not_by_a_word_in_it(night, run, event, loud):
     run.event(event, "build")
     night.wait(10)
-    assert [(severity, rule) for severity, rule, _ in night.told()] == [("high", loud)] * bool(loud)
+    assert [(severity, rule) for severity, rule, _ in night.told()] == ([("high", loud)] if loud else [])
 
 
 def test_07_one_failure_is_one_alert(night, run):

@@ -70,7 +70,9 @@ def test_a_resume_of_one_old_run_among_many_is_found_by_the_sweep(night):
 
 
 def test_a_file_event_touches_its_own_run_and_file_alone(tmp_path):
-    inotify, cache, now = Inotify(), ManifestCache(), Now(1e9, 1e9)
+    inotify = Inotify()
+    cache = ManifestCache()
+    now = Now(1e9, 1e9)
     runs = [started(tmp_path, name) for name in ("team_1", "team_2")]
     for run in runs:
         run.start("build")
@@ -120,7 +122,8 @@ def test_a_task_list_is_taken_again_only_if_it_says_something_new(tmp_path, monk
 
 
 def test_the_manifest_cache(tmp_path):
-    run, cache = started(tmp_path), ManifestCache()
+    run = started(tmp_path)
+    cache = ManifestCache()
     for t, stats in ((0.0, 1), (0.24, 1), (0.26, 2)):
         cache.manifest(str(run.folder), t)
         assert cache.counts == {"stats": stats, "parses": 1}

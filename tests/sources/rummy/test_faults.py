@@ -191,7 +191,8 @@ def test_a_database_that_is_still_being_copied(night, tmp_path):
     server = Server(tmp_path / "made.db", lambda: night.wall)
     server.run().end()
     server.close()
-    data, task = server.path.read_bytes(), tmp_path / "sweep/job/t__a1"
+    data = server.path.read_bytes()
+    task = tmp_path / "sweep/job/t__a1"
     (task / "agent").mkdir(parents=True)
     night.configure("", [tmp_path / "sweep"])
     night.wait(3)
@@ -211,7 +212,8 @@ def test_an_unchanged_bad_database_is_seldom_tried(night, tmp_path, monkeypatch)
     night.configure("", [tmp_path / "rummy"])
     night.wait(5)
     night.pass_time(7 * 86400)
-    copies, copy = [], connection._private_copy
+    copies = []
+    copy = connection._private_copy
     monkeypatch.setattr(connection, "_private_copy", lambda path: copies.append(path) or copy(path))
     night.wait(60)
     assert len(copies) < 5

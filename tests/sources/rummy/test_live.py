@@ -74,7 +74,7 @@ def test_a_look_after_every_statement_raises_each_marker_once_and_promptly(night
     play(run)
     ended = night.second
     night.wait(20)
-    assert [told[1] for told in night.told(low=True)] == [rule] * bool(rule)
+    assert [told for _, told, _ in night.told(low=True)] == ([rule] if rule else [])
     assert all(heard.second <= ended + 2 for heard in night.heard)
 
 
@@ -94,7 +94,8 @@ server.close()
 
 
 def test_a_real_writer_and_the_real_daemon(daemons, python, home, tmp_path):
-    daemon, database = daemons(), home / ".rummy/rummy.db"
+    daemon = daemons()
+    database = home / ".rummy/rummy.db"
     daemon.configure("", discover=True)
     daemon.start(wrapper=own_pids())
     inside = among_the_pids_of(daemon.process)
@@ -224,7 +225,8 @@ def test_a_bad_database_is_reported_by_name_and_stops_nothing(night, rummy, cli,
 def test_an_unchanged_database_is_not_opened(night, rummy, monkeypatch):
     rummy.run().turn()
     night.wait(3)
-    opened, connect = [], sqlite3.connect
+    opened = []
+    connect = sqlite3.connect
     monkeypatch.setattr(sqlite3, "connect", lambda *words, **how: opened.append(words) or connect(*words, **how))
     night.wait(60)
     assert opened == []
