@@ -102,12 +102,16 @@ async def test_a_lasting_failure_is_announced_once_on_the_others_and_resolved(ho
 @in_a_loop
 async def test_a_silence_holds_back_a_failure_until_it_ends(host):
     host.start("log", "mqtt")
+    host.delivery.apply(
+        [Output(host.sinks["log"], None), Output(host.sinks["mqtt"], None, leaves_host=True)], Settings()
+    )
     host.delivery.marks = lambda: Marks(silences=[Silence("quiet", time.time() + 600, host=Settings().watch.host)])
     host.queues["mqtt"].report("connection refused")
     host.page()
     host.queues["mqtt"].drop(1, "too large")
     host.check_after(61)
     assert host.waiting("log") == [("task_failed", "firing")]
+    assert not host.delivery.healthy()
     host.delivery.marks = Marks
     host.check_after(62)
     assert host.waiting("log")[1:] == [("output_failing", "firing")]

@@ -66,6 +66,7 @@ class Delivery:
         self._is_watching = is_watching
         self.marks = marks
         self._leaving_host: list[str] = []
+        self._silenced_failures: set[str] = set()  # outputs whose `output_failing` a silence holds back
         self.queues = queues
         self._live = live
         self._new_queue = new_queue
@@ -108,7 +109,8 @@ class Delivery:
         """False also once every output that could page is failing, since then only the heartbeat can tell."""
         if not self._is_watching():
             return False
-        return not self._leaving_host or any(name not in self._remembered.failing for name in self._leaving_host)
+        failing = self._remembered.failing.keys() | self._silenced_failures
+        return not self._leaving_host or any(name not in failing for name in self._leaving_host)
 
     def firing_for(self, output: str) -> list[Message]:
         """Every firing condition, as one output may show it."""
@@ -141,6 +143,7 @@ class Delivery:
     def check_health(self, t: float, wall: float) -> None:
         """Announce the outputs that keep failing, and those that recover. `t` is on the monotonic clock."""
         failing = self._remembered.failing
+        self._silenced_failures.clear()
         for name, alert in list(failing.items()):
             queue = self.queues.get(name)
             # After a restart an output has not failed yet, but that alone is no recovery.
@@ -156,7 +159,8 @@ class Delivery:
                 problem = queue.view().error or ""
                 alert = output_alerts.failing(name, problem, seconds, self._settings.watch.host, wall)
                 if self.marks().silence_for(alert, wall):
-                    continue  # it is raised when the silence ends, if the output still fails
+                    self._silenced_failures.add(name)
+                    continue
                 failing[name] = replace(alert, labels=self._settings.labels)
                 self._save()
                 self._announce(failing[name], about=name)
