@@ -5,6 +5,7 @@ It decodes nothing, judges nothing, and has no store or broker. Run as `python -
 
 import asyncio
 import contextlib
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import uvloop
 
 from crewwatch.daemon.inotify import Inotify
 from crewwatch.daemon.service import GATHER
+from crewwatch.procs.stat import cpu_clock
 from crewwatch.sources.io.files import read_whole
 
 
@@ -21,9 +23,8 @@ class Floor:
         self.inotify = Inotify()
         self.runs = sorted(root.glob("state/runs/*"))
         self.logs = {str(path): os.open(path, os.O_RDONLY) for path in root.glob("state/runs/*/agents/*/events.jsonl")}
-        self.processes = [os.open(f"/proc/{pid}/stat", os.O_RDONLY) for pid in pids]
-        # A worker's count of bytes read is looked at too, and there is a worker for each log.
-        self.processes += [os.open(f"/proc/{pid}/io", os.O_RDONLY) for pid in pids[: len(self.logs)]]
+        self.pids = list(map(int, pids))
+        self.stats = itertools.cycle([os.open(f"/proc/{pid}/stat", os.O_RDONLY) for pid in pids])
         names = ("", "manifest.json", "tasks.json", "heartbeat.json", "async.pid", "events.jsonl")
         self.swept = [*self.logs, *(str(run / name) for run in self.runs for name in names)]
         self.listed = [str(run / "agents") for run in self.runs]
@@ -46,7 +47,10 @@ class Floor:
                 os.lstat(path)
         for folder in self.listed:
             os.listdir(folder)
-        for handle in self.processes:
+        for pid in self.pids:
+            cpu_clock("/proc", pid)
+        # The processes sleep, so each is read at every tenth tick.
+        for handle in itertools.islice(self.stats, len(self.pids) // 10):
             os.pread(handle, 1024, 0)
 
     async def take_events(self):

@@ -163,6 +163,7 @@ def test_a_process_that_has_not_run_is_read_only_now_and_then(python, monkeypatc
     monkeypatch.setattr(ProcFile, "read", lambda file: reads.append(file) or read(file))
     for _ in range(11):
         table.refresh(set())
+        table.refresh(resting={key})
     assert len(reads) == 2
     sleeper.stdin.write("\n")
     sleeper.stdout.readline()

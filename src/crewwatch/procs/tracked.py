@@ -8,8 +8,8 @@ from crewwatch.core.model.facts import Fact, Role, RunKey
 from crewwatch.procs.stat import ProcFile, Stat, cpu_clock, parse_stat, read_stat
 
 _MAX_TRACKED = 20_000
-# The kernel can take memory from a process that does not run, so even those are read at every tenth refresh.
-_READ_ALL_EVERY = 10
+# The kernel can take memory from a process that does not run, so it is read again after this many skips.
+_MOST_SKIPS = 9
 
 
 class Owner(NamedTuple):
@@ -23,7 +23,8 @@ class Tracked:
     file: ProcFile
     stat: Stat
     raw: bytes = b""
-    cpu_ns: int | None = None  # its CPU clock at the last refresh; None if that cannot be read
+    cpu_ns: int | None = None  # its CPU clock when it was last read; None if that is unknown
+    skips: int = 0  # since then
     owners: dict[RunKey, Owner] = field(default_factory=dict)  # oldest first
     # A parent's `reaped` comes to include children that another run was charged for.
     foreign_due: float = 0.0  # CPU seconds of such children that it does not show yet
@@ -55,7 +56,6 @@ class ProcessTable:
 
     def __init__(self, proc: str) -> None:
         self._proc = proc
-        self._refreshes = 0
         self.tracked: dict[int, Tracked] = {}  # parents before their children
         self.named: dict[int, Tracked] = {}  # the workers and leaders among them
         self.news: dict[RunKey, News] = defaultdict(News)
@@ -99,17 +99,18 @@ class ProcessTable:
         """
         changes = []
         gone = []
-        self._refreshes += 1
-        read_all = self._refreshes % _READ_ALL_EVERY == 0
+        read_all = False
         for process in self.tracked.values():
             if resting and resting.issuperset(process.owners):
                 continue
             # A process that has not run is as it was, and its clock costs far less to read than its file.
             cpu_ns = cpu_clock(self._proc, process.pid)
-            if cpu_ns is not None and cpu_ns == process.cpu_ns and not read_all:
+            if cpu_ns is not None and cpu_ns == process.cpu_ns and process.skips < _MOST_SKIPS and not read_all:
+                process.skips += 1
                 continue
-            process.cpu_ns = cpu_ns
             raw = process.file.read()
+            process.cpu_ns = cpu_ns
+            process.skips = 0
             if raw and raw == process.raw:
                 continue
             stat = parse_stat(raw)
