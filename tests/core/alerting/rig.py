@@ -89,7 +89,7 @@ class Scripted(Rig):
         """`where` is a task, "run" or "host"."""
         self.wrong[rule, where, run] = Breach(**{"summary": "Trouble", "hint": "Look."} | fields)
 
-    def mend(self, rule, where="a", run="first"):
+    def end_breach(self, rule, where="a", run="first"):
         del self.wrong[rule, where, run]
 
     def after(self, seconds=1):

@@ -44,7 +44,7 @@ def test_a_condition_fires_when_its_hold_is_up_and_is_dated_from_its_start(rig):
 def test_a_breach_that_ends_during_its_hold_leaves_no_trace_and_the_next_starts_over(rig):
     rig.breach("slow", timing=Timing(hold=5))
     assert rig.after(1) == rig.after(3) == []
-    rig.mend("slow")
+    rig.end_breach("slow")
     assert rig.after(1) == []
     rig.breach("slow", timing=Timing(hold=5))
     assert rig.after(1) == rig.after(4) == rig.changes == []
@@ -74,7 +74,7 @@ def test_a_condition_is_announced_once_for_each_step_up_and_resolves_at_its_high
     ]:
         rig.breach("slow", severity=severity)
         assert rig.after() == news
-    rig.mend("slow")
+    rig.end_breach("slow")
     assert rig.after() == ["slow resolved high"]
     assert rig.after() == list(rig.engine.lifecycle.firing()) == []
     messages = rig.messages()
@@ -88,7 +88,7 @@ def test_a_finding_is_announced_again_only_if_it_gets_worse_and_never_resolves(r
     assert (rig.after(), rig.after()) == (["crash firing medium"], [])
     rig.breach("crash")
     assert rig.after() == ["crash firing high"]
-    rig.mend("crash")
+    rig.end_breach("crash")
     assert rig.after() == list(rig.engine.lifecycle.firing()) == []
     rig.breach("crash")
     assert rig.after(5000) == []
@@ -104,7 +104,7 @@ def test_a_finding_about_the_host_is_a_new_alert_after_an_hour(rig):
 def test_a_final_breach_of_a_condition_is_a_finding(rig):
     rig.breach("slow", timing=Timing(final=True))
     rig.after()
-    rig.mend("slow")
+    rig.end_breach("slow")
     assert (rig.after(), rig.latest("slow").message.kind) == ([], "finding")
 
 
@@ -154,7 +154,7 @@ def test_a_pause_shorter_than_the_calm_period_is_the_same_alert():
     for news in (["slow firing high"], []):
         rig.breach("slow")
         assert rig.after() == news
-        rig.mend("slow")
+        rig.end_breach("slow")
         assert rig.after(19) == []
     assert rig.after(1) == ["slow resolved high"]
 
@@ -164,7 +164,7 @@ def test_a_condition_that_comes_back_is_held_again_and_has_a_new_id(rig, where):
     for _ in range(3):
         rig.breach("slow", where, timing=Timing(hold=2))
         assert (rig.after(), rig.after(2)) == ([], ["slow firing high"])
-        rig.mend("slow", where)
+        rig.end_breach("slow", where)
         assert rig.after() == ["slow resolved high"]
     assert len({message.id for message in rig.messages()}) == 3
     assert [message.revision for message in rig.messages()] == [1, 2, 1, 2, 1, 2]
@@ -180,7 +180,7 @@ def test_a_rule_that_lacks_its_inputs_resolves_nothing(rig):
     rig.breach("slow", "b")
     rig.after()
     rig.wrong["slow", "a", "first"] = UNKNOWN
-    rig.mend("slow", "b")
+    rig.end_breach("slow", "b")
     assert (rig.after(), rig.messages()[-1].task) == (["slow resolved high"], "b")
 
 
@@ -204,7 +204,7 @@ def test_a_condition_that_outlasts_its_cause_is_announced_in_full(action, at_fir
     rig.breach("outage")
     assert rig.after() == ["outage firing high", *at_first]
     assert (rig.after(5000), len(rig.changes)) == ([], 2)
-    rig.mend("outage")
+    rig.end_breach("outage")
     assert (rig.after(), rig.after(10), rig.after()) == (["outage resolved high"], [], ["slow firing high"])
     alert = rig.latest("slow")
     assert (alert.muted_by, alert.message.revision) == (None, 1 + len(at_first))
@@ -216,8 +216,8 @@ def test_a_muted_condition_resolves_unannounced_and_a_muted_finding_stays_muted(
     for rule in ("outage", "slow", "crash"):
         rig.breach(rule)
     rig.after()
-    rig.mend("outage")
-    rig.mend("slow")
+    rig.end_breach("outage")
+    rig.end_breach("slow")
     assert (rig.after(), rig.after(60)) == (["outage resolved high"], [])
     assert rig.latest("slow").message.state == "resolved"
     assert rig.latest("slow").muted_by == rig.latest("crash").muted_by == rig.latest("outage").message.id
@@ -241,7 +241,7 @@ def test_what_people_were_told_stays_on_record_when_a_step_up_is_muted():
     assert rig.after() == ["outage firing high"]
     alert = rig.latest("slow")
     assert (alert.message, alert.natural, alert.told) == (rig.messages()[0], "high", "medium")
-    rig.mend("slow")
+    rig.end_breach("slow")
     assert rig.after() == ["slow resolved medium"]
 
 
@@ -301,7 +301,7 @@ def test_a_cause_does_not_reach_into_the_next_life_or_turn(fresh_start):
     rig = scripted(row("crash", "summary"))
     rig.breach("crash", "run")
     rig.after()
-    rig.mend("crash", "run")
+    rig.end_breach("crash", "run")
     rig.step(rig.key, fresh_start(rig.now.wall))
     rig.breach("summary", "run")
     assert rig.after() == ["summary firing high"]
@@ -312,7 +312,7 @@ def test_a_page_still_lowers_its_own_condition_each_time_that_it_comes_back():
     for pause, severity in [(1, "high"), (1, "medium"), (1, "medium"), (600, "high")]:
         rig.breach("slow")
         assert rig.after(pause) == [f"slow firing {severity}"]
-        rig.mend("slow")
+        rig.end_breach("slow")
         rig.after()
 
 
@@ -324,6 +324,45 @@ def test_a_run_that_has_left_memory_explains_nothing():
     rig.open_run("second")
     rig.breach("summary", run="second")
     assert rig.after() == ["summary firing high"]
+
+
+@pytest.mark.parametrize(("later", "news"), [(10, []), (11, ["summary firing high"])])
+def test_a_finding_with_a_time_limit_explains_other_runs_after_its_own_has_left_memory(later, news):
+    rig = scripted(row("crash", "summary", same=(), finding_lasts=10))
+    rig.breach("crash")
+    rig.after()
+    rig.engine.release(rig.key)
+    rig.open_run("second")
+    rig.breach("summary", run="second")
+    assert rig.after(later) == news
+
+
+def test_only_the_latest_findings_of_runs_that_have_left_memory_are_kept(monkeypatch):
+    monkeypatch.setattr("crewwatch.core.alerting.inhibition._MAX_RETIRED", 1)
+    rig = scripted(row("crash", "summary", (Label.TASK,), finding_lasts=10))
+    second = rig.open_run("second")
+    rig.breach("crash", "a")
+    rig.breach("crash", "b", "second")
+    rig.after()
+    rig.engine.release(rig.key)
+    rig.engine.release(second)
+    rig.open_run("third")
+    rig.breach("summary", "a", "third")
+    rig.breach("summary", "b", "third")
+    rig.after()
+    assert [message.task for message in rig.messages() if message.rule == "summary"] == ["a"]
+
+
+def test_a_cause_reaches_only_the_runs_of_its_own_group_and_root():
+    rig = scripted(row("crash", "summary", (Label.GROUP,)))
+    runs = [("cause", "/root", "g1"), ("kin", "/root", "g1"), ("other", "/root", "g2"), ("far", "/far", "g1")]
+    for name, root, group in runs:
+        rig.step(rig.open_run(name, root), f.RunStatus(RunState.RUNNING, rig.now.wall, group=group))
+    rig.breach("crash", run="cause")
+    for name in ("first", "kin", "other", "far"):
+        rig.breach("summary", run=name)
+    rig.after()
+    assert {message.run for message in rig.messages() if message.rule == "summary"} == {"first", "other", "far"}
 
 
 def test_a_cause_is_raised_first_whatever_the_order_of_the_rules():
@@ -355,7 +394,7 @@ def test_a_cause_that_escalated_and_resolved_stops_counting_at_every_severity():
     for severity in ("medium", "high"):
         rig.breach("outage", severity=severity)
         rig.after()
-    rig.mend("outage")
+    rig.end_breach("outage")
     rig.after()
     rig.breach("slow", severity="medium")
     assert rig.after(0) == ["slow firing medium"]
@@ -378,7 +417,7 @@ def test_a_cause_that_goes_leaves_the_others_in_force():
     rig.breach("outage", "a")
     rig.breach("outage", "b")
     rig.after()
-    rig.mend("outage", "a")
+    rig.end_breach("outage", "a")
     rig.after()
     for where in ("a", "b"):
         rig.breach("crash", where)
@@ -414,6 +453,13 @@ def test_a_silence_is_matched_against_the_alerts_run_and_task(rig, scope, told):
     assert [f"{message.run} {message.task}" for message in rig.messages()] == told
 
 
+@pytest.mark.parametrize(("host", "news"), [("devbox", []), ("laptop", ["crash firing high"])])
+def test_a_silence_for_one_host_applies_only_there(rig, host, news):
+    silence(rig, 10, host=host)
+    rig.breach("crash")
+    assert rig.after() == news
+
+
 @pytest.mark.parametrize("fresh_start", [f.Resumed, f.TurnBegan])
 def test_a_task_that_has_no_part_in_a_new_life_or_turn_is_not_reported_again(fresh_start):
     rig = scripted(per_turn=True)
@@ -429,7 +475,7 @@ def test_only_the_latest_pages_of_a_condition_that_keeps_coming_back_are_kept(ri
     for _ in range(20):
         rig.breach("slow")
         rig.after()
-        rig.mend("slow")
+        rig.end_breach("slow")
         rig.after()
     _, kept = rig.engine.release(rig.key)
     assert [alert.message for alert in kept] == rig.messages()[1::2][-17:]
@@ -489,7 +535,7 @@ def test_a_restart_repeats_nothing_and_forgets_no_cause(where):
     rig.breach("outage", where)
     rig.breach("summary")
     rig.after()
-    rig.mend("outage", where)
+    rig.end_breach("outage", where)
     rig.t += 100
     rig.restart()
     rig.breach("crash")
