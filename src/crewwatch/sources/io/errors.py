@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from crewwatch.sources.io.files import ANY_JSON, decode
-from crewwatch.sources.io.loose import table
+from crewwatch.sources.io.loose import parsed, table
 
 
 def readable_error(text: Any) -> str:
@@ -14,7 +13,7 @@ def readable_error(text: Any) -> str:
     from crewwatch.core.redaction import excerpt
 
     if isinstance(text, str) and (start := text.find("{", 0, 200)) >= 0:
-        body = table(decode(ANY_JSON, text[start:4000].encode(errors="replace")))
+        body = parsed(text[start:4000])
         message = table(body.get("error")).get("message") or body.get("message")
         if isinstance(message, str):
             text = f"{text[:start].rstrip()} {message}"

@@ -19,7 +19,7 @@ from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import ANY_JSON, decode, read_whole
-from crewwatch.sources.io.loose import NULL, amount, is_blank, items, table, whole
+from crewwatch.sources.io.loose import NULL, amount, is_blank, items, parsed, table, whole
 
 _TOKENS = TokenNames("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _BILLED_TOKENS = TokenNames("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
@@ -386,7 +386,7 @@ class ClaudeCode(Dialect):
 
     def held(self, process: ProcessView, root: str) -> list[Held] | None:
         try:
-            state = table(decode(ANY_JSON, read_whole(f"{root}/sessions/{process.inner_pid}.json", 2**16)))
+            state = parsed(read_whole(f"{root}/sessions/{process.inner_pid}.json", 2**16))
         except OSError:
             return None
         # A killed agent leaves its file behind, for a later process with the same pid.
