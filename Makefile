@@ -16,10 +16,10 @@ QUICK = tests/test_dependencies.py tests/config tests/core/test_redaction.py tes
 	tests/scenarios/test_hostile_files.py::test_a_sloppy_line_reads_as_a_clean_one \
 	tests/scenarios/test_hostile_files.py::test_deep_nesting_inside_a_valid_line \
 	tests/cli/test_reports.py::test_what_a_report_holds tests/cli/test_reports.py::test_text_from_runs_stays_text \
-	tests/sinks/test_metrics.py::test_metrics tests/sinks/test_notify.py::test_a_central_subscriber_notifies \
-	tests/sinks/test_notify.py::test_a_long_burst_fits_discord \
-	tests/sinks/test_notify.py::test_only_the_target_that_failed_is_tried_again \
-	tests/sinks/test_together.py::test_doctor_sends_a_test_through_every_output
+	tests/delivery/test_metrics.py::test_metrics tests/delivery/test_notify.py::test_a_central_subscriber_notifies \
+	tests/delivery/test_notify.py::test_a_long_burst_fits_discord \
+	tests/delivery/test_notify.py::test_only_the_target_that_failed_is_tried_again \
+	tests/delivery/test_together.py::test_doctor_sends_a_test_through_every_output
 
 test-lowest test-newest: test-%: .venv-%/ready
 	@scripts/need mosquitto

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import uvloop
 
-from crewwatch.daemon.inotify import Inotify
 from crewwatch.daemon.service import GATHER
 from crewwatch.procs.stat import cpu_clock
 from crewwatch.sources.io.files import read_whole
+from crewwatch.system.inotify import Inotify
 
 
 class Floor:

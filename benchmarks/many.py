@@ -15,10 +15,10 @@ from benchmarks.measure import cpu, daemon_with_broker, holdings, megabytes, sho
 from crewwatch.config.model import Settings, Watch
 from crewwatch.core.model.facts import HostSample, Now
 from crewwatch.daemon.host_watch import HostWatch
-from crewwatch.daemon.inotify import Inotify
 from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.procs.kernel import Kernel
+from crewwatch.system.inotify import Inotify
 from tests.support.crew import Crew, started
 from tests.support.programs import until
 

@@ -7,7 +7,7 @@ import sys
 import tomllib
 from importlib import metadata
 
-from crewwatch.daemon.inotify import Inotify
+from crewwatch.system.inotify import Inotify
 from tests.support.programs import REPOSITORY, until
 
 

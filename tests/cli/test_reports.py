@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from crewwatch.queries import runs
+from crewwatch.history import runs
 from tests.support.conversations import SECRET, CodexTalk, watch
 from tests.support.crew import started
 from tests.support.programs import program, until

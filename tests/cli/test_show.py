@@ -15,9 +15,9 @@ from crewwatch.core.evidence import Call
 from crewwatch.queries import evidence, present
 from crewwatch.queries.calls import last_calls
 from crewwatch.queries.evidence import Inquiry, Request
-from crewwatch.queries.store import stored
 from crewwatch.reports import evidence_view
 from crewwatch.sources.io import files
+from crewwatch.store.reading import stored
 from tests.support.conversations import SECRET, TALKS, ClaudeTalk, CodexTalk, PiTalk, watch
 
 NASTY = "[bold red]x[/] \x1b[2J\x1b]0;title\x07 \x9b1m :smile: \r\u202e"

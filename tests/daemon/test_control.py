@@ -8,7 +8,7 @@ import uvloop
 
 from crewwatch.core.alerting.messages import DaemonView, Status
 from crewwatch.daemon import control
-from crewwatch.sinks import clients
+from crewwatch.system import clients
 from tests.support.programs import until
 from tests.support.receiver import alert
 

@@ -3,8 +3,8 @@
 import asyncio
 
 from crewwatch.core.alerting.messages import notice
-from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.service import let_outputs_catch_up
+from crewwatch.delivery.outbox import Queue
 
 
 def test_outputs_get_time_for_as_long_as_messages_leave():

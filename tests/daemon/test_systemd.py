@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from crewwatch.sinks.journal import ALERT_MESSAGE_ID
+from crewwatch.delivery.outputs.journal import ALERT_MESSAGE_ID
 from tests.support.crew import started
 from tests.support.namespaces import Journald
 from tests.support.programs import CREWWATCH, PATIENCE, REPOSITORY, SCRIPT, program, stop, until

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from crewwatch import fs
 from crewwatch.procs.namespaces import container_name
 from crewwatch.sources.io.files import RefusedError, read_whole
+from crewwatch.system import fs
 from tests.procs.conftest import view_of
 
 ID = "3f2a9c1b7d4e" + "0" * 52

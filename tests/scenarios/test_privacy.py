@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from crewwatch.core.alerting.messages import notice
-from crewwatch.daemon.withholding import without_excerpts
+from crewwatch.delivery.withholding import without_excerpts
 from crewwatch.store.records import unpack_steps
 from tests.support.crew import started
 from tests.support.programs import until

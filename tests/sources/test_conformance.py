@@ -10,14 +10,14 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from crewwatch.core import hindsight
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import run_view
-from crewwatch.fs import mounts
+from crewwatch.history import hindsight
 from crewwatch.sources.base import EvidenceRequest, Excerpts
 from crewwatch.sources.registry import FRAMEWORKS, sources_for
+from crewwatch.system.fs import mounts
 from tests.sources.builders import BUILDERS, PROMPT
 
 ANY_SIZE = 2**24

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from crewwatch.core.model.facts import Silence, Started
-from crewwatch.queries import replay
+from crewwatch.history import replay
 from crewwatch.store import marks, retention, schema
 from crewwatch.store.database import Store
 

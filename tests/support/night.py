@@ -8,8 +8,8 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model.facts import HostSample, Now, Pool
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
-from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.recorder import Recorder
+from crewwatch.delivery.outbox import Queue
 from crewwatch.sources.base import NoWatcher
 from crewwatch.store.database import Store
 from tests.support.crew import Crew

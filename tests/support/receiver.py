@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import notice
-from crewwatch.daemon.delivery import Delivery
-from crewwatch.daemon.outbox import Queue
+from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.runner import Delivery
 from tests.support.programs import PATIENCE
 
 

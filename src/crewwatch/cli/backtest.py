@@ -16,8 +16,8 @@ from crewwatch.cli.common import (
 )
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.units import plural
-from crewwatch.queries import backtest, runs
-from crewwatch.queries.backtest import Backtest
+from crewwatch.history import backtest, runs
+from crewwatch.history.backtest import Backtest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

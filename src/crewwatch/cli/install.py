@@ -6,9 +6,9 @@ import os
 import subprocess
 from pathlib import Path
 
+from crewwatch.cli.units import own_command, shipped_file, unit_text
 from crewwatch.config import loader
 from crewwatch.core.errors import UsageError
-from crewwatch.daemon.units import own_command, shipped_file, unit_text
 
 _SYSTEM_UNITS = Path("/etc/systemd/system")
 _CATALOG = Path("/usr/local/lib/systemd/catalog/crewwatch.catalog")

@@ -5,7 +5,7 @@ import time
 
 from crewwatch.cli.common import add_json, add_since, print_json, settings_of, state_of
 from crewwatch.core.units import plural
-from crewwatch.queries import replay
+from crewwatch.history import replay
 from crewwatch.queries.present import DAY
 
 

@@ -8,9 +8,9 @@ from crewwatch.cli.common import add_json, add_roots, print_json, settings_of, s
 from crewwatch.core.errors import UsageError
 from crewwatch.core.text import flat
 from crewwatch.queries.report import Request, gather
-from crewwatch.queries.store import stored_if_readable
 from crewwatch.reports import run_report, sections
 from crewwatch.reports.safe import Folder
+from crewwatch.store.reading import stored_if_readable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _past_runs(args: argparse.Namespace, status: Status) -> list[RunView]:
     """A mistake in the settings must not hide what the daemon has to say."""
-    from crewwatch.queries import past_runs
+    from crewwatch.history import past_runs
 
     try:
         settings = settings_of(args)

@@ -5,8 +5,8 @@ import argparse
 from crewwatch import config
 from crewwatch.cli.common import add_json, add_mqtt, settings_of
 from crewwatch.core.model.facts import RANK
-from crewwatch.daemon import subscriber
-from crewwatch.sinks.log import Format, Log, choose_format
+from crewwatch.delivery.outputs.log import Format, Log, choose_format
+from crewwatch.fleet import subscriber
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

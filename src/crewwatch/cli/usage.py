@@ -19,10 +19,10 @@ from crewwatch.cli.common import (
 )
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.errors import UsageError
-from crewwatch.core.totals import Row
 from crewwatch.core.units import iso
 from crewwatch.queries import usage
 from crewwatch.queries.usage import Period, Usage
+from crewwatch.usage.totals import Row
 
 _GROUPS = ("day", "project", "model", "source", "run", "host")
 

@@ -22,6 +22,6 @@ def run(args: argparse.Namespace) -> None:
     # structlog loads rich if it can, for tracebacks that the daemon never prints. That costs 0.1 s and 5 MB.
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     from crewwatch.daemon import service
-    from crewwatch.sinks.log import choose_format
+    from crewwatch.delivery.outputs.log import choose_format
 
     service.run(lambda: settings_of(args), config.state_dir(args.state_dir), choose_format(args.log_format))

@@ -7,7 +7,6 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
-from crewwatch import fs
 from crewwatch.config import values
 from crewwatch.config.model import HostOffline, Settings
 from crewwatch.core.alerting.catalog import Overrides
@@ -18,6 +17,7 @@ from crewwatch.core.text import saved_text
 from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG
+from crewwatch.system import fs
 
 SYSTEM_CONFIG = Path("/etc/crewwatch/config.toml")
 SYSTEM_STATE = Path("/var/lib/crewwatch")

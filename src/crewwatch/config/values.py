@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from crewwatch import fs
 from crewwatch.core.units import parse_duration, parse_number, parse_size
 from crewwatch.sources.registry import FRAMEWORKS
+from crewwatch.system import fs
 
 _BROKER_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

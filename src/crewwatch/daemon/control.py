@@ -17,7 +17,7 @@ import msgspec
 
 from crewwatch.core.alerting.messages import Status
 from crewwatch.core.errors import UsageError
-from crewwatch.sinks.clients import Clients
+from crewwatch.system.clients import Clients
 
 _STATUS_SOCKET = "status.sock"
 _RELOAD_SOCKET = "reload.sock"

@@ -9,9 +9,9 @@ from crewwatch.core.model.facts import Now
 from crewwatch.core.model.host import Host
 from crewwatch.core.model.run import Run
 from crewwatch.core.text import label
-from crewwatch.daemon.mark_files import FollowedFile
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.sources.io.files import why
+from crewwatch.store.mark_files import FollowedFile
 from crewwatch.store.marks import SILENCES
 
 _HEADROOM_EVERY = 2.0

@@ -1,6 +1,5 @@
 """One turn of the daemon: find, read, sample, judge and record. Time comes from the caller."""
 
-from crewwatch import fs
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.engine import Engine
@@ -11,17 +10,18 @@ from crewwatch.core.model.views import run_view
 from crewwatch.daemon.guard import GuardedSource
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.open_runs import MAX_OPEN_RUNS, OpenRuns
-from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.process_watch import ProcessWatch
 from crewwatch.daemon.recorder import IDLE, LATER, SOON, Recorder
 from crewwatch.daemon.steps import Steps
-from crewwatch.daemon.tally import Tally
+from crewwatch.delivery.outbox import Queue
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import why
 from crewwatch.sources.registry import FRAMEWORKS
+from crewwatch.system import fs
+from crewwatch.usage.tally import Tally
 
 # The host's headroom is followed for this long after the last sign of work.
 _AT_REST_AFTER = 30.0

@@ -16,31 +16,32 @@ from typing import TYPE_CHECKING
 import structlog
 import uvloop
 
-from crewwatch import __version__, fs
+from crewwatch import __version__
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import DaemonView, Status
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon import control
 from crewwatch.daemon.clock import Clock
-from crewwatch.daemon.delivery import Delivery, Memory
 from crewwatch.daemon.host_watch import HostWatch
-from crewwatch.daemon.inotify import Inotify
-from crewwatch.daemon.mark_files import MarkFiles
 from crewwatch.daemon.monitor import Monitor
-from crewwatch.daemon.outbox import Queue
-from crewwatch.daemon.outputs import Output, configured
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.daemon.systemd import Notifier, status_line
+from crewwatch.delivery.base import active_findings
+from crewwatch.delivery.configured import Output, configured
+from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outputs.log import Format, Log
+from crewwatch.delivery.runner import Delivery, Memory
 from crewwatch.procs.headroom import Headroom
 from crewwatch.procs.kernel import Kernel
-from crewwatch.sinks.base import active_findings
-from crewwatch.sinks.log import Format, Log
 from crewwatch.sources.io.files import is_absent
+from crewwatch.store.mark_files import MarkFiles
+from crewwatch.system import fs
+from crewwatch.system.inotify import Inotify
+from crewwatch.system.systemd import Notifier, status_line
 
 if TYPE_CHECKING:
-    from crewwatch.sinks.metrics import Figures
-    from crewwatch.sinks.metrics_server import MetricsServer
+    from crewwatch.delivery.outputs.metrics import Figures
+    from crewwatch.delivery.outputs.metrics_server import MetricsServer
 
 # After a file event, further ones gather for this long. It bounds both wake-ups and added latency.
 GATHER = 0.065
@@ -240,7 +241,7 @@ class _Service:
         """Raises UsageError, and then leaves the old server running."""
         before = self._metrics
         if settings.metrics.listen:
-            from crewwatch.sinks.metrics_server import MetricsServer
+            from crewwatch.delivery.outputs.metrics_server import MetricsServer
 
             self._metrics = MetricsServer(settings.metrics.listen, self._figures)
         else:
@@ -249,7 +250,7 @@ class _Service:
             before.close()
 
     def _figures(self) -> "Figures":
-        from crewwatch.sinks.metrics import Figures
+        from crewwatch.delivery.outputs.metrics import Figures
 
         return Figures(
             status=self._status(),

@@ -8,9 +8,9 @@ import structlog
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import Engine
 from crewwatch.core.model.facts import Fact, Now, RunKey
-from crewwatch.daemon.outbox import Queue
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.daemon.tally import Tally
+from crewwatch.delivery.outbox import Queue
+from crewwatch.usage.tally import Tally
 
 log = structlog.get_logger()
 

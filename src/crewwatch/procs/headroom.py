@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import psutil
 
-from crewwatch import fs
 from crewwatch.core.model.facts import HostSample, Pool, Writer
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Stage
@@ -16,6 +15,7 @@ from crewwatch.procs.cgroups import MemoryGroup, memory_group
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.stat import read_once
 from crewwatch.procs.writers import Writers
+from crewwatch.system import fs
 
 # A file system is watched, and its writer named, for this long after the last heavy write.
 _AFTER_WRITING = 300.0

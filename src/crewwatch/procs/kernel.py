@@ -28,6 +28,6 @@ class Kernel:
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """For reads that are slow or can hang."""
-        from crewwatch.fs import jobs
+        from crewwatch.system.fs import jobs
 
         return jobs.start(work)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from crewwatch import fs
 from crewwatch.core.model.constants import GRACE, LEADER
 from crewwatch.core.model.facts import Located, Now, RunKey
 from crewwatch.core.model.run import Run
@@ -14,6 +13,7 @@ from crewwatch.procs.locate import Locator, Missing
 from crewwatch.procs.ownership import Ownership
 from crewwatch.procs.tracked import Owner, ProcessTable
 from crewwatch.procs.view import ProcessView
+from crewwatch.system import fs
 
 _RETRY_UNCERTAIN = 2.0
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from crewwatch import fs
+from crewwatch.system import fs
 
 
 class _Mount(NamedTuple):

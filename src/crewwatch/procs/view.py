@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
-from crewwatch import fs
 from crewwatch.procs import namespaces, paths
 from crewwatch.procs.stat import HZ, Stat, descriptor_links, list_pids, read_link, read_once, read_stat
+from crewwatch.system import fs
 
 _TERMINAL = re.compile(r"/dev/(pts/[0-9]+|tty\w*|console)( \(deleted\))?")
 _UID = re.compile(rb"^Uid:\s+([0-9]+)", re.MULTILINE)

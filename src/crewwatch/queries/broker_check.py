@@ -12,10 +12,10 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.daemon import control
-from crewwatch.sinks.base import SinkError
-from crewwatch.sinks.mqtt.link import Connector, Login, LostError, Publication
-from crewwatch.sinks.mqtt.sink import MqttSink, daemon_login
-from crewwatch.sinks.mqtt.topics import alert_topic
+from crewwatch.delivery.base import SinkError
+from crewwatch.fleet.link import Connector, Login, LostError, Publication
+from crewwatch.fleet.sink import MqttSink, daemon_login
+from crewwatch.fleet.topics import alert_topic
 from crewwatch.sources.base import Check
 
 _ECHO_WAIT = 3.0

@@ -8,11 +8,10 @@ from glob import escape, glob
 from typing import Any, NamedTuple
 
 from crewwatch.config import Settings
-from crewwatch.core import hindsight
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import RunKey
-from crewwatch.queries import runs
+from crewwatch.history import hindsight, runs
 from crewwatch.reports import errors
 from crewwatch.reports.safe import Folder
 from crewwatch.sources.base import DigestRequest, Judged, Progress, Source

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import psutil
 
-from crewwatch import fs
 from crewwatch.config import Settings
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import BlindSpot, Now
 from crewwatch.core.units import plural, size
 from crewwatch.daemon import control
-from crewwatch.daemon.inotify import Inotify
-from crewwatch.queries import runs
-from crewwatch.queries.store import stored
+from crewwatch.history import runs
 from crewwatch.sources.base import Check, Listed, Source
 from crewwatch.sources.io.files import is_absent
 from crewwatch.sources.registry import FRAMEWORKS
+from crewwatch.store.reading import stored
+from crewwatch.system import fs
+from crewwatch.system.inotify import Inotify
 
 _RUNS_TRIED = 10
 _FURTHER_READS = 50

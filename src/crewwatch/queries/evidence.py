@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crewwatch.config import Settings
-from crewwatch.core import hindsight
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import refold
@@ -27,17 +26,18 @@ from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
 from crewwatch.core.units import epoch
 from crewwatch.daemon import control
+from crewwatch.history import hindsight, runs
 from crewwatch.procs.family import everyone, family
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.sampler import Sampler
 from crewwatch.procs.view import ProcessView
-from crewwatch.queries import present, runs
+from crewwatch.queries import present
 from crewwatch.queries.calls import last_calls
-from crewwatch.queries.store import stored_if_readable
 from crewwatch.reports.verdict import problems_among
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Source
 from crewwatch.sources.registry import FRAMEWORKS, Choices, process_traits, sources_for
 from crewwatch.store.database import Store
+from crewwatch.store.reading import stored_if_readable
 from crewwatch.store.records import StoredRun
 
 _TEXT_CHARS = 20_000

@@ -14,11 +14,11 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import Message, notice
 from crewwatch.core.errors import UsageError
-from crewwatch.daemon.outbox import Queue
-from crewwatch.daemon.outputs import relays
+from crewwatch.delivery.base import NoRuns, Sink
+from crewwatch.delivery.configured import relays
+from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outputs import journal
 from crewwatch.queries.broker_check import broker_check
-from crewwatch.sinks import journal
-from crewwatch.sinks.base import NoRuns, Sink
 from crewwatch.sources.base import Check
 
 _PATIENCE = 15.0

@@ -19,16 +19,16 @@ from crewwatch.core.model.facts import Now, Silence
 from crewwatch.core.model.views import Origin, run_view
 from crewwatch.core.text import encodable
 from crewwatch.daemon import control
-from crewwatch.daemon.delivery_state import DeliveryState
-from crewwatch.queries.store import stored
-from crewwatch.sinks.base import SinkError
+from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.state import DeliveryState
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
 from crewwatch.store.marks import ACKS, SILENCES
+from crewwatch.store.reading import stored
 from crewwatch.store.records import StoredRun
 
 if TYPE_CHECKING:
-    from crewwatch.sinks.mqtt.fleet import Fleet
+    from crewwatch.fleet.fleet import Fleet
 
 DAY = 86400.0
 
@@ -118,7 +118,7 @@ async def fleet_of(settings: Settings) -> AsyncIterator[tuple["Fleet", asyncio.T
 
     Raises SinkError if the broker cannot be reached. The task raises if it is lost later.
     """
-    from crewwatch.sinks.mqtt.fleet import followed_fleet
+    from crewwatch.fleet.fleet import followed_fleet
 
     async with followed_fleet(settings.mqtt) as followed:
         yield followed

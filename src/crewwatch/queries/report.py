@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 from crewwatch.config import Settings
-from crewwatch.core import hindsight
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model import facts as f
@@ -16,7 +15,7 @@ from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RunState
-from crewwatch.queries import runs
+from crewwatch.history import hindsight, runs
 from crewwatch.reports.inputs import ReportInput
 from crewwatch.reports.observers import Events, Resources
 from crewwatch.sources.base import EvidenceRequest, Source

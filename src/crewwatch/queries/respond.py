@@ -18,14 +18,14 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import iso
-from crewwatch.queries.store import stored
-from crewwatch.sinks.base import SinkError
-from crewwatch.sinks.mqtt.topics import EVERY_HOST
+from crewwatch.delivery.base import SinkError
+from crewwatch.fleet.topics import EVERY_HOST
 from crewwatch.store import marks
+from crewwatch.store.reading import stored
 
 if TYPE_CHECKING:
-    from crewwatch.sinks.mqtt.control import Receipt
-    from crewwatch.sinks.mqtt.remote import Addressed
+    from crewwatch.fleet.control import Receipt
+    from crewwatch.fleet.remote import Addressed
 
 
 NO_ANSWER = "it is offline, mqtt.accept_control is not set there, or the broker's ACL is in the way."
@@ -117,8 +117,8 @@ async def acknowledge_in_fleet(
     settings: Settings, alerts: Sequence[Message], *, prefixes: Sequence[str] = (), everything: bool = False
 ) -> Answers:
     """`prefixes` name alerts that the fleet view lacks, such as a subscriber's own. Raises UsageError."""
-    from crewwatch.sinks.mqtt.control import MOST_ALERTS, Request, Seen
-    from crewwatch.sinks.mqtt.remote import Addressed
+    from crewwatch.fleet.control import MOST_ALERTS, Request, Seen
+    from crewwatch.fleet.remote import Addressed
 
     seen_on = defaultdict(list)
     for alert in alerts:
@@ -145,8 +145,8 @@ async def acknowledge_in_fleet(
 
 async def silence_in_fleet(settings: Settings, silence: Silence) -> Answers:
     """It goes to the silence's host, or to every host if it names none. Raises UsageError."""
-    from crewwatch.sinks.mqtt.control import LONGEST_SILENCE, Request
-    from crewwatch.sinks.mqtt.remote import Addressed
+    from crewwatch.fleet.control import LONGEST_SILENCE, Request
+    from crewwatch.fleet.remote import Addressed
 
     if silence.until > time.time() + LONGEST_SILENCE:
         raise UsageError("A silence that goes through the broker may last a week at most.")
@@ -165,7 +165,7 @@ async def silence_in_fleet(settings: Settings, silence: Silence) -> Answers:
 
 async def end_silence_in_fleet(settings: Settings, silence_id: str, host: str | None = None) -> Answers:
     """Only a silence that was set through the broker can be ended so. Raises UsageError."""
-    from crewwatch.sinks.mqtt.control import CLOCK_SLACK
+    from crewwatch.fleet.control import CLOCK_SLACK
 
     return await silence_in_fleet(settings, Silence(label(silence_id), time.time() - CLOCK_SLACK, host=host))
 
@@ -177,7 +177,7 @@ def _daemons_in(receipts: list["Receipt"]) -> set[str]:
 async def _send(
     settings: Settings, requests: list["Addressed"], is_enough: Callable[[list["Receipt"]], bool]
 ) -> Answers:
-    from crewwatch.sinks.mqtt import remote
+    from crewwatch.fleet import remote
 
     try:
         receipts = await remote.send(settings.mqtt, requests, is_enough)

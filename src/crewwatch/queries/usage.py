@@ -11,12 +11,12 @@ from crewwatch.config import Settings
 from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.timesheet import quarter_of
-from crewwatch.core.totals import Row, Splitter, grouped, total_of
-from crewwatch.queries import runs
-from crewwatch.queries.usage_reading import refresh, with_usage_store
+from crewwatch.history import runs
 from crewwatch.sources.base import Listed
 from crewwatch.sources.registry import CATALOG
-from crewwatch.store.usage import UsageStore
+from crewwatch.usage.reading import refresh, with_usage_store
+from crewwatch.usage.store import UsageStore
+from crewwatch.usage.totals import Row, Splitter, grouped, total_of
 
 _DAY = 86400
 # Nothing that an agent wrote is older.
@@ -81,9 +81,9 @@ def on_host(
 
 async def in_fleet(settings: Settings, period: Period, by: Sequence[str]) -> Usage:
     """Each host has its own days and prices. Raises UsageError."""
+    from crewwatch.delivery.base import SinkError
+    from crewwatch.fleet.usage import fleet_usage
     from crewwatch.queries.present import unreachable
-    from crewwatch.sinks.base import SinkError
-    from crewwatch.sinks.mqtt.usage import fleet_usage
 
     try:
         days, doubts = await fleet_usage(settings.mqtt)

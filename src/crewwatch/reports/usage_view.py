@@ -12,8 +12,8 @@ from rich.cells import cell_len, set_cell_size
 from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model.statuses import CostBasis
 from crewwatch.core.text import flat
-from crewwatch.core.totals import Row
 from crewwatch.core.units import compact, duration, plural
+from crewwatch.usage.totals import Row
 
 _GAP = "  "
 _WIDTH_OF_A_PIPE = 1000

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.hindsight import judge
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import run_view
+from crewwatch.history.hindsight import judge
 from crewwatch.sources.registry import sources_for
 from tests.support.crew import Crew
 

@@ -6,7 +6,7 @@ import time
 import msgspec
 import pytest
 
-from crewwatch.queries.runs import read_run
+from crewwatch.history.runs import read_run
 from crewwatch.sources.registry import sources_for
 from tests.support.conversations import COST, SAMPLES, ClaudeTalk, PiTalk, watch
 

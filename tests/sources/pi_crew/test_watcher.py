@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 
 from crewwatch.core.model.facts import Now, RunKey
-from crewwatch.daemon.inotify import Inotify
 from crewwatch.procs.stat import read_stat
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import NoWatcher
@@ -17,6 +16,7 @@ from crewwatch.sources.pi_crew.reader import RunReader
 from crewwatch.sources.pi_crew.source import PiCrew
 from crewwatch.sources.registry import ReadOnlyMemory
 from crewwatch.store import snapshots
+from crewwatch.system.inotify import Inotify
 from tests.support.crew import started
 from tests.support.namespaces import among_the_pids_of, own_pids
 from tests.support.programs import until

@@ -9,13 +9,13 @@ from fnmatch import translate
 from functools import partial
 from typing import NamedTuple
 
-from crewwatch import fs
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.dialect import MAIN, Dialect, Owner
 from crewwatch.sources.conversations.events import Noted
 from crewwatch.sources.io.files import read_part
 from crewwatch.sources.io.sweep import Inside
+from crewwatch.system import fs
 
 _MAX_FIRST_LINE = 2**19
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from crewwatch.core.hindsight import fold_all
 from crewwatch.core.model.facts import Billed, Fact, Now, RunKey
 from crewwatch.core.units import plural
+from crewwatch.history.hindsight import fold_all
 from crewwatch.sources.base import Check, Source
 from crewwatch.sources.conversations.dialect import Dialect
 

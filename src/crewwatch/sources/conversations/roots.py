@@ -4,12 +4,12 @@ import os
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from crewwatch import fs
 from crewwatch.sources.base import Memory
 from crewwatch.sources.conversations.catalog import Layout, speaks
 from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.io.files import homes, real_paths
 from crewwatch.sources.io.sweep import walk
+from crewwatch.system import fs
 
 # Most configured roots belong to other frameworks, so only a few are asked again each time.
 _RECHECKS = 4

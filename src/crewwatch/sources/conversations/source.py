@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from crewwatch import fs
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey, Sample
 from crewwatch.core.model.run import Run
@@ -23,6 +22,7 @@ from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import why
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.prices import Price, PriceList
+from crewwatch.system import fs
 
 _ROOTS_EVERY = 5.0
 _PATHS_KEPT = 256

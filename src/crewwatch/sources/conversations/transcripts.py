@@ -8,13 +8,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from crewwatch import fs
 from crewwatch.core.model import facts as f
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.dialect import Dialect, Parser
 from crewwatch.sources.conversations.events import Event, Noted
 from crewwatch.sources.io.files import why
 from crewwatch.sources.io.tail import Position, Tail
+from crewwatch.system import fs
 
 # Real transcripts have at most 10 unknown rows between two that matter.
 _STRANGE_ROWS = 20

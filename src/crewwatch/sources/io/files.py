@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from crewwatch import fs
 from crewwatch.core.text import saved_text
+from crewwatch.system import fs
 
 T = TypeVar("T")
 

@@ -13,11 +13,11 @@ from functools import partial
 from stat import S_ISDIR
 from typing import NamedTuple
 
-from crewwatch import fs
 from crewwatch.core.model.facts import Now
 from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import stamp_of, why
 from crewwatch.sources.io.schedule import Pace, Schedule
+from crewwatch.system import fs
 
 _LOOKS_PER_SCAN = 150
 # Past this many folders, only those that were written within a day get a watch. Watches are shared by all programs.

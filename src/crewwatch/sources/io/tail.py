@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from crewwatch import fs
 from crewwatch.procs.descriptors import may_keep
 from crewwatch.sources.io.files import open_regular
+from crewwatch.system import fs
 
 # The longest real line seen is 1.1 MB.
 MAX_LINE = 4 * 2**20

@@ -3,9 +3,9 @@
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
-from crewwatch import fs
 from crewwatch.sources.io.files import Stamp, read_whole, stamp_of
 from crewwatch.sources.pi_crew.documents import MAX_DOCUMENT, Manifest, parse_manifest
+from crewwatch.system import fs
 
 STAT_TTL = 0.25
 _MAX_ENTRIES = 256

@@ -4,7 +4,6 @@ import contextlib
 import glob
 from typing import Any
 
-from crewwatch import fs
 from crewwatch.core.evidence import Command
 from crewwatch.core.model.statuses import RUN_ACTIVE, RunState
 from crewwatch.core.text import label
@@ -16,6 +15,7 @@ from crewwatch.sources.io.loose import items, table
 from crewwatch.sources.io.quotes import Called, Failed, Returned, Story, last_rows, text_of
 from crewwatch.sources.pi_crew.documents import MAX_DOCUMENT, parse_any
 from crewwatch.sources.pi_crew.paths import ID, run_folder
+from crewwatch.system import fs
 
 
 def read_evidence(request: EvidenceRequest) -> Excerpts:

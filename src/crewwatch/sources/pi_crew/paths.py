@@ -3,8 +3,8 @@
 import os
 import re
 
-from crewwatch import fs
 from crewwatch.core.model.facts import RunKey
+from crewwatch.system import fs
 
 NAME = "pi-crew"
 SAMPLES_FILE = "resources.jsonl"

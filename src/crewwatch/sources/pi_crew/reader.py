@@ -7,7 +7,6 @@ from functools import partial
 
 import msgspec
 
-from crewwatch import fs
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS, NEVER
 from crewwatch.core.model.facts import Now, RunKey
@@ -20,6 +19,7 @@ from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Trans
 from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
 from crewwatch.sources.pi_crew.steering import turn_limit_facts
+from crewwatch.system import fs
 
 EVENTS = "events.jsonl"
 _AGENTS = "agents"

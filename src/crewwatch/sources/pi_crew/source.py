@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from crewwatch import fs
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
 from crewwatch.core.model.facts import Now, RunKey, Sample
 from crewwatch.core.model.run import Run
@@ -25,6 +24,7 @@ from crewwatch.sources.pi_crew.reader import RunReader, text_stamp
 from crewwatch.sources.pi_crew.resources import recorded_samples
 from crewwatch.sources.pi_crew.status_files import MANIFEST
 from crewwatch.sources.pi_crew.workers import Workers, run_of_runner
+from crewwatch.system import fs
 
 _RUNS = "/state/runs"
 # A project that is moved must be found again before its run is reported as vanished, two ticks later.

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from crewwatch import fs
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS
 from crewwatch.core.model.facts import Now, RunKey
-from crewwatch.fs import jobs
 from crewwatch.sources.io.files import read_whole, stamp_of
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
 from crewwatch.sources.pi_crew.paths import run_folder
+from crewwatch.system import fs
+from crewwatch.system.fs import jobs
 
 MANIFEST = "manifest.json"
 TASKS = "tasks.json"

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from crewwatch import fs
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import signal_of
 from crewwatch.sources.io.files import read_part
 from crewwatch.sources.pi_crew.paths import ID
+from crewwatch.system import fs
 
 _WARNING = b"You have reached your turn limit"
 _TAIL = 2**16

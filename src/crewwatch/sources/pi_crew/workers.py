@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from pathlib import PurePosixPath
 
-from crewwatch import fs
 from crewwatch.core.model.facts import Fact, Leader, RunKey, WorkerFound
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.view import ProcessView
@@ -18,6 +17,7 @@ from crewwatch.sources.io.files import read_whole
 from crewwatch.sources.io.loose import pid, table
 from crewwatch.sources.pi_crew.documents import parse_any
 from crewwatch.sources.pi_crew.paths import ID, NAME, crew_roots, key_of, run_folder
+from crewwatch.system import fs
 
 _RUN_ID = "PI_CREW_BROKER_RUN_ID"
 _PARENT = "PI_CREW_PARENT_PID"

@@ -6,10 +6,10 @@ from functools import partial
 from sqlite3 import Connection
 from typing import Generic, TypeVar
 
-from crewwatch import fs
-from crewwatch.fs import jobs
 from crewwatch.sources.rummy import connection
 from crewwatch.sources.rummy.connection import UnreadableError
+from crewwatch.system import fs
+from crewwatch.system.fs import jobs
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from typing import TypeVar
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
-from crewwatch import fs
 from crewwatch.core.redaction import excerpt
 from crewwatch.sources.io.files import RefusedError, Stamp, open_regular, stamp_of, why
+from crewwatch.system import fs
 
 T = TypeVar("T")
 _BUSY_WAIT = 0.02

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from crewwatch import fs
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import RunKey
 from crewwatch.reports.safe import Folder, file_name
@@ -15,6 +14,7 @@ from crewwatch.sources.rummy import connection, digest_pages, layout, tables
 from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
 from crewwatch.sources.rummy.summary import Given, Json, digest
 from crewwatch.sources.rummy.tables import RunRow
+from crewwatch.system import fs
 
 
 class _Item(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from crewwatch import fs
+from crewwatch.system import fs
 
 
 def holder(path: str) -> int | None:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from crewwatch import fs
 from crewwatch.sources.io.files import read_part, read_whole
 from crewwatch.sources.io.loose import parsed
 from crewwatch.sources.io.sweep import Inside, walk
+from crewwatch.system import fs
 
 _DEPTH = 5
 # These folders are large, and never hold a benchmark's results.

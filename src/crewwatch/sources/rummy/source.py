@@ -9,7 +9,6 @@ from itertools import islice
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from crewwatch import fs
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
 from crewwatch.core.model.facts import Now, RunKey, Sample
 from crewwatch.core.model.run import Run
@@ -23,6 +22,7 @@ from crewwatch.sources.rummy import connection, layout, tables
 from crewwatch.sources.rummy.background import Read
 from crewwatch.sources.rummy.connection import UnreadableError
 from crewwatch.sources.rummy.reader import NO_RUN, RunReader, run_stamp
+from crewwatch.system import fs
 
 _READS_AT_ONCE = 5
 _ROOTS_EVERY = 0.9

@@ -1,0 +1,124 @@
+"""Reading what arrives from the broker. Any client may have published it, so nothing is trusted."""
+
+import re
+import time
+from typing import NamedTuple, TypeVar
+
+import aiomqtt
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from crewwatch.core.alerting.labels import MOST_LABELS, fault_in
+from crewwatch.core.alerting.messages import Message, RunView
+from crewwatch.core.model.constants import NEVER
+from crewwatch.core.text import flat, label
+from crewwatch.core.units import epoch, iso
+from crewwatch.fleet.topics import REPEAT_PROPERTY, Kind
+from crewwatch.sources.registry import CATALOG
+
+T = TypeVar("T")
+
+_LARGEST_ALERT = 1_000_000
+_LARGEST_RUN = 8_000_000
+# Larger alerts are shortened to this, so that every output can take them.
+_USUAL_ALERT = 16_000
+_LONGEST_TEXT = 1000
+_LOG_SKIPS_EVERY = 60.0
+log = structlog.get_logger()
+
+
+class Incoming(NamedTuple):
+    host: str
+    kind: Kind
+    item: str  # the topic's level after the kind
+    payload: bytes
+    retained: bool = False  # the broker replayed it when we subscribed
+    repeat: float | None = None  # for `online`: the host will say it again within this many seconds
+
+
+class UnreadableError(Exception):
+    """Says why a message was skipped."""
+
+
+class SkipLog:
+    """Logs skipped messages seldom, so that a flood of them cannot flood the log."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._logged_t = NEVER
+
+    def note(self, message: aiomqtt.Message, error: UnreadableError) -> None:
+        self._count += 1
+        if time.monotonic() - self._logged_t >= _LOG_SKIPS_EVERY:
+            self._logged_t = time.monotonic()
+            log.warning("message_skipped", topic=message.topic.value[:200], reason=str(error), so_far=self._count)
+
+
+def incoming(prefix: str, message: aiomqtt.Message) -> Incoming:
+    """Raises UnreadableError."""
+    host, _, rest = message.topic.value.removeprefix(f"{prefix}/").partition("/")
+    kind, _, item = rest.partition("/")
+    if not host or kind not in set(Kind):
+        raise UnreadableError("its topic is not one of crewwatch's")
+    repeat = dict(getattr(message.properties, "UserProperty", [])).get(REPEAT_PROPERTY, "")
+    seconds = float(repeat) if re.fullmatch(r"[1-9][0-9]{0,5}", repeat) else None
+    return Incoming(label(host), Kind(kind), item, message.payload, message.retain, seconds)
+
+
+def read_run(received: Incoming) -> RunView:
+    """Raises UnreadableError."""
+    run = decode(received.payload, RunView, _LARGEST_RUN)
+    return replace(run, project=_project(run))
+
+
+def read_alert(received: Incoming, wall: float) -> Message:
+    """An alert with bad times or overlong text is repaired, since it may be a real page. Raises UnreadableError."""
+    message = decode(received.payload, Message, _LARGEST_ALERT)
+    if not message.id or not message.rule or not 0 < message.revision < 2**31:
+        raise UnreadableError("it has no valid id, rule or revision")
+    at = epoch(message.at) or wall
+    started_at = min(at, epoch(message.started_at) or at)
+    message = replace(
+        message,
+        # An ACL vouches for the host in the topic, not for the one in the payload.
+        host=received.host,
+        id=label(message.id),
+        rule=label(message.rule),
+        at=iso(at),
+        started_at=iso(started_at),
+        project=_project(message),
+        labels=_valid(message.labels),
+    )
+    if len(received.payload) > _USUAL_ALERT:
+        return _shortened(message)
+    return message
+
+
+def _project(item: Message | RunView) -> str | None:
+    """A host of the first release sends none, so it is taken from the root."""
+    return label(item.project) or CATALOG.project(item.source or "", item.root or "")
+
+
+def _valid(labels: dict[str, str]) -> dict[str, str]:
+    valid = [(name, value) for name, value in labels.items() if fault_in(name, value) is None]
+    return dict(valid[:MOST_LABELS])
+
+
+def _shortened(message: Message) -> Message:
+    """Each text is cut, and the context is emptied."""
+    changes: dict[str, object] = {"context": {}}
+    for name, value in msgspec.structs.asdict(message).items():
+        if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+            changes[name] = flat(value, _LONGEST_TEXT)
+    return replace(message, **changes)
+
+
+def decode(payload: bytes, kind: type[T], limit: int) -> T:
+    """Raises UnreadableError."""
+    if len(payload) > limit:
+        raise UnreadableError(f"it has {len(payload):,} bytes, and the limit is {limit:,}")
+    try:
+        return msgspec.json.decode(payload, type=kind)
+    except (ValueError, RecursionError):
+        raise UnreadableError("it is not a crewwatch message") from None

@@ -1,0 +1,290 @@
+"""A connection to the broker.
+
+This is the only module that uses private names of aiomqtt and paho. pyproject.toml bounds their versions.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Awaitable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import aiomqtt
+from aiomqtt.exceptions import MqttConnectError
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+from paho.mqtt.reasoncodes import ReasonCode
+from paho.mqtt.subscribeoptions import SubscribeOptions
+
+from crewwatch.config.model import Mqtt as Settings
+from crewwatch.core.errors import UsageError
+from crewwatch.core.text import saved_text
+from crewwatch.delivery.base import SinkError
+from crewwatch.fleet import tls
+
+T = TypeVar("T")
+
+_UNSUPPORTED_VERSION = 132
+_PACKET_TOO_LARGE = 149
+_SESSION_LASTS = 7 * 86400
+# The most publishes that wait for an answer at once. paho's own limit is 20.
+_WINDOW = 20
+
+
+class Publication(NamedTuple):
+    topic: str
+    payload: bytes
+    retain: bool = False
+    expires_in: int | None = None  # seconds; MQTT 5 only
+    user_property: tuple[str, str] | None = None  # MQTT 5 only
+
+
+class Refusal(NamedTuple):
+    """Why the broker did not take a publication."""
+
+    reason: str
+    too_large: bool = False
+
+
+class LostError(SinkError):
+    """A connection that was open has ended, or has stopped answering."""
+
+
+class Link(aiomqtt.Client):
+    """One connection. Never reuse it: a client that connects again resends what had already failed."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.is_version_5 = options["protocol"] is aiomqtt.ProtocolVersion.V5
+        self.window = _WINDOW
+        self._largest_packet: int | None = None
+        self._replayed = 0
+        self._answers: dict[int, asyncio.Future[ReasonCode]] = {}
+
+    def _on_connect(
+        self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Properties | None = None
+    ) -> None:
+        # paho ignores these limits, and brokers hang up on a client that exceeds them.
+        self._largest_packet = getattr(properties, "MaximumPacketSize", None)
+        self.window = min(_WINDOW, getattr(properties, "ReceiveMaximum", _WINDOW))
+        super()._on_connect(client, userdata, flags, reason_code, properties)
+
+    def _on_message(self, client: Any, userdata: Any, message: Any) -> None:
+        if message.retain:
+            self._replayed += 1
+        super()._on_message(client, userdata, message)
+
+    def _on_publish(self, client: Any, userdata: Any, mid: int, reason_code: ReasonCode, properties: Any) -> None:
+        # aiomqtt drops the code, which makes a publish denied by ACL look like a success.
+        answer = self._answers.pop(mid, None)
+        if answer is not None:
+            answer.set_result(reason_code)
+
+    async def _wait_for(self, fut: Awaitable[T], timeout: float | None) -> T:  # noqa: ASYNC109 - aiomqtt's signature
+        # aiomqtt uses asyncio.wait_for, which on Python 3.11 swallows a cancellation that comes with the answer.
+        try:
+            async with asyncio.timeout(timeout or self.timeout):
+                return await fut
+        except TimeoutError:
+            raise aiomqtt.MqttError("it does not answer") from None
+
+    async def send(self, publication: Publication) -> Refusal | None:
+        """Publish at QoS 1. Returns None once the broker has taken it. Raises MqttError if no answer comes."""
+        properties = self._properties_of(publication)
+        if self._largest_packet is not None and _packet_size(publication, properties) > self._largest_packet:
+            return Refusal(f"its packets are limited to {self._largest_packet} bytes", too_large=True)
+        sent = self._client.publish(publication.topic, publication.payload, 1, publication.retain, properties)
+        answer: asyncio.Future[ReasonCode] = asyncio.Future()
+        self._answers[sent.mid] = answer
+        events: list[asyncio.Future[Any]] = [answer, self._disconnected]
+        await asyncio.wait(events, timeout=self.timeout, return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            code = answer.result()
+            if code.is_failure:
+                return Refusal(str(code).lower(), too_large=code.value == _PACKET_TOO_LARGE)
+            return None
+        if self._disconnected.done():
+            raise aiomqtt.MqttError(self._why_it_ended())
+        raise aiomqtt.MqttError("it does not answer")
+
+    async def listen(self, *topics: str, qos: int = 1, replay: bool = True) -> None:
+        """Raises SinkError if the broker refuses any of them. Only MQTT 5 can decline the retained messages."""
+        if replay or not self.is_version_5:
+            codes = await self.subscribe([(topic, qos) for topic in topics])
+        else:
+            options = SubscribeOptions(qos, retainHandling=SubscribeOptions.RETAIN_DO_NOT_SEND)
+            codes = await self.subscribe([(topic, options) for topic in topics])
+        for code in codes:
+            value = code if isinstance(code, int) else code.value
+            if value >= 128:
+                raise SinkError("the broker refuses the subscription: check its ACL")
+
+    async def ask_for_replay(self, topics: list[str]) -> None:
+        """Have the retained messages of these filters sent once. The broker's last answer comes behind them."""
+        await self.subscribe([(topic, 0) for topic in topics])
+        await self.unsubscribe(topics)
+
+    async def wait_for_replay(self, quiet: float) -> None:
+        """Until no retained message has come for `quiet` seconds, and all have been read. A replay has no end mark.
+
+        Ask the broker nothing meanwhile: when its queue for us is full, mosquitto drops its answers too.
+        """
+        while True:
+            before = self._replayed
+            await asyncio.sleep(quiet)
+            if self._replayed == before:
+                # The answer comes behind whatever a slow network still holds.
+                await self.unsubscribe("crewwatch/none")
+            if self._replayed == before and not len(self.messages):
+                return
+
+    def acknowledge_by_hand(self) -> None:
+        self._client.manual_ack_set(True)
+
+    def acknowledge(self, message: aiomqtt.Message) -> None:
+        self._client.ack(message.mid, message.qos)
+
+    async def leave(self) -> None:
+        """Disconnect cleanly, so that the broker discards the will."""
+        await self.__aexit__(None, None, None)
+
+    def abort(self) -> None:
+        """Close the socket with no DISCONNECT. A connect that timed out would otherwise leak it."""
+        self._client._sock_close()
+        if self._disconnected.done() and not self._disconnected.cancelled():
+            # Reading the exception stops asyncio from logging that nobody did.
+            self._disconnected.exception()
+
+    def _properties_of(self, publication: Publication) -> Properties | None:
+        # paho takes as long to make and pack empty properties as to do the rest of a publish.
+        if not self.is_version_5 or (publication.expires_in is None and publication.user_property is None):
+            return None
+        properties = Properties(PacketTypes.PUBLISH)  # type: ignore[no-untyped-call]
+        if publication.expires_in is not None:
+            properties.MessageExpiryInterval = publication.expires_in
+        if publication.user_property is not None:
+            properties.UserProperty = publication.user_property
+        return properties
+
+    def _why_it_ended(self) -> str:
+        code = getattr(self._disconnected.exception(), "rc", None)
+        # paho reports a socket that was simply closed as 128, "unspecified error".
+        if isinstance(code, ReasonCode) and code.value > 128:
+            return f"it hung up, saying {str(code).lower()}"
+        return "it hung up"
+
+
+def _packet_size(publication: Publication, properties: Properties | None) -> int:
+    """Of a PUBLISH at QoS 1, as the standard counts it. Only MQTT 5 limits it."""
+    body = 2 + len(publication.topic.encode()) + 2 + len(publication.payload)
+    if properties is None:
+        body += 1  # their length, which is zero
+    else:
+        body += len(properties.pack())  # type: ignore[no-untyped-call]
+    length_bytes = (body.bit_length() + 6) // 7
+    return 1 + length_bytes + body
+
+
+class Login(NamedTuple):
+    """How one kind of client connects."""
+
+    identifier: str
+    will: aiomqtt.Will | None = None
+    lasting: bool = False  # the broker keeps our messages while we are away, and until we acknowledge them
+
+
+class Connector:
+    """Makes links. Bad files are found at once, and the password is read again at each connect."""
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.url is None:
+            raise UsageError("No broker is set. Give --mqtt URL, or set url under [mqtt] in the settings.")
+        self.settings = settings
+        self.broker = settings.url
+        self.keepalive = int(3 * settings.timeout)
+        self._tls = tls.context_for(settings)
+        self._username = self.broker.username or settings.username
+        if self._password() and not self._username:
+            raise UsageError("mqtt.username is missing: a password needs one.")
+
+    @contextlib.asynccontextmanager
+    async def connect(self, login: Login) -> AsyncIterator[Link]:
+        """Raises SinkError if it cannot connect, and LostError if the link fails inside the block."""
+        try:
+            link = await self._open_newest_version(login)
+        except MqttConnectError as error:
+            raise SinkError(f"{self.broker} refused the login: {str(error.rc).lower()}") from None
+        except (aiomqtt.MqttError, UsageError) as error:
+            reason = tls.strict_rejection(error.__context__, self._tls) or error
+            raise SinkError(f"cannot connect to {self.broker}: {reason}") from None
+        try:
+            yield link
+        except aiomqtt.MqttError as error:
+            raise LostError(f"lost the connection to {self.broker}: {str(error).lower()}") from None
+        finally:
+            link.abort()
+
+    async def _open_newest_version(self, login: Login) -> Link:
+        try:
+            return await self._open(login, aiomqtt.ProtocolVersion.V5)
+        except MqttConnectError as error:
+            if error.rc != _UNSUPPORTED_VERSION:
+                raise
+        return await self._open(login, aiomqtt.ProtocolVersion.V311)
+
+    async def _open(self, login: Login, version: aiomqtt.ProtocolVersion) -> Link:
+        link = Link(
+            self.broker.host,
+            self.broker.port,
+            transport="tcp" if self.broker.websocket_path is None else "websockets",
+            websocket_path=self.broker.websocket_path,
+            username=self._username,
+            password=self._password(),
+            identifier=login.identifier,
+            protocol=version,
+            will=login.will,
+            timeout=self.settings.timeout,
+            keepalive=self.keepalive,
+            tls_context=self._tls,
+            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+            **_session_options(login, version),
+        )
+        if login.lasting:
+            link.acknowledge_by_hand()
+        try:
+            return await link.__aenter__()
+        except BaseException:
+            link.abort()
+            raise
+
+    def _password(self) -> str | None:
+        path = self.settings.password_file
+        if path is None:
+            return self.broker.password or self.settings.password
+        try:
+            return saved_text(Path(path).read_bytes()).strip("\r\n")
+        except OSError as error:
+            raise UsageError(f"mqtt.password_file: cannot read {path}: {error.strerror}. Check the path.") from None
+        except UnicodeDecodeError:
+            raise UsageError(f"mqtt.password_file: {path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _session_options(login: Login, version: aiomqtt.ProtocolVersion) -> dict[str, Any]:
+    if version is not aiomqtt.ProtocolVersion.V5:
+        return {"clean_session": not login.lasting}
+    properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+    properties.SessionExpiryInterval = _SESSION_LASTS if login.lasting else 0
+    # Do not set MaximumPacketSize. mosquitto 2.0.11 stops sending to a client after withholding 20 such packets.
+    return {"clean_start": not login.lasting, "properties": properties}
+
+
+async def until_one_ends(*jobs: "asyncio.Task[None]") -> None:
+    """Wait for the first of them to end, raise what it raised, and cancel the rest."""
+    try:
+        done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for job in jobs:
+            job.cancel()
+        await asyncio.gather(*jobs, return_exceptions=True)

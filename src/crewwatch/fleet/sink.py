@@ -1,0 +1,305 @@
+"""The MQTT output: it publishes the queue's alerts, and keeps the host's retained topics up to date."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import time
+from typing import NamedTuple
+
+import aiomqtt
+import msgspec
+import structlog
+
+from crewwatch.config.model import Mqtt as Settings
+from crewwatch.core.alerting.messages import Message
+from crewwatch.delivery.base import RECENT_FOR, Feed, Present, SinkError
+from crewwatch.fleet.control import HandlesRequests
+from crewwatch.fleet.link import Connector, Link, Login, LostError, Publication, Refusal, until_one_ends
+from crewwatch.fleet.listener import RequestListener
+from crewwatch.fleet.refusals import Refusals
+from crewwatch.fleet.retained import RetainedState
+from crewwatch.fleet.topics import OFFLINE, ONLINE, REPEAT_PROPERTY, Kind, alert_topic, topic_filter
+
+_REPEAT_ONLINE = 60
+# The broker replays our own retained topics right after we subscribe. After that it would only echo what we publish.
+_LISTEN_FOR = 3.0
+_SUBSCRIBE_AGAIN = 600.0
+_OWN_KINDS = (Kind.ACTIVE, Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED, Kind.RUNS, Kind.USAGE, Kind.SILENCES)
+_PAST_KINDS = (Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED)
+# A subscriber that was away for longer should get a fresh reminder, or none.
+_REMINDER_LASTS = 600
+_RECONNECT_AFTER_REFUSAL = 0.1
+# Each retry may cost the connection, so only pages are retried often.
+_LONGEST_ALERT_PAUSE = 10.0
+_LONGEST_STATE_PAUSE = 60.0
+log = structlog.get_logger()
+
+
+def daemon_login(settings: Settings, host: str, instance: str) -> Login:
+    """`instance` tells apart daemons on one host, which must not take over each other's connection."""
+    digest = hashlib.sha256(os.fsencode(instance)).hexdigest()
+    will = aiomqtt.Will(topic_filter(settings.prefix, host, Kind.STATUS), OFFLINE, qos=1, retain=True)
+    return Login(f"crewwatch-{host}-{digest[:6]}", will)
+
+
+class _Outcome(NamedTuple):
+    sent: bool = False
+    hopeless: str | None = None  # why the broker will never take it
+
+
+class MqttSink:
+    name = "mqtt"
+
+    def __init__(self, settings: Settings, host: str, instance: str, handler: HandlesRequests | None = None) -> None:
+        """With no `handler` it does not even listen for requests."""
+        self._requests = RequestListener(settings.prefix, host, handler) if handler else None
+        self.min_severity = settings.min_severity
+        self._connector = Connector(settings)
+        self._login = daemon_login(settings, host, instance)
+        self._base = f"{settings.prefix}/{host}"
+        self._status_topic = topic_filter(settings.prefix, host, Kind.STATUS)
+        self._own_filters = [topic_filter(settings.prefix, host, kind) for kind in _OWN_KINDS]
+        self._state = RetainedState(settings, host)
+        # What the broker retains for us, by topic. None means that we do not know.
+        self._held: dict[str, bytes | None] = {}
+        # The size at which a retained topic proved too large.
+        self._too_large: dict[str, int] = {}
+        self._alert_refusals = Refusals(_LONGEST_ALERT_PAUSE)
+        self._state_refusals = Refusals(_LONGEST_STATE_PAUSE)
+        self._refused_on_this_link = False
+        # After losing a link with several publishes in flight, we go singly to learn which one it was.
+        self._singly = False
+        self._may_subscribe_t = 0.0
+
+    async def serve(self, feed: Feed, live: Present) -> None:
+        while True:
+            self._refused_on_this_link = False
+            try:
+                async with self._connector.connect(self._login) as link:
+                    await self._serve_link(link, feed, live)
+            except LostError:
+                if not self._refused_on_this_link:
+                    raise
+                if problem := self._problem():
+                    feed.report(problem)
+                # Some brokers hang up on a message that they deny. Other topics must not wait for that.
+                await asyncio.sleep(_RECONNECT_AFTER_REFUSAL)
+            except SinkError:
+                # The broker is down, so no message was to blame.
+                self._alert_refusals.clear()
+                self._state_refusals.clear()
+                self._may_subscribe_t = 0.0
+                raise
+
+    def _problem(self) -> str | None:
+        return self._alert_refusals.problem() or self._state_refusals.problem()
+
+    async def _serve_link(self, link: Link, feed: Feed, live: Present) -> None:
+        # The broker may have restarted and forgotten everything.
+        self._held = dict.fromkeys(self._held)
+        self._state.refresh()
+        try:
+            await until_one_ends(
+                asyncio.create_task(self._listen(link, feed, live)),
+                asyncio.create_task(self._deliver(link, feed, live)),
+            )
+        except asyncio.CancelledError:
+            with contextlib.suppress(aiomqtt.MqttError, TimeoutError):
+                async with asyncio.timeout(1):
+                    # A silence that was set just before a reboot must get out.
+                    for topic, payload in self._state.silences(live.marks()).items():
+                        if self._is_change(topic, payload):
+                            await link.send(self._retained(topic, payload))
+                    await link.send(Publication(self._status_topic, OFFLINE, retain=True))
+                    await link.leave()
+            raise
+
+    async def _listen(self, link: Link, feed: Feed, live: Present) -> None:
+        """Takes requests, learns of the retained topics that an earlier daemon left, and ends when the link does."""
+        try:
+            async for message in link.messages:
+                if self._requests and message.topic.value in self._requests.topics:
+                    await self._requests.receive(message, feed, live)
+                elif message.retain and message.payload:
+                    self._held.setdefault(message.topic.value, None)
+        except aiomqtt.MqttError:
+            # Let a publish in flight fail first, so that it is blamed.
+            await asyncio.sleep(0.05)
+            raise
+
+    async def _deliver(self, link: Link, feed: Feed, live: Present) -> None:
+        online_due_t = 0.0
+        subscribed = False
+        listen_until: float | None = None
+        while True:
+            if time.monotonic() >= online_due_t and await self._say_online(link):
+                online_due_t = time.monotonic() + _REPEAT_ONLINE if link.is_version_5 else float("inf")
+            # A receipt goes out behind the topics that its request has changed.
+            receipts = self._requests.take_receipts() if self._requests else []
+            await self._announce(link, feed)
+            await self._mirror(link, feed, live)
+            for receipt in receipts:
+                await link.send(receipt)
+            await self._retry_refused(link, feed)
+            feed.report(self._problem())
+            # Subscribe only after publishing: with echoes in between, a broker's answers each wait 40 ms for TCP.
+            if not subscribed and time.monotonic() >= self._may_subscribe_t:
+                await self._subscribe(link)
+                subscribed = True
+                listen_until = time.monotonic() + _LISTEN_FOR
+            if listen_until is not None and time.monotonic() >= listen_until:
+                listen_until = None
+                await link.unsubscribe(self._own_filters)
+            await feed.wait(1.0 if listen_until is None else 0.25)
+
+    async def _subscribe(self, link: Link) -> None:
+        """Some brokers hang up on a subscription that they deny. Then the next links do without it."""
+        refused_before = self._refused_on_this_link
+        self._refused_on_this_link = True
+        self._may_subscribe_t = time.monotonic() + _SUBSCRIBE_AGAIN
+        await link.subscribe([(topic, 0) for topic in self._own_filters])
+        if self._requests:
+            await self._requests.subscribe(link)
+        self._refused_on_this_link = refused_before
+        self._may_subscribe_t = 0.0
+
+    async def _say_online(self, link: Link) -> bool:
+        promise = (REPEAT_PROPERTY, str(_REPEAT_ONLINE))
+        online = Publication(self._status_topic, ONLINE, retain=True, user_property=promise)
+        outcome = await self._offer(link, self._state_refusals, self._status_topic, self._status_topic, online)
+        return outcome.sent
+
+    async def _announce(self, link: Link, feed: Feed) -> None:
+        """Publish the queue in order, except on topics that the broker is refusing."""
+        for number, message in list(feed.waiting.items()):
+            if self._alert_refusals.retry_t(alert_topic(self._base, message)) is None:
+                await self._publish_alert(link, feed, number, message)
+
+    async def _retry_refused(self, link: Link, feed: Feed) -> None:
+        """This comes last, since each try may cost the link. The topic that has waited longest goes first."""
+        waiting = dict(feed.waiting)
+        topics = {number: alert_topic(self._base, message) for number, message in waiting.items()}
+        self._alert_refusals.keep_only({(topic, number) for number, topic in topics.items()})
+        retry_t = {
+            number: t for number, topic in topics.items() if (t := self._alert_refusals.retry_t(topic)) is not None
+        }
+        held_back: set[tuple[str, str]] = set()
+        for number in sorted(retry_t, key=retry_t.__getitem__):
+            topic = topics[number]
+            message = waiting[number]
+            # A smaller message may overtake a refused one, but not one of the same alert.
+            if (topic, message.id) not in held_back:
+                await self._publish_alert(link, feed, number, message)
+            if number in feed.waiting:
+                held_back.add((topic, message.id))
+
+    async def _publish_alert(self, link: Link, feed: Feed, number: int, message: Message) -> None:
+        topic = alert_topic(self._base, message)
+        publication = Publication(
+            topic, msgspec.json.encode(message), expires_in=_REMINDER_LASTS if message.reminder else None
+        )
+        outcome = await self._offer(link, self._alert_refusals, topic, number, publication)
+        if outcome.hopeless:
+            feed.drop(number, outcome.hopeless)
+        elif outcome.sent:
+            feed.sent(number)
+            if message.state == "resolved":
+                self._held.setdefault(f"{self._base}/{Kind.ACTIVE}/{message.id}", None)
+
+    async def _mirror(self, link: Link, feed: Feed, live: Present) -> None:
+        """Make the retained topics equal the present. An empty payload clears a topic."""
+        wanted = self._state.wanted(live, feed.recent())
+        wanted |= {topic: b"" for topic in self._held if topic not in wanted}
+        changes = [
+            self._retained(topic, payload) for topic, payload in wanted.items() if self._is_change(topic, payload)
+        ]
+        waiting: set[tuple[str, object]] = {(_group_of(change.topic), change.topic) for change in changes}
+        self._state_refusals.keep_only(waiting | {(self._status_topic, self._status_topic)})
+        while changes:
+            if self._singly:
+                await self._retain(link, changes.pop(0))
+            else:
+                await self._retain_together(link, changes[: link.window])
+                del changes[: link.window]
+            if feed.waiting:
+                await self._announce(link, feed)
+        self._singly = self._state_refusals.problem() is not None
+
+    def _is_change(self, topic: str, payload: bytes) -> bool:
+        if topic in self._too_large and len(payload) >= self._too_large[topic]:
+            return False
+        return self._held.get(topic) != payload
+
+    def _retained(self, topic: str, payload: bytes) -> Publication:
+        """Past alerts expire, so that the broker clears them even if this host never returns."""
+        is_past = _group_of(topic) in {f"{self._base}/{kind}" for kind in _PAST_KINDS}
+        return Publication(topic, payload, retain=True, expires_in=int(RECENT_FOR) if is_past else None)
+
+    async def _retain_together(self, link: Link, publications: list[Publication]) -> None:
+        """Several at once, so that a distant broker costs one round trip and not twenty."""
+        for publication in publications:
+            self._held[publication.topic] = None
+        answers = await asyncio.gather(*map(link.send, publications), return_exceptions=True)
+        for publication, answer in zip(publications, answers, strict=True):
+            if isinstance(answer, BaseException):
+                self._singly = True
+                self._refused_on_this_link = True
+                raise answer
+            topic = publication.topic
+            self._note(publication, self._judge(self._state_refusals, _group_of(topic), topic, publication, answer))
+
+    async def _retain(self, link: Link, publication: Publication) -> None:
+        topic = publication.topic
+        self._held[topic] = None
+        self._note(publication, await self._offer(link, self._state_refusals, _group_of(topic), topic, publication))
+
+    def _note(self, publication: Publication, outcome: _Outcome) -> None:
+        topic = publication.topic
+        if outcome.hopeless:
+            self._too_large[topic] = len(publication.payload)
+            log.warning("message_dropped", output=self.name, topic=topic, reason=outcome.hopeless)
+        elif outcome.sent and publication.payload:
+            self._held[topic] = publication.payload
+        elif outcome.sent:
+            del self._held[topic]
+            self._too_large.pop(topic, None)
+
+    async def _offer(self, link: Link, refusals: Refusals, group: str, key: object, offer: Publication) -> _Outcome:
+        """Publish one message, unless the broker has lately refused its like."""
+        size = len(offer.payload)
+        if refusals.is_too_large(group, key):
+            refusals.forget(group, key)
+            return _Outcome(hopeless=f"the broker takes smaller messages, and hangs up on this one of {size} bytes")
+        if refusals.is_paused(group, size, time.monotonic()):
+            return _Outcome()
+        try:
+            refusal = await link.send(offer)
+        except aiomqtt.MqttError as error:
+            self._refused_on_this_link = True
+            problem = (
+                f"{self._connector.broker} does not take our messages on {group}: {error}. "
+                "Check its ACL and its limit on the size of a message."
+            )
+            refusals.hung_up(group, key, size, problem, time.monotonic())
+            raise
+        return self._judge(refusals, group, key, offer, refusal)
+
+    def _judge(
+        self, refusals: Refusals, group: str, key: object, offer: Publication, refusal: Refusal | None
+    ) -> _Outcome:
+        size = len(offer.payload)
+        if refusal is None:
+            refusals.accepted(group, key, size)
+            return _Outcome(sent=True)
+        self._refused_on_this_link = True
+        if refusal.too_large:
+            refusals.forget(group, key)
+            return _Outcome(hopeless=f"the broker refuses it ({size} bytes): {refusal.reason}")
+        problem = f"{self._connector.broker} refuses our messages: {refusal.reason}. Check its ACL for {group}."
+        refusals.denied(group, problem, time.monotonic())
+        return _Outcome()
+
+
+def _group_of(retained_topic: str) -> str:
+    return retained_topic.rpartition("/")[0]

@@ -1,0 +1,294 @@
+"""The central subscriber: every host's alerts, once each, to the terminal and to the configured outputs."""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import structlog
+import uvloop
+from msgspec.structs import replace
+
+from crewwatch.config import Settings
+from crewwatch.core.alerting.messages import Message, resolved
+from crewwatch.core.alerting.notices import BROKER_OFFLINE
+from crewwatch.core.model.facts import Now
+from crewwatch.delivery.base import NoRuns, SinkError
+from crewwatch.delivery.configured import Output, relays
+from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outputs.log import Log
+from crewwatch.delivery.runner import Delivery, Memory
+from crewwatch.fleet.control import read_request
+from crewwatch.fleet.incoming import Incoming, SkipLog, UnreadableError, incoming, read_alert
+from crewwatch.fleet.link import Connector, Link, Login, Publication, until_one_ends
+from crewwatch.fleet.news import News, outage
+from crewwatch.fleet.requests import RequestHandler
+from crewwatch.fleet.subscriber_marks import SubscriberMarks
+from crewwatch.fleet.subscriber_state import SubscriberState
+from crewwatch.fleet.topics import EVERY_HOST, Kind, topic_filter
+from crewwatch.system.systemd import Notifier
+
+_RECONNECT = 1.0
+_TICK = 0.5
+_DRAIN_ON_EXIT = 3.0
+_PAST_ALERTS = (Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED)
+_RETAINED_ALERTS = (Kind.ACTIVE, *_PAST_ALERTS)
+# AWS IoT allows 8 filters in one request.
+_HOSTS_AT_ONCE = 8
+_REPLAY_WAIT = 0.25
+# A host may need one keep-alive period to notice that its link is dead, and this long to connect again.
+_HOST_RECONNECT = 8.0
+log = structlog.get_logger()
+
+
+def run(settings: Settings, folder: Path, own_log: Log, session: str | None) -> None:
+    """Until SIGTERM or SIGINT. Raises UsageError at start-up."""
+    own_log.install()
+    try:
+        connector = Connector(settings.mqtt)
+        outputs = [Output(own_log, None), *relays(settings)]
+        with contextlib.closing(SubscriberState(folder, session)) as state:
+            uvloop.run(_Subscriber(settings, connector, state, session).run(outputs))
+    finally:
+        own_log.close()
+
+
+class _Subscriber(NoRuns):
+    def __init__(self, settings: Settings, connector: Connector, state: SubscriberState, session: str | None) -> None:
+        self._settings = settings
+        self._connector = connector
+        self._state = state
+        self._store = store = state.store
+        if store.meta("since") is None:
+            store.set_meta("since", time.time())
+            store.set_meta("session", secrets.token_hex(4))
+        # Hosts that we knew through another broker or prefix are not expected on this one.
+        self._fleet_name = f"{connector.broker.host}:{connector.broker.port}/{settings.mqtt.prefix}"
+        if store.meta("fleet") != self._fleet_name:
+            for name in store.hosts():
+                store.forget_host(name)
+        state.commit()
+        self._news = News(store, store.meta("since"), connector.keepalive, settings.host_offline)
+        self._marks = SubscriberMarks(store, state.folder, state.own_folder)
+        self._handler = RequestHandler(state.own_folder, settings.watch.host, "subscriber")
+        self._login = Login(
+            f"crewwatch-subscribe-{session or store.meta('session')}",
+            lasting=state.durable or bool(session),
+        )
+        # With no session name, the log begins with every firing condition, even one announced before.
+        self._printed: set[str] | None = None if session else set()
+        self._down_t: float | None = time.monotonic()
+        saved_outage = store.meta("broker_offline")
+        self._outage = msgspec.json.decode(saved_outage, type=Message) if saved_outage else None
+        self._skips = SkipLog()
+        queues = {name: self._new_queue(name) for name in store.sinks()}
+        memory = Memory(store.meta("delivery") or "", self._remember)
+        self._delivery = Delivery(
+            self, self._new_queue, queues, memory, is_watching=lambda: self._down_t is None, marks=self._marks.current
+        )
+
+    def firing(self) -> list[Message]:
+        return [self._labelled(alert) for alert in self._conditions() if self._marks.was_announced(alert)]
+
+    def _conditions(self) -> list[Message]:
+        """Those that a silence holds back are included."""
+        alerts = self._news.firing()
+        if self._outage:
+            alerts.append(self._outage)
+        return alerts
+
+    def _labelled(self, message: Message) -> Message:
+        """A host's own labels win over ours."""
+        if not self._settings.labels:
+            return message
+        return replace(message, labels=self._settings.labels | message.labels)
+
+    async def run(self, outputs: list[Output]) -> None:
+        systemd = Notifier()
+        self._delivery.apply(outputs, self._settings)
+        working = asyncio.gather(self._keep_following(), self._keep_ticking(systemd))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+        systemd.send("READY=1")
+        with contextlib.suppress(asyncio.CancelledError):
+            await working
+        systemd.send("STOPPING=1")
+        await self._delivery.stop(_DRAIN_ON_EXIT)
+        log.info("stopped")
+
+    def _new_queue(self, name: str) -> Queue:
+        return Queue(name, self._settings.store.outbox, self._store.outbox(name), self._mirror)
+
+    def _mirror(self, sink: str, number: int, message: Message | None) -> None:
+        self._store.mirror(sink, number, message)
+        if message is None:
+            asyncio.get_running_loop().call_soon(self._state.commit)
+
+    def _remember(self, text: str) -> None:
+        self._store.set_meta("delivery", text)
+
+    async def _keep_following(self) -> None:
+        problem = None
+        while True:
+            try:
+                async with self._connector.connect(self._login) as link:
+                    self._news.connected(first_ever=self._store.meta("fleet") != self._fleet_name)
+                    self._marks.connected()
+                    await until_one_ends(
+                        asyncio.create_task(self._receive_all(link)), asyncio.create_task(self._subscribe(link))
+                    )
+            except SinkError as error:
+                if self._down_t is None:
+                    self._down_t = time.monotonic()
+                    problem = None
+                if str(error) != problem:
+                    problem = str(error)
+                    log.warning("broker_down", reason=problem, action="trying again")
+            await asyncio.sleep(_RECONNECT)
+
+    async def _subscribe(self, link: Link) -> None:
+        """Ends only if it fails."""
+        prefix = self._settings.mqtt.prefix
+        await link.listen(topic_filter(prefix, "+", Kind.ALERTS))
+        await self._subscribe_to_marks(link)
+        # Retained topics are asked for at each connect, so the broker need not queue them for us. A whole fleet's
+        # past alerts would overflow its queue, so those are asked for host by host.
+        past_alerts = [topic_filter(prefix, "+", kind) for kind in _PAST_ALERTS]
+        try:
+            await link.listen(*past_alerts, qos=0, replay=False)
+        except SinkError:
+            effect = "a restart of the broker may lose alerts"
+            log.warning("subscription_refused", effect=effect, fix=f"allow reading {prefix}/# in the broker's ACL")
+        if not link.is_version_5:
+            await link.wait_for_replay(_REPLAY_WAIT)
+        await link.listen(topic_filter(prefix, "+", Kind.STATUS), topic_filter(prefix, "+", Kind.ACTIVE), qos=0)
+        self._down_t = None
+        self._store.set_meta("fleet", self._fleet_name)
+        self._state.commit()
+        log.info("ready", broker=repr(self._connector.broker))
+        await link.wait_for_replay(_REPLAY_WAIT)
+        await self._ask_for_missing_statuses(link)
+        patience = max(self._connector.keepalive + _HOST_RECONNECT, self._settings.host_offline.after)
+        self._news.expect_hosts(time.monotonic() + patience)
+        for name in self._news.hosts():
+            await link.ask_for_replay([topic_filter(prefix, name, kind) for kind in _RETAINED_ALERTS])
+        await link.wait_for_replay(_REPLAY_WAIT)
+        self._marks.forget_unheard(self._news.online_hosts(), time.time())
+        self._print_firing()
+        await asyncio.Event().wait()
+
+    async def _subscribe_to_marks(self, link: Link) -> None:
+        kinds = [Kind.SILENCES]
+        if self._settings.mqtt.accept_control:
+            kinds.append(Kind.CONTROL)
+        for kind in kinds:
+            topic = topic_filter(self._settings.mqtt.prefix, "+", kind)
+            try:
+                await link.listen(topic)
+            except SinkError:
+                log.warning("subscription_refused", fix=f"allow reading {topic} in the broker's ACL")
+
+    async def _ask_for_missing_statuses(self, link: Link) -> None:
+        """Some brokers replay a retained message only to a filter with no wildcard, and only after a moment."""
+        prefix = self._settings.mqtt.prefix
+        missing = [topic_filter(prefix, name, Kind.STATUS) for name in self._news.unheard_hosts()]
+        for first in range(0, len(missing), _HOSTS_AT_ONCE):
+            some = missing[first : first + _HOSTS_AT_ONCE]
+            await link.subscribe([(topic, 0) for topic in some])
+            await asyncio.sleep(_REPLAY_WAIT)
+            await link.unsubscribe(some)
+
+    async def _receive_all(self, link: Link) -> None:
+        async for message in link.messages:
+            try:
+                await self._receive(link, incoming(self._settings.mqtt.prefix, message))
+            except UnreadableError as error:
+                self._skips.note(message, error)
+            # Only now that it is stored may the broker forget it.
+            if self._login.lasting:
+                link.acknowledge(message)
+
+    async def _receive(self, link: Link, received: Incoming) -> None:
+        """Raises UnreadableError."""
+        now = _now()
+        if received.kind is Kind.CONTROL:
+            await self._handle_request(link, received)
+        elif received.kind is Kind.SILENCES:
+            self._marks.hear_silence(received, now.wall)
+            self._state.commit()
+        else:
+            if received.payload and received.kind in {Kind.ACTIVE, Kind.ACKED}:
+                self._marks.hear_ack(read_alert(received, now.wall), now.wall)
+            news = self._news.receive(received, now)
+            if self._settings.notify.repeat:
+                # We send reminders of our own.
+                news = [message for message in news if not message.reminder]
+            self._announce(self._marks.admit(news, now.wall))
+
+    async def _handle_request(self, link: Link, received: Incoming) -> None:
+        # The broker may have kept the subscription from before the setting was turned off.
+        if not self._settings.mqtt.accept_control:
+            return
+        wall = time.time()
+        request = read_request(received, wall)
+        marks = self._marks.current()
+        announced = [*self._delivery.recent_findings(), *self.firing(), *self._delivery.firing()]
+        host = None if received.host == EVERY_HOST else received.host
+        if receipt := await self._handler.handle(request, host, [marks.mark(alert, wall) for alert in announced]):
+            topic = topic_filter(self._settings.mqtt.prefix, EVERY_HOST, Kind.RECEIPTS)
+            if refusal := await link.send(Publication(topic, msgspec.json.encode(receipt))):
+                log.warning("receipt_refused", reason=refusal.reason, fix=f"allow writing {topic} in the broker's ACL")
+
+    async def _keep_ticking(self, systemd: Notifier) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            now = _now()
+            self._announce(self._marks.admit(self._outage_news(now), now.wall))
+            self._announce(self._marks.released(self._conditions(), now.wall))
+            systemd.send("WATCHDOG=1")
+
+    def _outage_news(self, now: Now) -> list[Message]:
+        if self._down_t is None:
+            alerts = self._news.newly_offline(now)
+            if self._outage:
+                alerts.insert(0, resolved(self._outage, now.wall))
+                self._outage = None
+                self._store.set_meta("broker_offline", None)
+            return alerts
+        if self._outage is None and now.t - self._down_t >= self._connector.keepalive:
+            summary = f"The broker {self._connector.broker} cannot be reached, so you will get no alerts from any host"
+            hint = "Check the broker and the network. Each host keeps its alerts until it is back."
+            host = self._settings.watch.host
+            self._outage = outage(BROKER_OFFLINE.name, BROKER_OFFLINE.severity, host, summary, hint, now.wall)
+            self._store.set_meta("broker_offline", msgspec.json.encode(self._outage))
+            return [self._outage]
+        return []
+
+    def _announce(self, messages: list[Message]) -> None:
+        if self._printed is not None:
+            self._printed.update(message.id for message in messages)
+        self._queue([self._labelled(message) for message in messages], self._delivery.queues.values())
+
+    def _print_firing(self) -> None:
+        if self._printed is not None:
+            earlier = [alert for alert in self.firing() if alert.id not in self._printed]
+            self._queue(earlier, [self._delivery.queues[Log.name]])
+            self._printed = None
+
+    def _queue(self, messages: list[Message], queues: Iterable[Queue]) -> None:
+        """Store before any output sees them, so that a crash repeats a message and never loses it."""
+        queues = list(queues)
+        for queue in queues:
+            for message in messages:
+                queue.stage(message)
+        self._state.commit()
+        for queue in queues:
+            queue.release()
+
+
+def _now() -> Now:
+    return Now(time.monotonic(), time.time())

@@ -1,0 +1,148 @@
+"""The acknowledgements and silences that a subscriber knows of, and the alerts that it holds back for them.
+
+They come from three places: commands on its own machine, requests that it has obeyed, and what hosts publish of theirs.
+"""
+
+from pathlib import Path
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from crewwatch.core.alerting.marks import Ack, Marks, ack_of, key_of, silence_from
+from crewwatch.core.alerting.messages import Message, one_line
+from crewwatch.core.alerting.notices import HOST_OFFLINE
+from crewwatch.core.model.facts import Silence
+from crewwatch.delivery.base import RECENT_FOR
+from crewwatch.fleet.control import read_silence
+from crewwatch.fleet.incoming import Incoming
+from crewwatch.fleet.subscriber_store import SubscriberStore
+from crewwatch.store import schema
+from crewwatch.store.mark_files import MarkFiles
+
+# Of each kind below, the newest this many are kept.
+_MOST = 5000
+log = structlog.get_logger()
+
+
+class _Saved(msgspec.Struct):
+    """Each table's keys are a host and an id."""
+
+    acks: dict[str, Ack] = {}
+    silences: dict[str, Silence] = {}
+    # Conditions that a silence holds back, and whether an earlier revision had been announced.
+    held: dict[str, bool] = {}
+
+
+class SubscriberMarks:
+    def __init__(self, store: SubscriberStore, folder: Path, own_folder: Path) -> None:
+        """`folder` is the state folder, and `own_folder` holds what it has obeyed."""
+        self._store = store
+        self._daemon_store = folder / schema.FILE
+        self._local = MarkFiles(folder)
+        self._obeyed = MarkFiles(own_folder)
+        self._saved = msgspec.json.decode(store.meta("marks") or "{}", type=_Saved)
+        self._unheard: set[str] = set()
+        self._built_from: tuple[Marks, Marks, bool] | None = None
+        self._own = Marks()
+        self._all = Marks()
+
+    def current(self) -> Marks:
+        local = self._local.current()
+        obeyed = self._obeyed.current()
+        beside_daemon = self._daemon_store.exists()
+        if (local, obeyed, beside_daemon) != self._built_from:
+            self._built_from = (local, obeyed, beside_daemon)
+            # Beside a daemon, a silence that names no host is that daemon's, and must not quieten the whole fleet.
+            ours = [silence for silence in local.silences if silence.host or not beside_daemon]
+            self._own = Marks(silences=[*ours, *obeyed.silences])
+            acks = [*local.acks.values(), *obeyed.acks.values(), *self._saved.acks.values()]
+            self._all = Marks(acks, [*self._own.silences, *self._saved.silences.values()])
+        return self._all
+
+    # What hosts publish
+
+    def hear_ack(self, message: Message, wall: float) -> None:
+        known = self._saved.acks.get(key_of(message))
+        if message.acked_at and not (known and known.covers(message)):
+            ack = ack_of(message, wall)
+            if message.kind == "finding":
+                ack = replace(ack, until=wall + 2 * RECENT_FOR)
+            self._saved.acks[key_of(message)] = ack
+            self._save(wall)
+
+    def hear_silence(self, received: Incoming, wall: float) -> None:
+        """Raises UnreadableError."""
+        key = f"{received.host} {received.item}"
+        self._unheard.discard(key)
+        silence = silence_from(read_silence(received)) if received.payload else None
+        if silence == self._saved.silences.get(key):
+            return
+        if silence:
+            self._saved.silences[key] = silence
+        else:
+            del self._saved.silences[key]
+        self._save(wall)
+
+    def connected(self) -> None:
+        self._unheard = set(self._saved.silences)
+
+    def forget_unheard(self, online: set[str], wall: float) -> None:
+        """A silence may have been removed while we were away. Only a host that is online can tell us."""
+        for key in self._unheard & self._saved.silences.keys():
+            if self._saved.silences[key].host in online:
+                del self._saved.silences[key]
+                self._save(wall)
+
+    # Holding back
+
+    def admit(self, messages: list[Message], wall: float) -> list[Message]:
+        """Those of the messages that are to be announced now."""
+        return [message for message in messages if self._admits(message, wall)]
+
+    def released(self, firing: list[Message], wall: float) -> list[Message]:
+        """The conditions that were held back, are still firing, and are no longer silenced."""
+        held = self._saved.held
+        free = [message for message in firing if key_of(message) in held and not self._silence_for(message, wall)]
+        for message in free:
+            del held[key_of(message)]
+            self._save(wall)
+        return free
+
+    def was_announced(self, condition: Message) -> bool:
+        return self._saved.held.get(key_of(condition), True)
+
+    def _admits(self, message: Message, wall: float) -> bool:
+        held = self._saved.held
+        key = key_of(message)
+        silence = self._silence_for(message, wall) if message.state == "firing" else None
+        if message.reminder:
+            return silence is None and not self.current().mark(message, wall).acked_at
+        if silence is None:
+            if key not in held:
+                return True
+            was_announced = held.pop(key)
+            self._save(wall)
+            return was_announced or message.state == "firing"
+        log.info("alert_silenced", host=message.host, silence=silence.id, text=one_line(message))
+        if message.kind == "condition":
+            held.setdefault(key, message.revision > 1)
+            self._save(wall)
+        return False
+
+    def _silence_for(self, message: Message, wall: float) -> Silence | None:
+        """A host has applied its own silences already, to everything but its own absence."""
+        everything = self.current()
+        if message.rule == HOST_OFFLINE.name:
+            return everything.silence_for(message, wall)
+        return self._own.silence_for(message, wall)
+
+    def _save(self, wall: float) -> None:
+        saved = self._saved
+        saved.acks = {key: ack for key, ack in saved.acks.items() if ack.until > wall}
+        saved.silences = {key: silence for key, silence in saved.silences.items() if silence.until > wall}
+        for table in (saved.acks, saved.silences, saved.held):
+            for key in list(table)[:-_MOST]:
+                del table[key]
+        self._built_from = None
+        self._store.set_meta("marks", msgspec.json.encode(saved))

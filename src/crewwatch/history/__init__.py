@@ -1,0 +1,1 @@
+"""Finding and reading runs with no daemon, and judging them afterwards."""

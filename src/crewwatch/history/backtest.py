@@ -1,0 +1,81 @@
+"""What would have been announced for the runs on disk."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from crewwatch.config import Settings
+from crewwatch.core.alerting.messages import Message
+from crewwatch.core.model import facts as f
+from crewwatch.core.model.facts import Now, Severity
+from crewwatch.history import player as backtest
+from crewwatch.history.player import Tape
+from crewwatch.sources.base import Listed, Source
+from crewwatch.sources.io.files import why
+from crewwatch.sources.registry import FRAMEWORKS
+
+# A run's files are merged by time within one read, so one read should take all of them.
+_BUDGET = 2**28
+
+
+class RuleTotal(NamedTuple):
+    """Each alert counts once, at the highest severity that it reached."""
+
+    rule: str
+    high: int
+    medium: int
+    low: int
+
+
+class Backtest(NamedTuple):
+    runs: int
+    agent_hours: float
+    alerts: list[Message]
+    unreadable: dict[str, str]
+
+    def totals(self) -> list[RuleTotal]:
+        """The rules with the most pages first."""
+        grades: dict[str, list[Severity]] = {}
+        for message in {message.id: message for message in self.alerts}.values():
+            grades.setdefault(message.rule, []).append(message.severity)
+        totals = [
+            RuleTotal(rule, found.count("high"), found.count("medium"), found.count("low"))
+            for rule, found in grades.items()
+        ]
+        return sorted(totals, key=lambda total: (-total.high, -total.medium, -total.low, total.rule))
+
+
+def run(
+    sources: dict[str, Source],
+    settings: Settings,
+    since: float,
+    progress: Callable[[Sequence[Listed]], Iterable[Listed]],
+) -> Backtest:
+    listing = [listed for source in sources.values() for listed in source.listing()]
+    unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
+    tapes = []
+    for listed in progress([listed for listed in listing if not listed.problem and listed.written_at >= since]):
+        try:
+            tape = _read(sources[listed.key.source], listed, unreadable)
+        except OSError as error:
+            unreadable[listed.name] = why(error)
+            continue
+        if tape:
+            tapes.append(tape)
+    result = backtest.play(tapes, settings.policy(), settings.watch.host, since)
+    return Backtest(len(tapes), result.agent_seconds / 3600, result.alerts, unreadable)
+
+
+def _read(source: Source, listed: Listed, unreadable: dict[str, str]) -> Tape | None:
+    """What cannot be read now was not a blind spot at the time, so it is noted in `unreadable` and raises nothing."""
+    wall = time.time()
+    facts: list[f.Fact] = []
+    with contextlib.closing(source.open(listed.key, None)) as reader:
+        while reader.dirty:
+            for fact in reader.read(Now(wall, wall), _BUDGET):
+                if not isinstance(fact, f.BlindSpot):
+                    facts.append(fact)
+                elif fact.reason:
+                    unreadable[f"{listed.name}: {fact.where}"] = fact.reason
+    return backtest.record(listed.key, facts, wall, in_order=FRAMEWORKS[listed.key.source].reads_in_order)

@@ -1,1 +1,0 @@
-"""MQTT: the connection, the output, and the fleet as subscribers see it."""

@@ -1,0 +1,1 @@
+"""Calls into the operating system that any package may need."""

@@ -1,0 +1,1 @@
+"""What runs have used and cost: the ledger, its store and totals."""

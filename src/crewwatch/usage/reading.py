@@ -1,0 +1,181 @@
+"""Bringing the usage store up to date from the agents' files. Files that have not changed are not read again.
+
+The daemon runs this module as a program, to learn what was used while it was not watching.
+"""
+
+import contextlib
+import os
+import sqlite3
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+from zlib import crc32
+
+import msgspec
+
+from crewwatch import __version__
+from crewwatch.config.model import Settings, Watch
+from crewwatch.core.model.facts import RunKey
+from crewwatch.history import runs
+from crewwatch.sources.base import Listed, Skimmed, Skims, Source
+from crewwatch.sources.io.files import why
+from crewwatch.sources.prices import Price, PriceList, list_version
+from crewwatch.sources.registry import identity_of
+from crewwatch.store.records import is_corruption, set_aside
+from crewwatch.usage import store as usage
+from crewwatch.usage.catch_up import Request
+from crewwatch.usage.store import UsageStore
+from crewwatch.usage.totals import usage_of
+
+T = TypeVar("T")
+
+# Others wait for the store while it is being written.
+_COMMIT_EVERY = 0.5
+# A run's status file, which gives its time in a listing, may be this much older than its last reply.
+_LONGEST_SPELL = 86400.0
+_PRICES_NOTE = "list prices"
+
+
+class _ListPrices(msgspec.Struct):
+    version: str
+    by_model: dict[str, Price | None]
+
+
+class Found(NamedTuple):
+    identities: set[str]  # of the runs that are on disk
+    unreadable: dict[str, str]  # the reason for each
+
+
+def with_usage_store(folder: Path, work: Callable[[UsageStore], T], warn: Callable[[str], None]) -> T:
+    """Do the work on the folder's store. If that cannot be written, do it on a copy in memory."""
+    try:
+        with contextlib.closing(UsageStore.for_writing(folder)) as store:
+            return work(store)
+    except (sqlite3.Error, OSError) as error:
+        problem = why(error) if isinstance(error, OSError) else str(error)
+        if is_corruption(error):
+            with contextlib.suppress(OSError):
+                problem += f"; it is now {set_aside(folder / usage.FILE, time.time()).name}"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.in_memory(folder)) as store:
+        result = work(store)
+        warn(f"{folder / usage.FILE} cannot be written ({problem}), so new totals are not kept.")
+        return result
+    warn(f"{folder / usage.FILE} cannot be used ({problem}), so only runs whose files are still there are counted.")
+    with contextlib.closing(UsageStore.in_memory()) as store:
+        return work(store)
+
+
+def refresh(
+    store: UsageStore,
+    sources: Mapping[str, Source],
+    given_prices: Mapping[str, Price],
+    since: float,
+    progress: Callable[[Sequence[Listed]], Iterable[Listed]] = lambda runs: runs,
+    *,
+    as_guests: bool = False,
+) -> Found:
+    """Read the runs that were written since then. Guests do not become part of the host's totals."""
+    listing = [listed for source in sources.values() for listed in source.listing()]
+    unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
+    listing = [listed for listed in listing if not listed.problem]
+    reading = _Reading(store, sources, given_prices)
+    recent = [listed for listed in listing if listed.written_at >= since - _LONGEST_SPELL]
+    if changed := reading.changed(recent):
+        reading.read(progress(changed))
+        # A fork may just have lost replies to the conversation that it copied them from.
+        reading.read(reading.changed(recent))
+        reading.keep_list_prices()
+    identities = {identity_of(listed.key) for listed in listing}
+    if not as_guests:
+        store.adopt(identities & store.guests())
+    store.commit()
+    return Found(identities, unreadable | reading.unreadable)
+
+
+class _Reading:
+    def __init__(self, store: UsageStore, sources: Mapping[str, Source], given_prices: Mapping[str, Price]) -> None:
+        self.unreadable: dict[str, str] = {}
+        self._unsettled: set[RunKey] = set()  # those that get no stamp, and are read again next time
+        self._store = store
+        self._sources = sources
+        self._skimming = {name: source for name, source in sources.items() if isinstance(source, Skims)}
+        self._list_version = list_version()
+        # Estimates are made as a run is read, so with other prices it is read again.
+        self._terms = crc32(msgspec.json.encode([__version__, self._list_version, given_prices], order="sorted"))
+        self._prices = PriceList(self._kept_list_prices())
+        self._prices.given = given_prices
+        self._stamps: dict[RunKey, str] = {}
+
+    def changed(self, listing: list[Listed]) -> list[Listed]:
+        """A stamp is taken before its run is read, so that what is written meanwhile is seen next time."""
+        for listed in listing:
+            key = listed.key
+            skimming = self._skimming.get(key.source)
+            self._stamps[key] = f"{self._terms} {skimming.files_stamp(key) if skimming else listed.written_at}"
+        kept = self._store.stamps()
+        listing = [listed for listed in listing if listed.key not in self._unsettled]
+        return [it for it in listing if self._stamps[it.key] != kept.get((identity_of(it.key), it.key.root))]
+
+    def read(self, changed: Iterable[Listed]) -> None:
+        committed_t = time.monotonic()
+        for listed in changed:
+            try:
+                self._read_run(listed)
+            except OSError as error:
+                self.unreadable[listed.name] = why(error)
+                self._unsettled.add(listed.key)
+            if time.monotonic() - committed_t > _COMMIT_EVERY:
+                self._store.commit()
+                committed_t = time.monotonic()
+
+    def _read_run(self, listed: Listed) -> None:
+        key = listed.key
+        identity = identity_of(key)
+        if skimming := self._skimming.get(key.source):
+            read = skimming.skim(key, self._prices, _Counted(self._store, key))
+        else:
+            run, _ = runs.read_run(self._sources[key.source], key, time.time())
+            read = Skimmed(usage_of(run), 0)
+            self.unreadable |= {f"{listed.name}: {where}": reason for where, reason in run.reading.blind.items()}
+            # A listing's time need not change while the run goes on.
+            if run.reading.blind or not run.over:
+                self._unsettled.add(key)
+        self._store.put_read(identity, read.usage, read.elsewhere)
+        if key not in self._unsettled:
+            self._store.set_stamp(identity, key, self._stamps[key])
+
+    def keep_list_prices(self) -> None:
+        """Looking up a first price takes longer than reading a week of transcripts."""
+        self._store.set_note(_PRICES_NOTE, msgspec.json.encode(_ListPrices(self._list_version, self._prices.found)))
+
+    def _kept_list_prices(self) -> dict[str, Price | None]:
+        with contextlib.suppress(msgspec.DecodeError):
+            kept = msgspec.json.decode(self._store.note(_PRICES_NOTE) or b"", type=_ListPrices)
+            if kept.version == self._list_version:
+                return kept.by_model
+        return {}
+
+
+class _Counted(NamedTuple):
+    store: UsageStore
+    key: RunKey
+
+    def has_run(self, run: str) -> bool:
+        return self.store.get(identity_of(self.key._replace(run=run))) is not None
+
+    def claim(self, replies: Mapping[str, bool]) -> set[str]:
+        return self.store.claim(identity_of(self.key), replies)
+
+
+def _catch_up(request: Request) -> None:
+    folder = Path(os.fsdecode(request.folder))
+    watch = Watch(tuple(map(os.fsdecode, request.roots)), request.discover, request.sources)
+    sources = runs.sources_on_disk(Settings(watch=watch, prices=request.prices), folder, only_given=False)
+    with contextlib.closing(UsageStore.for_writing(folder)) as store:
+        refresh(store, sources, request.prices, request.since)
+
+
+if __name__ == "__main__":
+    _catch_up(msgspec.json.decode(sys.stdin.buffer.read(), type=Request))

@@ -1,0 +1,233 @@
+"""The usage store: what each run used, kept after its files and its stored facts are gone.
+
+It is a file of its own beside the store, since commands write it as well as the daemon. A run's record is always
+replaced whole and never added to, so it does no harm to read a run again. Everything here may raise sqlite3.Error.
+"""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from crewwatch.core.model.facts import RunKey
+from crewwatch.core.model.timesheet import QUARTER, RunUsage
+from crewwatch.store.marks import give_to_owner_of
+from crewwatch.store.records import CorruptError
+from crewwatch.usage.totals import StoredUsage
+
+FILE = "usage.db"
+_VERSION = 1
+_TABLES = f"""
+    BEGIN IMMEDIATE;
+    -- A guest was only read for `usage --root`, and is no part of this host's totals.
+    CREATE TABLE IF NOT EXISTS runs (
+        id INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
+        last_at REAL NOT NULL DEFAULT 0, guest INTEGER NOT NULL DEFAULT 1, data BLOB
+    );
+    CREATE INDEX IF NOT EXISTS runs_by_time ON runs (last_at);
+    -- How a run's files looked when they were last read, for each place that has a copy.
+    CREATE TABLE IF NOT EXISTS stamps (
+        identity TEXT NOT NULL, root BLOB NOT NULL, stamp TEXT NOT NULL, PRIMARY KEY (identity, root)
+    ) WITHOUT ROWID;
+    -- Which run each reply is counted in, by a hash of its id.
+    CREATE TABLE IF NOT EXISTS replies (id INTEGER PRIMARY KEY, run INTEGER NOT NULL, copied INTEGER NOT NULL);
+    CREATE TRIGGER IF NOT EXISTS reply_taken_back AFTER UPDATE ON replies WHEN old.run != new.run BEGIN
+        DELETE FROM stamps WHERE identity = (SELECT identity FROM runs WHERE id = old.run);
+    END;
+    CREATE TABLE IF NOT EXISTS pages (alert TEXT PRIMARY KEY, identity TEXT NOT NULL, at REAL NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID;
+    PRAGMA user_version = {_VERSION};
+    COMMIT;
+"""
+_USAGE = msgspec.msgpack.Decoder(RunUsage)
+_HOST = RunUsage("", "", "", "", [], [])
+
+
+class Page(NamedTuple):
+    alert: str
+    identity: str  # empty for the host
+    at: float
+
+
+class UsageStore:
+    """A run is known by its *identity*, which its copies share."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        try:
+            version = db.execute("PRAGMA user_version").fetchone()[0]
+            if version > _VERSION:
+                raise sqlite3.NotSupportedError("it is from a newer crewwatch")
+            if version < _VERSION:
+                db.executescript(_TABLES)
+        except sqlite3.Error:
+            db.close()
+            raise
+
+    @classmethod
+    def for_writing(cls, folder: Path) -> Self:
+        """Also raises OSError."""
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        # Closing any descriptor of a database drops this process's locks on it, so only a new file is opened here.
+        with contextlib.suppress(FileExistsError):
+            handle = os.open(folder / FILE, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+            try:
+                give_to_owner_of(folder, handle)
+            finally:
+                os.close(handle)
+        if (folder / FILE).is_symlink():
+            raise sqlite3.NotSupportedError("it is a symbolic link")
+        return cls(sqlite3.connect(folder / FILE, isolation_level=None, timeout=20))
+
+    @classmethod
+    def for_reading(cls, folder: Path) -> Self:
+        return cls(_connect_reading(folder))
+
+    @classmethod
+    def in_memory(cls, copy_of: Path | None = None) -> Self:
+        """One that is forgotten when it is closed. It may begin as a copy of a folder's."""
+        db = sqlite3.connect(":memory:", isolation_level=None)
+        if copy_of:
+            with contextlib.closing(_connect_reading(copy_of)) as stored:
+                stored.execute("SELECT count(*) FROM runs")  # `backup` would wait for ever on a lock
+                stored.backup(db)
+        return cls(db)
+
+    def use_small_cache(self) -> None:
+        """For the daemon, which would keep the memory of SQLite's usual 2 MB for good."""
+        self._db.execute("PRAGMA cache_size = -256")
+
+    def close(self) -> None:
+        """What has not been committed is lost."""
+        self._db.close()
+
+    def commit(self) -> None:
+        self._db.commit()
+
+    # Reading
+
+    def runs(self, since: float, *, guests: bool = False) -> Iterator[StoredUsage]:
+        """Those with usage, a failure or a page since then."""
+        pages: dict[str, list[float]] = {}
+        for identity, at in self._db.execute("SELECT identity, at FROM pages WHERE at >= ?", (since,)):
+            pages.setdefault(identity, []).append(at)
+        query = "SELECT identity, data FROM runs WHERE last_at >= ? AND guest <= ? AND data NOTNULL"
+        for identity, data in self._db.execute(query, (since, guests)):
+            yield StoredUsage(identity, _unpack(data), pages.pop(identity, ()))
+        for identity, times in pages.items():
+            yield StoredUsage(identity, self.get(identity) or _HOST, times)
+
+    def get(self, identity: str) -> RunUsage | None:
+        row = self._db.execute("SELECT data FROM runs WHERE identity = ? AND data NOTNULL", (identity,)).fetchone()
+        return _unpack(row[0]) if row else None
+
+    def stamps(self) -> dict[tuple[str, str], str]:
+        """By identity and root."""
+        rows = self._db.execute("SELECT identity, root, stamp FROM stamps")
+        return {(identity, os.fsdecode(root)): stamp for identity, root, stamp in rows}
+
+    def guests(self) -> set[str]:
+        return {identity for (identity,) in self._db.execute("SELECT identity FROM runs WHERE guest")}
+
+    def note(self, name: str) -> bytes | None:
+        row = self._db.execute("SELECT data FROM notes WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+    # Writing
+
+    def put_read(self, identity: str, usage: RunUsage, elsewhere: int = 0) -> None:
+        """Keep a run as its files tell it, unless they have lost some of what was known.
+
+        `elsewhere` is how many more tokens the files hold, which are counted in other runs.
+        """
+        self._begin()
+        known = self.get(identity)
+        if known is None or usage.tokens + elsewhere >= known.tokens:
+            self._put(identity, usage, known)
+
+    def put_followed(self, identity: str, usage: RunUsage) -> None:
+        """Keep a run as the daemon has seen it."""
+        self._begin()
+        known = self.get(identity)
+        if known and known.tokens:
+            # A run does not gain an earlier past. That is a fork's copy of a parent whose files have since gone.
+            began_at = min(entry.at for entry in known.entries)
+            usage = replace(usage, entries=[entry for entry in usage.entries if entry.at >= began_at])
+        if known is None or (usage.tokens >= known.tokens and usage != known):
+            self._put(identity, usage, known)
+            self._db.execute("DELETE FROM stamps WHERE identity = ?", (identity,))
+        self.adopt([identity])
+
+    def set_stamp(self, identity: str, key: RunKey, stamp: str) -> None:
+        self._begin()
+        self._db.execute("INSERT OR REPLACE INTO stamps VALUES (?, ?, ?)", (identity, os.fsencode(key.root), stamp))
+
+    def adopt(self, identities: Iterable[str]) -> None:
+        """Make these runs part of the host's totals."""
+        for identity in identities:
+            self._begin()
+            self._db.execute("UPDATE runs SET guest = 0 WHERE identity = ? AND guest", (identity,))
+
+    def claim(self, identity: str, replies: Mapping[str, bool]) -> set[str]:
+        """Count these replies in this run. Returns those that another run has already.
+
+        The value says whether the reply is only a copy. An original takes a reply back from a copy,
+        whose run loses its stamps, so that it is read again.
+        """
+        self._begin()
+        self._db.execute("INSERT OR IGNORE INTO runs (identity) VALUES (?)", (identity,))
+        run = self._db.execute("SELECT id FROM runs WHERE identity = ?", (identity,)).fetchone()[0]
+        by_hash = {_hash(reply): reply for reply in replies}
+        claimed = self._db.executemany(
+            "INSERT INTO replies VALUES (?1, ?2, ?3) "
+            "ON CONFLICT (id) DO UPDATE SET run = ?2, copied = ?3 WHERE copied > ?3",
+            [(number, run, replies[reply]) for number, reply in by_hash.items()],
+        )
+        if claimed.rowcount == len(by_hash):
+            return set()
+        query = "SELECT 1 FROM replies WHERE id = ? AND run != ?"
+        return {reply for number, reply in by_hash.items() if self._db.execute(query, (number, run)).fetchone()}
+
+    def add_pages(self, pages: Iterable[Page]) -> None:
+        self._begin()
+        self._db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", pages)
+
+    def set_note(self, name: str, data: bytes) -> None:
+        self._begin()
+        self._db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, data))
+
+    def _put(self, identity: str, usage: RunUsage, known: RunUsage | None) -> None:
+        # Only the daemon sees a death, and it leaves no trace in the files.
+        if known and len(known.failures) > len(usage.failures):
+            usage = replace(usage, failures=known.failures)
+        last_at = max([*(entry.at + QUARTER for entry in usage.entries), *usage.failures], default=0)
+        self._db.execute(
+            "INSERT INTO runs (identity, last_at, data) VALUES (?1, ?2, ?3) "
+            "ON CONFLICT (identity) DO UPDATE SET last_at = ?2, data = ?3",
+            (identity, last_at, msgspec.msgpack.encode(usage)),
+        )
+
+    def _begin(self) -> None:
+        if not self._db.in_transaction:
+            self._db.execute("BEGIN IMMEDIATE")
+
+
+def _connect_reading(folder: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{(folder / FILE).as_uri()}?mode=ro", uri=True, isolation_level=None, timeout=2)
+
+
+def _hash(reply: str) -> int:
+    return int.from_bytes(blake2b(reply.encode(), digest_size=8).digest(), signed=True)
+
+
+def _unpack(data: bytes) -> RunUsage:
+    try:
+        return _USAGE.decode(data)
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"a run's usage is damaged: {error}") from None

@@ -1,0 +1,322 @@
+"""The MQTT output in this process, against mosquitto and a gate that refuses as other brokers do."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import ssl
+import time
+
+import aiomqtt
+import pytest
+from msgspec.structs import replace
+
+from crewwatch.config import values
+from crewwatch.config.model import Mqtt
+from crewwatch.core.alerting.marks import Marks
+from crewwatch.core.alerting.messages import RunView, notice
+from crewwatch.core.units import iso
+from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.outbox import Queue
+from crewwatch.fleet import refusals, sink
+from crewwatch.fleet.link import Connector, Link, Login, Publication
+from crewwatch.fleet.sink import MqttSink
+from tests.support.broker import certificate
+from tests.support.programs import free_port, listening, until
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(refusals, "_FIRST_PAUSE", 0.3)
+    monkeypatch.setattr(refusals, "_PAUSE_AFTER_DENIAL", 0.3)
+    monkeypatch.setattr(sink, "_LONGEST_ALERT_PAUSE", 0.3)
+    monkeypatch.setattr(sink, "_LONGEST_STATE_PAUSE", 0.3)
+
+
+class Host:
+    """What a daemon gives its MQTT output."""
+
+    def __init__(self, url, **settings):
+        self.sink = MqttSink(Mqtt(url=values.broker(url), **settings), "devbox", "test")
+        self.queue = Queue("mqtt", 100, {}, lambda *_: None)
+        self.queue.kept = Queue("recent:mqtt", 100, {}, lambda *_: None)
+        self.runs = []
+
+    def firing(self):
+        return []
+
+    def marks(self):
+        return Marks()
+
+    def usage_by_day(self):
+        return {}
+
+    def run_views(self):
+        return self.runs
+
+    def announce(self, rule, summary, **changes):
+        message = replace(notice(rule, "high", "devbox", summary, "None.", time.time()), **changes)
+        self.queue.stage(message)
+        self.queue.release()
+        return message
+
+    def add_runs(self, count):
+        self.runs = [RunView(source="pi-crew", root="/srv", run=f"r{n}", status="running") for n in range(count)]
+
+    def play(self, story):
+        """Serve while the story runs on a thread. An error of the output fails the test."""
+
+        async def main():
+            serving = asyncio.create_task(self.sink.serve(self.queue, self))
+            try:
+                await asyncio.to_thread(story)
+            finally:
+                serving.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await serving
+
+        asyncio.run(main())
+
+
+def summaries(client, count):
+    return [alert["summary"] for alert in client.alerts(count)]
+
+
+@pytest.mark.parametrize("explains", [False, True], ids=["silently", "as HiveMQ does"])
+def test_a_broker_that_hangs_up_on_a_denied_topic_loses_no_page_and_blocks_no_other(broker, explains):
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.explains = explains
+    gate.denies = lambda topic, _size: topic.endswith("/denied")
+    host = Host(gate.url)
+    host.add_runs(1)
+    for rule, summary in (("denied", "a"), ("denied", "b"), ("allowed", "c")):
+        host.announce(rule, summary)
+
+    def story():
+        assert summaries(client, 1) == ["c"]
+        until(lambda: gate.hang_ups > 4 and client.on("+/+/runs/+"))
+        view = host.queue.view()
+        assert (view.waiting, view.dropped) == (2, 0)
+        assert "Check its ACL" in view.error
+        gate.denies = lambda _topic, _size: False
+        assert summaries(client, 3) == ["c", "a", "b"]
+        until(lambda: host.queue.view().error is None)
+
+    host.play(story)
+
+
+def test_many_denied_topics_do_not_starve_one_that_is_allowed(broker):
+    """Retrying them all takes longer than their pause, so there is always one to retry."""
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.denies = lambda topic, _size: "/alerts/medium/" in topic
+    host = Host(gate.url)
+    for number in range(5):
+        last = host.announce(f"rule{number}", "denied", severity="medium")
+    host.announce(last.rule, "its escalation", id=last.id, revision=2)
+    host.add_runs(1)
+    host.play(lambda: until(lambda: client.on("+/+/runs/+")))
+    assert summaries(client, 1) == ["its escalation"]
+
+
+def test_a_denied_kind_of_retained_topic_costs_few_connections_and_blocks_no_other(broker):
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.denies = lambda topic, _size: "/findings/" in topic
+    host = Host(gate.url)
+    host.add_runs(30)
+    for number in range(30):
+        host.announce("test", f"{number:02}")
+
+    def story():
+        until(lambda: len({message.topic for message in client.on("+/+/runs/+")}) == 30)
+        assert gate.hang_ups < 15
+        assert len(client.alerts()) == 30
+        gate.denies = lambda _topic, _size: False
+        until(lambda: len(broker.retained("+/+/findings/+")) == 30)
+
+    host.play(story)
+
+
+def test_a_message_that_a_silent_broker_finds_too_large_is_set_aside_once_a_smaller_one_passes(broker):
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.refuses_version_5 = True
+    gate.denies = lambda topic, size: size > 1000 and "/alerts/" in topic
+    host = Host(gate.url)
+    host.announce("test", "x" * 1000)
+    host.announce("test", "small")
+
+    def story():
+        assert summaries(client, 1) == ["small"]
+        until(lambda: host.queue.view().dropped == 1 and host.queue.view().error is None)
+        assert host.queue.view().waiting == 0
+
+    host.play(story)
+
+
+def test_a_broker_that_hangs_up_on_our_subscription_still_gets_pages(broker):
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.hangs_up_on_subscribe = True
+    host = Host(gate.url)
+
+    def story():
+        until(lambda: gate.hang_ups and len(client.on("+/+/status")) == 3)
+        assert (gate.hang_ups, client.on("+/+/status")[-1].payload) == (1, b"online")
+        assert summaries(client, 1) == ["a"]
+
+    host.announce("test", "a")
+    host.play(story)
+
+
+def test_retained_state_is_published_many_at_a_time_and_within_the_brokers_limit(broker, monkeypatch):
+    broker.start("allow_anonymous true\nmax_inflight_messages 7")
+    host = Host(broker.url)
+    host.add_runs(400)
+    in_flight = []
+    answered = Link._on_publish
+
+    def count(link, *details):
+        in_flight.append(len(link._answers))
+        answered(link, *details)
+
+    monkeypatch.setattr(Link, "_on_publish", count)
+    host.play(lambda: until(lambda: len(in_flight) > 400))
+    assert max(in_flight) == 7
+    assert len(broker.retained("+/+/runs/+")) == 400
+
+
+def test_findings_are_retained_for_a_day_and_online_is_repeated(broker, monkeypatch):
+    monkeypatch.setattr(sink, "_REPEAT_ONLINE", 1)
+    client = broker.start().listen()
+    host = Host(broker.url)
+    fresh = host.announce("test", "fresh")
+    host.announce("test", "about to age out", at=iso(time.time() - 86400 + 1))
+
+    def story():
+        until(lambda: len(client.on("+/+/status")) > 1)
+        until(lambda: list(broker.retained("+/+/findings/+")) == [f"crewwatch/devbox/findings/{fresh.id}"])
+
+    host.play(story)
+    assert list(host.queue.kept.waiting.values()) == [fresh]
+
+
+def tls_listener(folder, ca):
+    cert, key = certificate(folder, "server", ca)
+    return f"cafile {ca[0]}\ncertfile {cert}\nkeyfile {key}\n"
+
+
+@pytest.mark.parametrize("scheme", ["ws", "wss"])
+def test_websockets(broker, tmp_path, scheme):
+    port = free_port()
+    listener = f"listener {port} 127.0.0.1\nprotocol websockets\nsocket_domain ipv4\n"
+    settings = {}
+    if scheme == "wss":
+        ca = certificate(tmp_path, "ca")
+        listener += tls_listener(tmp_path, ca)
+        settings["ca_file"] = str(ca[0])
+    client = broker.start(f"allow_anonymous true\n{listener}").listen()
+    until(lambda: listening(port))
+    host = Host(f"{scheme}://127.0.0.1:{port}/mqtt", **settings)
+    host.add_runs(50)
+    host.announce("test", "x" * 70_000)
+    host.play(lambda: until(lambda: len(client.on("+/+/runs/+")) == 50))
+    assert len(json.loads(client.on("+/+/alerts/#")[0].payload)["summary"]) == 70_000
+    until(lambda: client.on("+/+/status")[-1].payload == b"offline")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown", "path"),
+    [
+        ("ws://broker.example", "ws://broker.example:80/mqtt", "/mqtt"),
+        ("wss://me:pw@broker.example/ws?token=abc", "wss://broker.example:443/ws", "/ws?token=abc"),
+        ("mqtts://broker.example", "mqtts://broker.example:8883", None),
+    ],
+)
+def test_broker_urls_are_shown_without_their_secrets(url, shown, path):
+    parsed = values.broker(url)
+    assert (str(parsed), parsed.websocket_path) == (shown, path)
+
+
+def connect(url, action=lambda link: asyncio.sleep(0), **settings):
+    async def main():
+        async with Connector(Mqtt(url=values.broker(url), **settings)).connect(Login("test")) as link:
+            return await action(link)
+
+    return asyncio.run(main())
+
+
+def test_a_ca_that_strict_checking_rejects_gets_an_error_that_says_how_to_fix_it(broker, tmp_path, monkeypatch):
+    create = ssl.create_default_context
+
+    def as_from_python_3_13(**options):
+        context = create(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_from_python_3_13)
+    url = broker.url.replace("mqtt://", "mqtts://")
+    careless = certificate(tmp_path, "careless", key_usage=False)
+    broker.start("allow_anonymous true\n" + tls_listener(tmp_path, careless))
+    with pytest.raises(SinkError, match=r"key usage.*Python 3\.13.*-addext keyUsage=critical,keyCertSign"):
+        connect(url, ca_file=str(careless[0]))
+    mended = certificate(tmp_path, "mended")
+    with pytest.raises(SinkError, match="certificate verify failed") as unknown_ca:
+        connect(url, ca_file=str(mended[0]))
+    assert "3.13" not in str(unknown_ca.value)
+    broker.stop()
+    broker.start("allow_anonymous true\n" + tls_listener(tmp_path, mended))
+    connect(url, ca_file=str(mended[0]))
+
+
+def test_the_brokers_shorter_keep_alive_is_obeyed(broker):
+    broker.start("allow_anonymous true\nmax_keepalive 10")
+
+    async def keepalive(link):
+        return link._client.keepalive
+
+    assert connect(broker.url, keepalive) == 10
+
+
+def test_the_brokers_packet_limit_is_kept_to_the_byte(broker):
+    broker.start("allow_anonymous true\nmax_packet_size 300")
+
+    async def try_sizes(link):
+        return [await link.send(Publication("t", b"x" * size)) for size in (292, 291)]
+
+    refused, accepted = connect(broker.url, try_sizes)
+    assert (refused.too_large, accepted) == (True, None)
+
+
+def test_a_cancellation_that_comes_with_the_brokers_answer_is_not_swallowed(broker):
+    async def cancel_on_answer(link):
+        subscribing = asyncio.create_task(link.listen("topic"))
+        answered = link._client.on_subscribe
+
+        def answer_and_cancel(*details):
+            answered(*details)
+            subscribing.cancel()
+
+        link._client.on_subscribe = answer_and_cancel
+        await asyncio.wait([subscribing])
+        return subscribing.cancelled()
+
+    assert connect(broker.start().url, cancel_on_answer)
+
+
+def test_the_private_names_of_aiomqtt_and_paho_that_we_use(broker):
+    for name in ("_on_connect", "_on_message", "_on_publish", "_wait_for"):
+        ours = inspect.signature(getattr(Link, name))
+        theirs = inspect.signature(getattr(aiomqtt.Client, name))
+        assert list(ours.parameters) == list(theirs.parameters)
+
+    async def inspect_link(link):
+        assert (link._client.on_connect, link._client.on_publish) == (link._on_connect, link._on_publish)
+        assert isinstance(link._disconnected, asyncio.Future)
+        own_socket = link._client.socket()
+        link._client._sock_close()
+        return own_socket.fileno()
+
+    assert connect(broker.start().url, inspect_link) == -1

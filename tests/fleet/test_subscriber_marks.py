@@ -1,0 +1,88 @@
+"""What a subscriber holds back for a silence, and what it lets out afterwards."""
+
+import time
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from crewwatch.core.alerting.marks import silence_view
+from crewwatch.core.alerting.messages import resolved
+from crewwatch.core.model.facts import Silence
+from crewwatch.fleet.incoming import Incoming
+from crewwatch.fleet.news import outage
+from crewwatch.fleet.subscriber_marks import SubscriberMarks
+from crewwatch.fleet.subscriber_store import IN_MEMORY, SubscriberStore
+from crewwatch.fleet.topics import Kind
+from crewwatch.queries import respond
+from crewwatch.store import schema
+from tests.support.receiver import alert
+
+
+@pytest.fixture
+def now():
+    return time.time()
+
+
+@pytest.fixture
+def marks(tmp_path):
+    """Each call is a restart."""
+    store = SubscriberStore(IN_MEMORY)
+    yield lambda: SubscriberMarks(store, tmp_path, tmp_path / "own")
+    store.close()
+
+
+def offline(host):
+    return outage("host_offline", "high", host, "It is offline", "Look.", time.time())
+
+
+def published(host, silence):
+    return Incoming(host, Kind.SILENCES, silence.id, msgspec.json.encode(silence_view(silence)))
+
+
+def test_a_reboot_that_outlasts_its_silence_pages_then(marks, now):
+    gone = offline("web1")
+    marks().hear_silence(published("web1", Silence("quiet", now + 600, rule="host_offline")), now)
+    assert marks().admit([gone], now) == []
+    assert not marks().was_announced(gone)
+    assert marks().released([gone], now + 599) == []
+    assert marks().released([gone], now + 601) == [gone]
+    assert marks().released([gone], now + 602) == []
+    assert len(marks().admit([resolved(gone, now + 700)], now + 700)) == 1
+
+
+def test_nobody_hears_the_end_of_what_they_never_heard_begin(marks, now, tmp_path):
+    told, held = offline("web1"), offline("web2")
+    assert marks().admit([told], now) == [told]
+    respond.set_silence(tmp_path, Silence("quiet", now + 600))
+    assert marks().admit([held], now) == []
+    assert [each.host for each in marks().admit([resolved(told, now), resolved(held, now)], now)] == ["web1"]
+
+
+def test_a_host_can_silence_only_itself(marks, now):
+    marks().hear_silence(published("web1", Silence("quiet", now + 600, host="web2")), now)
+    assert [each.host for each in marks().admit([offline("web1"), offline("web2")], now)] == ["web2"]
+
+
+def test_a_daemons_silence_does_not_quieten_the_fleet_through_a_shared_folder(marks, now, tmp_path):
+    (tmp_path / schema.FILE).touch()
+    respond.set_silence(tmp_path, Silence("quiet", now + 600))
+    respond.set_silence(tmp_path, Silence("named", now + 600, host="web2"))
+    assert [each.host for each in marks().admit([alert(host="web1"), alert(host="web2")], now)] == ["web1"]
+
+
+def test_a_silence_that_a_host_no_longer_publishes_is_forgotten_only_if_it_is_online(marks, now):
+    for host in ("web1", "web2"):
+        marks().hear_silence(published(host, Silence("quiet", now + 600)), now)
+    restarted = marks()
+    restarted.connected()
+    restarted.forget_unheard({"web1"}, now)
+    assert [silence.host for silence in marks().current().silences] == ["web2"]
+
+
+def test_a_hosts_ack_outlasts_a_restart_and_stops_a_late_reminder(marks, now):
+    page = alert()
+    reminder = replace(page, reminder=1)
+    assert marks().admit([reminder], now) == [reminder]
+    marks().hear_ack(replace(page, acked_at=page.at), now)
+    assert marks().admit([reminder], now) == []
