@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import pwd
 import subprocess
 import time
 
@@ -37,6 +38,18 @@ def test_a_process_on_the_host(python, tmp_path):
     process.wait()
     assert view.again() is None
     assert (late.cmdline, late.cwd, late.open_files, late.uid, late.at_terminal) == ((), "", (), None, None)
+
+
+@pytest.mark.parametrize("variables", [{}, {"PATH": "/bin"}, {"HOME": "/srv/jobs"}])
+def test_without_a_home_variable_the_home_is_the_one_in_passwd(variables):
+    with subprocess.Popen(
+        ["/bin/sh", "-c", "echo; read _"], env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        view, late = view_of(process.pid), view_of(process.pid)
+        assert view.home == variables.get("HOME", pwd.getpwuid(os.getuid()).pw_dir)
+        assert late.uid == os.getuid()
+    assert late.home is None
 
 
 def test_a_terminal_needs_both_input_and_output():

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import pwd
 import re
 import time
 from collections.abc import Iterator
@@ -133,6 +134,19 @@ class ProcessView:
     def uid(self) -> int | None:
         match = _UID.search(read_once(f"{self.folder}/status", 4096))
         return int(match[1]) if match else None
+
+    @cached_property
+    def home(self) -> str | None:
+        """Its HOME. systemd sets none in a unit without `User=`, and programs then use the home in passwd."""
+        if home := self.variable("HOME"):
+            return home
+        # A hidden or exiting process also seems to have no variables, though it may have any HOME.
+        if not self.cmdline or not self.cwd or self.uid is None:
+            return None
+        try:
+            return pwd.getpwuid(self.uid).pw_dir
+        except KeyError:
+            return None
 
     # Where it runs
 

@@ -1,5 +1,8 @@
 """Which process has which conversation."""
 
+import pwd
+from types import SimpleNamespace
+
 import msgspec
 
 from crewwatch.sources.registry import sources_for
@@ -40,6 +43,27 @@ def test_a_job_that_began_before_the_daemon_is_found(night, start):
     night.pass_time(5)
     night.wait(4)
     assert night.task(job, "agent").pid == job.process.pid
+    job.kill()
+    night.wait(2)
+    assert night.pages() == [("worker_died", "agent")]
+
+
+def test_a_job_with_no_home_variable_is_found(night, start, monkeypatch):
+    job = start()
+    monkeypatch.setattr(pwd, "getpwuid", {1234: SimpleNamespace(pw_dir=str(job.home))}.__getitem__)
+    (job.proc_folder / "environ").write_text("PATH=/bin\0")
+    (job.proc_folder / "status").write_text("Uid:\t1234\n")
+    job.work()
+    night.wait(4)
+    job.kill()
+    night.wait(2)
+    assert night.pages() == [("worker_died", "agent")]
+
+
+def test_pi_is_found_under_the_name_of_its_rpc_entry(night, monkeypatch):
+    monkeypatch.setattr(PiTalk, "program", "pi-rpc")
+    job = PiTalk(night).work()
+    night.wait(4)
     job.kill()
     night.wait(2)
     assert night.pages() == [("worker_died", "agent")]

@@ -116,7 +116,6 @@ class Dialect:
     def roots_of(self, process: ProcessView) -> tuple[str, ...]:
         """The roots that a process's environment selects."""
         moved = tuple(filter(None, map(process.variable, self.root_variables)))
-        home = process.variable("HOME")
-        if moved or not home:
+        if moved or not process.home:
             return moved
-        return (f"{home}/{self.home_folder}",)
+        return (f"{process.home}/{self.home_folder}",)

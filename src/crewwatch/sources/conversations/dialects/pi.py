@@ -181,7 +181,7 @@ class Pi(Dialect):
     tool_variable = "PI_SESSION_ID"
     resume = "pi --session {run}"
     cannot_show = "which process has a conversation until a tool runs, if two share a folder"
-    process_names = ("pi",)
+    process_names = ("pi", "pi-rpc")
     streams_with_read = True
 
     def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
