@@ -10,7 +10,7 @@ from crewwatch.core.model.facts import Now
 from crewwatch.core.units import iso
 from crewwatch.fleet.incoming import Incoming, UnreadableError
 from crewwatch.fleet.news import News
-from crewwatch.fleet.subscriber_store import IN_MEMORY, SubscriberStore
+from crewwatch.fleet.subscriber_store import SubscriberStore
 from crewwatch.fleet.topics import Kind
 
 START = 1.8e9
@@ -18,7 +18,7 @@ START = 1.8e9
 
 class Listener:
     def __init__(self):
-        self.store = SubscriberStore(IN_MEMORY)
+        self.store = SubscriberStore(None)
         self.news = News(self.store, START, keepalive=30)
         self.news.connected(first_ever=True)
 

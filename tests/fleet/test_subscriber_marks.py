@@ -12,7 +12,7 @@ from crewwatch.core.model.facts import Silence
 from crewwatch.fleet.incoming import Incoming
 from crewwatch.fleet.news import outage
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
-from crewwatch.fleet.subscriber_store import IN_MEMORY, SubscriberStore
+from crewwatch.fleet.subscriber_store import SubscriberStore
 from crewwatch.fleet.topics import Kind
 from crewwatch.queries import respond
 from crewwatch.store import schema
@@ -27,7 +27,7 @@ def now():
 @pytest.fixture
 def marks(tmp_path):
     """Each call is a restart."""
-    store = SubscriberStore(IN_MEMORY)
+    store = SubscriberStore(None)
     yield lambda: SubscriberMarks(store, tmp_path, tmp_path / "own")
     store.close()
 

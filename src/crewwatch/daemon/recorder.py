@@ -21,7 +21,8 @@ from crewwatch.daemon.watched import WatchedRoots
 from crewwatch.store import schema, snapshots
 from crewwatch.store.checkpoint import Checkpointer
 from crewwatch.store.database import HOST, Store
-from crewwatch.store.records import Batch, Original, RunBatch, StoredRoot, StoredRun, is_corruption, set_aside
+from crewwatch.store.records import Batch, Original, RunBatch, StoredRoot, StoredRun
+from crewwatch.store.sqlite import is_corruption, set_aside
 
 T = TypeVar("T")
 
@@ -291,7 +292,7 @@ class Recorder:
 
     def _wait_for_checkpoint(self, *, last_chance: bool) -> bool:
         """Whether the store is free to be written. Only messages, and the daemon's exit, are worth a wait."""
-        patience = _CHECKPOINT_WAIT if self.batch.queued else 0.0
+        patience = _CHECKPOINT_WAIT if self.batch.outbox.queued else 0.0
         if self._checkpointer.done(None if last_chance else patience):
             self._held_up_t = None
             return True

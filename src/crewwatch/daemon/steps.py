@@ -59,10 +59,5 @@ class Steps:
             queue.stage(message)
 
     def _store_message(self, sink: str, number: int, message: Message | None) -> None:
-        """None means that the message has left its queue."""
-        batch = self._recorder.batch
-        if message:
-            batch.queued[sink, number] = message
-        elif not batch.queued.pop((sink, number), None):
-            batch.dequeued.add((sink, number))
+        self._recorder.batch.outbox.note(sink, number, message)
         self._recorder.within(0.0)

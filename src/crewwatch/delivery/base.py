@@ -1,18 +1,14 @@
 """The protocol between the outbox and an output."""
 
-import asyncio
-import contextlib
-import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Protocol
 
 from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.units import epoch
 
-T = TypeVar("T")
 RECENT_FOR = 86400.0
 # A finding never resolves, so Alertmanager and Prometheus are shown it as active for this long.
 FINDING_LASTS = 3600.0
@@ -111,27 +107,3 @@ def active_findings(feed: Feed) -> list[Message]:
     wall = time.time()
     newest = {message.key: message for message in feed.recent() if message.kind == "finding"}
     return [message for message in newest.values() if message.state == "firing" and finding_ends(message) > wall]
-
-
-def settle(future: "asyncio.Future[T]", work: Callable[[], T]) -> None:
-    """Do blocking work on this thread, and hand its outcome to a future of another thread's loop."""
-
-    def finish(action: Callable[[], None]) -> None:
-        # The loop may have closed, or the waiter given up, while the work blocked.
-        with contextlib.suppress(RuntimeError):
-            future.get_loop().call_soon_threadsafe(lambda: None if future.done() else action())
-
-    try:
-        result = work()
-    except Exception as error:  # noqa: BLE001 - the waiter raises it
-        failure = error
-        finish(lambda: future.set_exception(failure))
-    else:
-        finish(lambda: future.set_result(result))
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """On a thread of its own: a hung output must neither fill a shared pool nor hold up the exit."""
-    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    threading.Thread(target=settle, args=(future, work), daemon=True).start()
-    return await future

@@ -1,11 +1,12 @@
 """Noticing an output that hangs."""
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-from crewwatch.delivery.base import Feed, SinkError, settle
+from crewwatch.delivery.base import Feed, SinkError
+from crewwatch.system import threads
 
 T = TypeVar("T")
 
@@ -23,25 +24,20 @@ class Requests:
     def __init__(self, service: str, deadline: float) -> None:
         self._service = service
         self._deadline = deadline
-        self._threads: list[threading.Thread] = []
+        self._started: list[Future[Any]] = []
 
     async def run(self, request: Callable[[], T]) -> T:
         """Raises SinkError at the deadline, and whatever the request raises."""
         too_slow = SinkError(f"{self._service} did not answer within {self._deadline:g} s")
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        if len(self._threads) > _MAX_THREADS:
+        self._started = [earlier for earlier in self._started if not earlier.done()]
+        if len(self._started) > _MAX_THREADS:
             raise too_slow
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        thread = threading.Thread(target=settle, args=(future, request), daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        future = threads.start(request)
+        self._started.append(future)
         try:
-            async with asyncio.timeout(self._deadline):
-                result = await future
+            return await asyncio.wait_for(asyncio.wrap_future(future), self._deadline)
         except TimeoutError:
             raise too_slow from None
-        self._threads.remove(thread)
-        return result
 
 
 async def report_if_slow(write: Awaitable[T], feed: Feed, problem: str) -> T:

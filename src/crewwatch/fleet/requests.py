@@ -14,9 +14,9 @@ from crewwatch.core.alerting.messages import Message, SilenceView
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.units import epoch, iso
-from crewwatch.delivery.base import in_thread
 from crewwatch.fleet.control import CLOCK_SLACK, LONGEST_SILENCE, Receipt, Request, Role
 from crewwatch.store import marks
+from crewwatch.system.threads import in_thread
 
 _MOST_SILENCES = 100
 _MOST_REQUESTS = 5000

@@ -11,8 +11,8 @@ import structlog
 
 from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.errors import UsageError
-from crewwatch.fleet.subscriber_store import IN_MEMORY, SubscriberStore
-from crewwatch.store.records import is_corruption, set_aside
+from crewwatch.fleet.subscriber_store import SubscriberStore
+from crewwatch.store.sqlite import is_corruption, set_aside
 
 _EFFECT = "working from memory, so a restart may lose alerts"
 log = structlog.get_logger()
@@ -68,18 +68,14 @@ class SubscriberState:
 
     def _open(self) -> SubscriberStore:
         try:
-            return self._create_or_open()
+            return SubscriberStore(self._path)
         except sqlite3.Error as error:
             if not is_corruption(error):
                 raise
             aside = set_aside(self._path, time.time())
             log.error("store_corrupt", reason=str(error), moved_to=str(aside), effect="its waiting messages are lost")
-        return self._create_or_open()
-
-    def _create_or_open(self) -> SubscriberStore:
-        self._path.touch(mode=0o600)
-        return SubscriberStore(str(self._path))
+        return SubscriberStore(self._path)
 
     def _fall_back(self, reason: str) -> None:
         log.warning("store_unusable", path=str(self._path), reason=reason, effect=_EFFECT)
-        self.store = SubscriberStore(IN_MEMORY)
+        self.store = SubscriberStore(None)

@@ -3,69 +3,58 @@
 It is a file apart from the daemon's store, so the two can share a state folder.
 """
 
-import sqlite3
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from crewwatch.core.alerting.messages import Message
-from crewwatch.store.records import CorruptError, unpack_message
-from crewwatch.store.schema import NewerStoreError
+from crewwatch.store import outbox, sqlite
+from crewwatch.store.records import OutboxChanges, unpack_message
 
-VERSION = 1
-_TABLES = """
+_MIGRATIONS = (
+    """
     CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
     CREATE TABLE outbox (
         sink TEXT NOT NULL, seq INTEGER NOT NULL, message BLOB NOT NULL, PRIMARY KEY (sink, seq)
     ) WITHOUT ROWID;
     CREATE TABLE announced (host TEXT NOT NULL, id TEXT NOT NULL, revision INTEGER NOT NULL, UNIQUE (host, id));
     CREATE TABLE hosts (name TEXT PRIMARY KEY, outage BLOB) WITHOUT ROWID;
-"""
-IN_MEMORY = ":memory:"
+    """,
+)
 
 
 class SubscriberStore:
     """Opening and reading may raise sqlite3.Error. A change takes effect at the next `commit`."""
 
-    def __init__(self, path: str) -> None:
-        """Raises UsageError for a store of a newer version."""
-        self._db = sqlite3.connect(path, isolation_level=None, timeout=0.2)
+    def __init__(self, path: Path | None) -> None:
+        """With no path it is kept in memory. Raises OSError, or UsageError for a store of a newer version."""
+        self._db = sqlite.connect_writing(path, _MIGRATIONS, pragmas=sqlite.WAL)
         # The latest change to each row, so that they stay few while the disk is full.
         self._changes: dict[tuple[object, ...], tuple[str, tuple[object, ...]]] = {}
-        try:
-            self._prepare(path)
+        self._outbox = OutboxChanges()
+        with sqlite.closed_on_error(self._db):
+            sqlite.verify(self._db)
             self._meta: dict[str, Any] = dict(self._db.execute("SELECT key, value FROM meta"))
-        except BaseException:
-            self._db.close()
-            raise
-
-    def _prepare(self, path: str) -> None:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise NewerStoreError(path, version, newest=VERSION)
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        if not version:
-            self._db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {VERSION}; COMMIT;")
-        (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise CorruptError(f"it is corrupt: {verdict}")
-        # Damage inside a message shows only when it is decoded.
-        self.hosts()
-        for sink in self.sinks():
-            self.outbox(sink)
+            # Damage inside a message shows only when it is decoded.
+            self.hosts()
+            for sink in self.sinks():
+                self.outbox(sink)
 
     def close(self) -> None:
         self._db.close()
 
     def commit(self) -> None:
         """Raises sqlite3.Error, and then keeps the changes for the next try."""
-        if not self._changes:
+        if not (self._changes or self._outbox.queued or self._outbox.dequeued):
             return
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             for statement, values in self._changes.values():
                 self._db.execute(statement, values)
+            outbox.write(self._db, self._outbox)
         self._changes.clear()
+        self._outbox = OutboxChanges()
 
     def meta(self, key: str) -> Any:
         """The last value set, even if it is not yet committed."""
@@ -76,20 +65,13 @@ class SubscriberStore:
         self._changes["meta", key] = ("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, value))
 
     def sinks(self) -> list[str]:
-        """Those with messages waiting."""
-        return [sink for (sink,) in self._db.execute("SELECT DISTINCT sink FROM outbox")]
+        return outbox.outputs(self._db)
 
     def outbox(self, sink: str) -> dict[int, Message]:
-        rows = self._db.execute("SELECT seq, message FROM outbox WHERE sink = ? ORDER BY seq", (sink,))
-        return {number: unpack_message(message) for number, message in rows}
+        return outbox.waiting(self._db, sink)
 
     def mirror(self, sink: str, number: int, message: Message | None) -> None:
-        """Add a message to an output's queue, or with None remove it."""
-        if message is None:
-            self._changes["outbox", sink, number] = ("DELETE FROM outbox WHERE sink = ? AND seq = ?", (sink, number))
-        else:
-            row = (sink, number, msgspec.json.encode(message))
-            self._changes["outbox", sink, number] = ("INSERT OR REPLACE INTO outbox VALUES (?, ?, ?)", row)
+        self._outbox.note(sink, number, message)
 
     def revisions(self) -> dict[tuple[str, str], int]:
         rows = self._db.execute("SELECT host, id, revision FROM announced ORDER BY rowid")

@@ -28,6 +28,6 @@ class Kernel:
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """For reads that are slow or can hang."""
-        from crewwatch.system.fs import jobs
+        from crewwatch.system import threads
 
-        return jobs.start(work)
+        return threads.start(work)

@@ -6,10 +6,11 @@ They are the store's only syncs, and on a disk that agents keep busy one sync ca
 import contextlib
 import os
 import sqlite3
-import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 from crewwatch.store import schema
+from crewwatch.system import threads
 
 _WAL_BYTES = 300_000
 
@@ -17,21 +18,16 @@ _WAL_BYTES = 300_000
 class Checkpointer:
     def __init__(self, folder: Path) -> None:
         self._path = folder / schema.FILE
-        self._thread: threading.Thread | None = None
+        self._running: Future[None] | None = None
 
     def start_if_due(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):
+        with contextlib.suppress(OSError):
             if self.done() and os.stat(f"{self._path}-wal").st_size > _WAL_BYTES:
-                thread = threading.Thread(target=self._checkpoint, name="checkpoint", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._running = threads.start(self._checkpoint)
 
     def done(self, patience: float | None = 0.0) -> bool:
         """Whether none is under way. Until then the store can be read, and not written."""
-        if self._thread:
-            self._thread.join(patience)
-            self._thread = self._thread if self._thread.is_alive() else None
-        return self._thread is None
+        return self._running is None or threads.finishes(self._running, patience)
 
     def _checkpoint(self) -> None:
         # Whatever stops this will stop the next write too, which reports it.

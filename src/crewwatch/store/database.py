@@ -12,10 +12,9 @@ from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model.facts import RunKey, Step
 from crewwatch.core.model.run import Run
-from crewwatch.store import retention, schema, snapshots
+from crewwatch.store import outbox, retention, schema, snapshots, sqlite
 from crewwatch.store.records import (
     Batch,
-    CorruptError,
     Original,
     RunBatch,
     StoredRoot,
@@ -23,7 +22,6 @@ from crewwatch.store.records import (
     pack_json,
     pack_steps,
     unpack_alert,
-    unpack_message,
     unpack_steps,
 )
 
@@ -58,7 +56,7 @@ class Store:
         if not path.exists():
             return None
         store = cls(schema.connect_reading(path, alone=alone))
-        if store._value("PRAGMA user_version"):
+        if sqlite.version_of(store._db):
             return store
         store.close()
         return None
@@ -102,7 +100,7 @@ class Store:
         """The run as of its snapshot, or else empty, and the steps that are still to be folded into it."""
         last_batch = self.meta("batch", 0)
         # A command may be reading a store of format 1, which has no snapshots.
-        if self._value("PRAGMA user_version") >= 2:
+        if sqlite.version_of(self._db) >= 2:
             query = "SELECT batch, CAST(data AS BLOB) FROM snapshots WHERE run = ?"
             for batch, data in self._db.execute(query, (stored.id,)).fetchall():
                 if run := snapshots.unpack(data, key):
@@ -137,16 +135,13 @@ class Store:
         return [unpack_alert(data) for (data,) in rows]
 
     def outbox(self, sink: str) -> dict[int, Message]:
-        rows = self._db.execute("SELECT seq, message FROM outbox WHERE sink = ? ORDER BY seq", (sink,))
-        return {seq: unpack_message(message) for seq, message in rows}
+        return outbox.waiting(self._db, sink)
 
     def sinks(self) -> list[str]:
-        """Those with messages waiting."""
-        return [sink for (sink,) in self._db.execute("SELECT DISTINCT sink FROM outbox")]
+        return outbox.outputs(self._db)
 
     def verify(self) -> None:
-        if (verdict := self._value("PRAGMA quick_check(1)")) != "ok":
-            raise CorruptError(f"it is corrupt: {verdict}")
+        sqlite.verify(self._db)
 
     def size(self) -> int:
         """Bytes in use."""
@@ -193,9 +188,7 @@ class Store:
                         "ON CONFLICT (id) DO UPDATE SET at = ?3, firing = ?4, data = ?5",
                         (name, run, wall, alert.firing, pack_json(alert)),
                     )
-            queued = [(*place, pack_json(message)) for place, message in batch.queued.items()]
-            db.executemany("INSERT OR REPLACE INTO outbox VALUES (?, ?, ?)", queued)
-            db.executemany("DELETE FROM outbox WHERE sink = ? AND seq = ?", batch.dequeued)
+            outbox.write(db, batch.outbox)
             roots = [(_to_column(path), root.since, root.found_by) for path, root in batch.roots.items()]
             db.executemany("INSERT OR REPLACE INTO roots VALUES (?, ?, ?)", roots)
             for (source, identity), original in batch.originals.items():

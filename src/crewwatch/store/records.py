@@ -1,10 +1,7 @@
 """What goes into the store and comes out of it."""
 
-import contextlib
-import sqlite3
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,31 +11,13 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.encoding import encode
 from crewwatch.core.model.facts import RunKey, Step
 from crewwatch.store import format1
+from crewwatch.store.sqlite import CorruptError
 
 # Steps of format 2 begin with this. Those of format 1 begin with zlib's header, which never does.
 _FORMAT_2 = b"\2"
 _STEPS = msgspec.msgpack.Decoder(list[Step])
 _ALERT = msgspec.json.Decoder(Alert)
 _MESSAGE = msgspec.json.Decoder(Message)
-
-
-class CorruptError(sqlite3.DatabaseError):
-    """A row that SQLite returned is not what was written."""
-
-
-def is_corruption(error: Exception) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    garbled = str(error).startswith(("no such column", "no such table", "Could not decode"))
-    return garbled or isinstance(error, CorruptError) or code in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
-
-
-def set_aside(database: Path, wall: float) -> Path:
-    """Move a corrupt database out of the way, and return its new path. Raises OSError."""
-    aside = Path(f"{database}.corrupt-{int(wall)}")
-    for suffix in ("-wal", "-shm", ""):
-        with contextlib.suppress(FileNotFoundError):
-            Path(f"{database}{suffix}").rename(f"{aside}{suffix}")
-    return aside
 
 
 class StoredRun(NamedTuple):
@@ -78,12 +57,26 @@ class RunBatch:
 
 
 @dataclass(slots=True)
+class OutboxChanges:
+    """The messages that have joined or left a queue since the last write, by output and number."""
+
+    queued: dict[tuple[str, int], Message] = field(default_factory=dict)
+    dequeued: set[tuple[str, int]] = field(default_factory=set)
+
+    def note(self, output: str, number: int, message: Message | None) -> None:
+        """None means that the message has left its queue."""
+        if message:
+            self.queued[output, number] = message
+        elif not self.queued.pop((output, number), None):
+            self.dequeued.add((output, number))
+
+
+@dataclass(slots=True)
 class Batch:
     """What commits together, so that a crash keeps all of it or none."""
 
     runs: dict[RunKey | None, RunBatch] = field(default_factory=dict)
-    queued: dict[tuple[str, int], Message] = field(default_factory=dict)
-    dequeued: set[tuple[str, int]] = field(default_factory=set)
+    outbox: OutboxChanges = field(default_factory=OutboxChanges)
     roots: dict[str, StoredRoot] = field(default_factory=dict)
     originals: dict[tuple[str, str], Original] = field(default_factory=dict)  # by source and identity
     moved_from: dict[RunKey, RunKey] = field(default_factory=dict)  # by new key: the key that is stored

@@ -1,14 +1,13 @@
-"""Opening the store, and bringing it to the current format."""
+"""The formats of the daemon's store, and opening it."""
 
+import contextlib
 import os
 import sqlite3
 from pathlib import Path
 
-from crewwatch.core.errors import UsageError
-from crewwatch.store.records import CorruptError
+from crewwatch.store import sqlite
 
 FILE = "crewwatch.db"
-# Entry n takes a store from version n to n + 1. Never change one that has been released.
 MIGRATIONS = (
     """
     CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
@@ -44,55 +43,24 @@ MIGRATIONS = (
 VERSION = len(MIGRATIONS)
 
 
-class NewerStoreError(UsageError):
-    def __init__(self, path: Path | str, version: int, newest: int = VERSION) -> None:
-        super().__init__(
-            f"{path} has format {version}, from a newer crewwatch; this one reads up to {newest}. "
-            "Upgrade crewwatch, or give another --state-dir. The store was left as it is."
-        )
-
-
 def connect_reading(path: Path, *, alone: bool = False) -> sqlite3.Connection:
     """Raises sqlite3.Error, or NewerStoreError. Leaves no file behind beside a store that was closed."""
     # `alone` means that no other daemon runs. An empty WAL was then left by a failed start, and can be ignored.
     closed = not os.path.exists(f"{path}-wal") or (alone and not os.path.getsize(f"{path}-wal"))
-    options = "mode=ro&immutable=1" if closed else "mode=ro"
-    db = sqlite3.connect(f"{path.as_uri()}?{options}", uri=True, isolation_level=None)
-    try:
-        version = db.execute("PRAGMA user_version").fetchone()[0]
-        if version > VERSION:
-            raise NewerStoreError(path, version)
-        db.execute("SELECT count(*) FROM sqlite_master")
-    except UnicodeDecodeError:  # SQLite's complaint quotes the damage
-        db.close()
-        raise CorruptError("its schema is damaged") from None
-    except BaseException:
-        db.close()
-        raise
-    return db
+    return sqlite.connect_reading(path, MIGRATIONS, immutable=closed)
 
 
 def connect_writing(path: Path) -> sqlite3.Connection:
     """Create or migrate the store. Raises OSError, sqlite3.Error or NewerStoreError."""
+    version = 0
+    # A writer would fold a newer store's WAL into it, so the format is checked by a reader.
     if path.exists():
-        connect_reading(path).close()
-    else:
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-    db = sqlite3.connect(path, isolation_level=None, timeout=0.2)
-    try:
-        version = db.execute("PRAGMA user_version").fetchone()[0]
-        if not version:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -1024;"
-            "PRAGMA wal_autocheckpoint = 0;"
-        )
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
-    except BaseException:
-        db.close()
-        raise
-    return db
+        with contextlib.closing(connect_reading(path)) as db:
+            version = sqlite.version_of(db)
+    pragmas = f"{sqlite.WAL} PRAGMA cache_size = -1024; PRAGMA wal_autocheckpoint = 0;"
+    if not version:
+        pragmas = f"PRAGMA auto_vacuum = INCREMENTAL; {pragmas}"
+    return sqlite.connect_writing(path, MIGRATIONS, pragmas=pragmas)
 
 
 def connect_again(path: Path) -> sqlite3.Connection:

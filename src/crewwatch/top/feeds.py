@@ -15,11 +15,12 @@ from crewwatch.core.alerting.messages import FleetStatus, HostView, Message, Run
 from crewwatch.core.errors import UsageError
 from crewwatch.core.evidence import Evidence, Related
 from crewwatch.core.model.facts import Silence
-from crewwatch.delivery.base import SinkError, in_thread
+from crewwatch.delivery.base import SinkError
 from crewwatch.queries import present, respond
 from crewwatch.queries.evidence import inquiry
 from crewwatch.reports import status_view
 from crewwatch.reports.terminal import plain
+from crewwatch.system.threads import in_thread
 
 _RECONNECT_AFTER = 2.0
 # What a feed may raise when it is asked for something.

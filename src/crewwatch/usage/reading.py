@@ -23,7 +23,7 @@ from crewwatch.sources.base import Listed, Skimmed, Skims, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price, PriceList, list_version
 from crewwatch.sources.registry import identity_of
-from crewwatch.store.records import is_corruption, set_aside
+from crewwatch.store.sqlite import is_corruption, set_aside
 from crewwatch.usage import store as usage
 from crewwatch.usage.catch_up import Request
 from crewwatch.usage.store import UsageStore

@@ -17,34 +17,33 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.timesheet import QUARTER, RunUsage
+from crewwatch.store import sqlite
 from crewwatch.store.marks import give_to_owner_of
-from crewwatch.store.records import CorruptError
+from crewwatch.store.sqlite import CorruptError
 from crewwatch.usage.totals import StoredUsage
 
 FILE = "usage.db"
-_VERSION = 1
-_TABLES = f"""
-    BEGIN IMMEDIATE;
+_MIGRATIONS = (
+    """
     -- A guest was only read for `usage --root`, and is no part of this host's totals.
-    CREATE TABLE IF NOT EXISTS runs (
+    CREATE TABLE runs (
         id INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
         last_at REAL NOT NULL DEFAULT 0, guest INTEGER NOT NULL DEFAULT 1, data BLOB
     );
-    CREATE INDEX IF NOT EXISTS runs_by_time ON runs (last_at);
+    CREATE INDEX runs_by_time ON runs (last_at);
     -- How a run's files looked when they were last read, for each place that has a copy.
-    CREATE TABLE IF NOT EXISTS stamps (
+    CREATE TABLE stamps (
         identity TEXT NOT NULL, root BLOB NOT NULL, stamp TEXT NOT NULL, PRIMARY KEY (identity, root)
     ) WITHOUT ROWID;
     -- Which run each reply is counted in, by a hash of its id.
-    CREATE TABLE IF NOT EXISTS replies (id INTEGER PRIMARY KEY, run INTEGER NOT NULL, copied INTEGER NOT NULL);
-    CREATE TRIGGER IF NOT EXISTS reply_taken_back AFTER UPDATE ON replies WHEN old.run != new.run BEGIN
+    CREATE TABLE replies (id INTEGER PRIMARY KEY, run INTEGER NOT NULL, copied INTEGER NOT NULL);
+    CREATE TRIGGER reply_taken_back AFTER UPDATE ON replies WHEN old.run != new.run BEGIN
         DELETE FROM stamps WHERE identity = (SELECT identity FROM runs WHERE id = old.run);
     END;
-    CREATE TABLE IF NOT EXISTS pages (alert TEXT PRIMARY KEY, identity TEXT NOT NULL, at REAL NOT NULL) WITHOUT ROWID;
-    CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID;
-    PRAGMA user_version = {_VERSION};
-    COMMIT;
-"""
+    CREATE TABLE pages (alert TEXT PRIMARY KEY, identity TEXT NOT NULL, at REAL NOT NULL) WITHOUT ROWID;
+    CREATE TABLE notes (name TEXT PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID;
+    """,
+)
 _USAGE = msgspec.msgpack.Decoder(RunUsage)
 _HOST = RunUsage("", "", "", "", [], [])
 
@@ -60,15 +59,6 @@ class UsageStore:
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        try:
-            version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version > _VERSION:
-                raise sqlite3.NotSupportedError("it is from a newer crewwatch")
-            if version < _VERSION:
-                db.executescript(_TABLES)
-        except sqlite3.Error:
-            db.close()
-            raise
 
     @classmethod
     def for_writing(cls, folder: Path) -> Self:
@@ -83,7 +73,8 @@ class UsageStore:
                 os.close(handle)
         if (folder / FILE).is_symlink():
             raise sqlite3.NotSupportedError("it is a symbolic link")
-        return cls(sqlite3.connect(folder / FILE, isolation_level=None, timeout=20))
+        with _newer_is_unusable():
+            return cls(sqlite.connect_writing(folder / FILE, _MIGRATIONS, timeout=20))
 
     @classmethod
     def for_reading(cls, folder: Path) -> Self:
@@ -97,6 +88,7 @@ class UsageStore:
             with contextlib.closing(_connect_reading(copy_of)) as stored:
                 stored.execute("SELECT count(*) FROM runs")  # `backup` would wait for ever on a lock
                 stored.backup(db)
+        sqlite.migrate(db, _MIGRATIONS)
         return cls(db)
 
     def use_small_cache(self) -> None:
@@ -219,7 +211,17 @@ class UsageStore:
 
 
 def _connect_reading(folder: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{(folder / FILE).as_uri()}?mode=ro", uri=True, isolation_level=None, timeout=2)
+    with _newer_is_unusable():
+        return sqlite.connect_reading(folder / FILE, _MIGRATIONS, timeout=2)
+
+
+@contextlib.contextmanager
+def _newer_is_unusable() -> Iterator[None]:
+    """Usage can be read from the agents' files, so a newer store is no reason to stop."""
+    try:
+        yield
+    except sqlite.NewerStoreError:
+        raise sqlite3.NotSupportedError("it is from a newer crewwatch") from None
 
 
 def _hash(reply: str) -> int:

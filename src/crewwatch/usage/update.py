@@ -19,7 +19,7 @@ from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.sources.io.files import Stamp, stamp_of
 from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG
-from crewwatch.store.records import is_corruption, set_aside
+from crewwatch.store.sqlite import is_corruption, set_aside
 from crewwatch.usage import store as usage
 from crewwatch.usage.store import Page, UsageStore
 from crewwatch.usage.totals import DayUsage, Splitter, cost_between, grouped

@@ -10,8 +10,9 @@ import msgspec
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Severity
-from crewwatch.delivery.base import Feed, Live, SinkError, in_thread
+from crewwatch.delivery.base import Feed, Live, SinkError
 from crewwatch.delivery.deadlines import report_if_slow
+from crewwatch.system.threads import in_thread
 
 _GATHER = 0.05
 _MODE = 0o640

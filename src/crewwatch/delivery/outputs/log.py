@@ -7,8 +7,8 @@ import os
 import queue
 import select
 import sys
-import threading
 from collections.abc import Callable, MutableMapping
+from concurrent.futures import Future
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
@@ -21,9 +21,10 @@ from crewwatch.core.encoding import encode
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.text import flat, printable
 from crewwatch.core.units import epoch, iso
-from crewwatch.delivery.base import Feed, Live, SinkError, settle
+from crewwatch.delivery.base import Feed, Live, SinkError
 from crewwatch.delivery.deadlines import report_if_slow
 from crewwatch.delivery.outputs import journal
+from crewwatch.system import threads
 
 Format = Literal["console", "json", "journal"]
 _MAX_BACKLOG = 1000
@@ -61,8 +62,8 @@ class Log:
         self._colour = os.isatty(1) and not os.environ.get("NO_COLOR")
         self._send = journal.Journal().send if form == "journal" else _write_all
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="log", daemon=True)
-        self._thread.start()
+        # One thread writes everything, so that lines keep their order.
+        self._writer = threads.start(self._work)
 
     def install(self) -> None:
         """Make this the process's log."""
@@ -80,15 +81,16 @@ class Log:
 
     def close(self) -> None:
         self._jobs.put(None)
-        self._thread.join(1.0)
+        threads.finishes(self._writer, 1.0)
 
     async def serve(self, feed: Feed, _: Live) -> None:
         while True:
             for number, message in list(feed.waiting.items()):
-                written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-                self._jobs.put(partial(settle, written, partial(self._send, self._alert(message))))
+                written: Future[None] = Future()
+                written.set_running_or_notify_cancel()
+                self._jobs.put(partial(threads.run_into, partial(self._send, self._alert(message)), written))
                 try:
-                    await report_if_slow(written, feed, f"nothing reads the {self._form} log")
+                    await report_if_slow(asyncio.wrap_future(written), feed, f"nothing reads the {self._form} log")
                 except OSError as error:
                     raise SinkError(f"cannot write to the {self._form} log: {error.strerror}") from None
                 feed.sent(number)

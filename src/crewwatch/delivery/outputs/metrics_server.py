@@ -6,16 +6,16 @@ import http.client
 import io
 import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import structlog
 from prometheus_client import make_wsgi_app
 
 from crewwatch.core.errors import UsageError
-from crewwatch.delivery.base import in_thread
 from crewwatch.delivery.outputs.metrics import Figures, registry
 from crewwatch.system.clients import Clients
+from crewwatch.system.threads import in_thread
 
 _RETRY = 2.0
 _BAD_REQUEST = b"HTTP/1.0 400 Bad Request\r\nContent-Length: 0\r\n\r\n"
@@ -31,7 +31,7 @@ class MetricsServer:
         host, port = address
         self._where = f"{host}:{port}"
         self._figures = figures
-        self._renderer = ThreadPoolExecutor(1, "metrics")
+        self._one_at_a_time = asyncio.Lock()
         listener = None
         try:
             listener = self._listen()
@@ -46,7 +46,6 @@ class MetricsServer:
 
     def close(self) -> None:
         self._task.cancel()
-        self._renderer.shutdown(wait=False)
 
     def _listen(self) -> socket.socket:
         family, *_, address = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)[0]
@@ -69,7 +68,8 @@ class MetricsServer:
 
     async def _reply(self, reader: asyncio.StreamReader) -> bytes:
         request = await reader.readuntil(b"\r\n\r\n")
-        return await asyncio.get_running_loop().run_in_executor(self._renderer, _respond, request, self._figures())
+        async with self._one_at_a_time:
+            return await in_thread(partial(_respond, request, self._figures()))
 
 
 def _respond(request: bytes, figures: Figures) -> bytes:

@@ -11,8 +11,7 @@ from crewwatch.sources.io.files import read_whole, stamp_of
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
 from crewwatch.sources.pi_crew.paths import run_folder
-from crewwatch.system import fs
-from crewwatch.system.fs import jobs
+from crewwatch.system import fs, threads
 
 MANIFEST = "manifest.json"
 TASKS = "tasks.json"
@@ -100,12 +99,12 @@ class StatusFiles:
             return None
         self._task_digest = digest
         panes = documents.pane_pids(self.manifest.manifest) if self.manifest else {}
-        begin = jobs.start if is_large else jobs.run_here
+        begin = threads.start if is_large else threads.run_here
         self._parsing = begin(partial(documents.task_facts, data, panes))
         return self._take_tasks(self._parsing, facts)
 
     def _take_tasks(self, parsing: _Parsing, facts: list[f.Fact]) -> str | None:
-        if not jobs.finishes(parsing, _PARSE_WAIT):
+        if not threads.finishes(parsing, _PARSE_WAIT):
             return None
         self._parsing = None
         tasks, problem = parsing.result()

@@ -8,8 +8,7 @@ from typing import Generic, TypeVar
 
 from crewwatch.sources.rummy import connection
 from crewwatch.sources.rummy.connection import UnreadableError
-from crewwatch.system import fs
-from crewwatch.system.fs import jobs
+from crewwatch.system import fs, threads
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class Read(Generic[T]):
         size = sum(stamp.size for stamp in connection.stamps(path) if stamp)
         # On a mount that is known to be stuck, the read fails at once.
         is_quick = fs.is_stuck(path) or (size <= _SMALL and not fs.can_hang(path))
-        begin = jobs.run_here if is_quick else jobs.start
+        begin = threads.run_here if is_quick else threads.start
         self._path = path
         self._job = begin(partial(connection.read, path, work))
         self._began = time.monotonic()
@@ -42,7 +41,7 @@ class Read(Generic[T]):
 
     def is_ready(self) -> bool:
         """Whether `result` has something to say. This waits a moment."""
-        return self.overdue or jobs.finishes(self._job, _SHORT_WAIT)
+        return self.overdue or threads.finishes(self._job, _SHORT_WAIT)
 
     def result(self) -> T:
         """Raises UnreadableError, also if the read is overdue."""

@@ -58,13 +58,13 @@ class _Mount:
         return ""
 
     def call(self, work: Callable[[], T], *, in_a_hurry: bool) -> T:
-        from crewwatch.system.fs import jobs
+        from crewwatch.system import threads
 
         if problem := self.problem():
             raise StuckError(problem)
         began = time.monotonic()
-        job = jobs.start(work)
-        finished = jobs.finishes(job, _DAEMON_DEADLINE if in_a_hurry else _COMMAND_DEADLINE)
+        job = threads.start(work)
+        finished = threads.finishes(job, _DAEMON_DEADLINE if in_a_hurry else _COMMAND_DEADLINE)
         if in_a_hurry:
             self._count(began, time.monotonic() - began)
         if not finished:
