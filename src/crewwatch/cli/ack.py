@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, print_json, state_of, warn
+from crewwatch.cli.common import add_json, daemon_state_of, print_json, warn
 from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import plural
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if settings := fleet_settings(args):
         acked, problems = asyncio.run(acks.in_fleet(settings, args.ids, warn))
     else:
-        acked = acks.on_host(state_of(args), args.ids)
+        acked = acks.on_host(daemon_state_of(args), args.ids)
     if args.json:
         print_json(acked)
     elif acked:

@@ -11,7 +11,7 @@ import msgspec
 
 from crewwatch import config
 from crewwatch.config import Settings
-from crewwatch.config.loader import Flag
+from crewwatch.config.loader import Flag, system_state_is_closed
 from crewwatch.core.encoding import encode
 from crewwatch.core.text import flat
 from crewwatch.core.units import parse_duration
@@ -100,6 +100,16 @@ def warn_if_down(folder: Path, effect: str) -> None:
 
 def state_of(args: argparse.Namespace) -> Path:
     return config.state_dir(args.state_dir, reading=True)
+
+
+def daemon_state_of(args: argparse.Namespace) -> Path:
+    """For commands that ask a daemon. A user who has none is told that the system's daemon needs sudo."""
+    from crewwatch.daemon import control
+
+    folder = state_of(args)
+    if not args.state_dir and system_state_is_closed() and not control.is_running(folder):
+        warn("you have no daemon running. To reach the system unit's daemon, run this with sudo.")
+    return folder
 
 
 def print_json(value: object) -> None:

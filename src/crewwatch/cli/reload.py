@@ -2,7 +2,7 @@
 
 import argparse
 
-from crewwatch.cli.common import state_of
+from crewwatch.cli.common import daemon_state_of
 from crewwatch.daemon import control
 
 
@@ -11,5 +11,5 @@ def configure(_: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    control.reload(state_of(args))
+    control.reload(daemon_state_of(args))
     print("The daemon has reloaded the settings file that it was started with.")

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, duration_option, print_json, state_of, warn, warn_if_down
+from crewwatch.cli.common import add_json, daemon_state_of, duration_option, print_json, warn, warn_if_down
 from crewwatch.cli.filters import check_filters
 from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.config import Settings
@@ -39,11 +39,11 @@ def run(args: argparse.Namespace) -> int:
     _check(args)
     settings = fleet_settings(args)
     if args.list:
-        _list(_of_fleet(settings) if settings else SILENCES.read(state_of(args), time.time()), args)
+        _list(_of_fleet(settings) if settings else SILENCES.read(daemon_state_of(args), time.time()), args)
         return 0
     if settings:
         return _through_broker(settings, args)
-    folder = state_of(args)
+    folder = daemon_state_of(args)
     if args.remove is None:
         silence = _new(args)
         respond.check_that_it_can_apply(silence, folder)

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, add_since, print_json, settings_of, state_of, warn
+from crewwatch.cli.common import add_json, add_since, daemon_state_of, print_json, settings_of, state_of, warn
 from crewwatch.cli.fleet import add_fleet, fleet_settings, period
 from crewwatch.core.alerting.messages import FleetStatus, RunView, Status
 from crewwatch.core.errors import UsageError
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         status = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))
     else:
         status = present.host_status(
-            state_of(args), period(args, in_fleet=False), finished=args.all, acknowledged=args.all
+            daemon_state_of(args), period(args, in_fleet=False), finished=args.all, acknowledged=args.all
         )
         if args.all:
             status.runs += _past_runs(args, status)

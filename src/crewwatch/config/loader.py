@@ -66,14 +66,27 @@ def _opens(path: Path) -> bool:
 
 
 def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
-    """Where the store lives. A reader with no state of its own gets the system daemon's."""
+    """Where the store lives. A reader with no state of its own gets the system daemon's, if it may read that."""
     env = os.environ
     if named := given or env.get("CREWWATCH_STATE_DIR") or env.get("STATE_DIRECTORY", "").partition(":")[0]:
         return Path(os.path.expanduser(named)).absolute()
     own = Path(env.get("XDG_STATE_HOME") or _home() / ".local/state", "crewwatch")
-    if reading and SYSTEM_STATE.exists() and (not own.exists() or set(os.listdir(own)) <= _WITHOUT_A_DAEMON):
+    if reading and _can_enter(SYSTEM_STATE) and not _has_had_a_daemon(own):
         return SYSTEM_STATE
     return own
+
+
+def system_state_is_closed() -> bool:
+    """Whether the system unit has run here, and left a state folder that this user may not read."""
+    return os.path.lexists(SYSTEM_STATE) and not _can_enter(SYSTEM_STATE)
+
+
+def _can_enter(folder: Path) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK)
+
+
+def _has_had_a_daemon(folder: Path) -> bool:
+    return _can_enter(folder) and not set(os.listdir(folder)) <= _WITHOUT_A_DAEMON
 
 
 def load(path: Path | None, flags: Mapping[str, Flag] | None = None) -> Settings:
