@@ -78,7 +78,9 @@ class Engine:
 
     def origin(self, key: RunKey | None) -> Origin:
         run = self.runs.get(key) if key else None
-        return self.policy.origin(key, run.info.folder if run else "")
+        if run is None:
+            return self.policy.origin(key)
+        return self.policy.origin(key, run.info.folder)._replace(user=run.user or None)
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy

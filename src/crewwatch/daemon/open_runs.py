@@ -15,6 +15,7 @@ from crewwatch.daemon.copies import Copies, Kind
 from crewwatch.daemon.guard import DamagedCursorError, GuardedReader, GuardedSource
 from crewwatch.daemon.recorder import SOON, Past, Recorder
 from crewwatch.daemon.steps import Steps
+from crewwatch.system.users import owner_of
 
 # Bytes from one run in one turn: about 20 ms of work.
 BUDGET = 256 * 1024
@@ -136,7 +137,7 @@ class OpenRuns:
         part = self._recorder.part(key)
         part.open = True
         part.stamp = None
-        opened = f.Opened(source.since(key), self._recorder.watched.started_at, self._slept)
+        opened = f.Opened(source.since(key), self._recorder.watched.started_at, self._slept, owner_of(key.root))
         self._steps.take(key, [opened], now, SOON)
 
     # Reading

@@ -10,6 +10,7 @@ from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
 from crewwatch.core.rules.outcome import PROBLEM_WAIT
+from crewwatch.system.users import owner_of
 
 # Rules that wait for an explanation have stopped waiting after this long.
 _PAST_WAITS = PROBLEM_WAIT + 1.0
@@ -17,7 +18,7 @@ _PAST_WAITS = PROBLEM_WAIT + 1.0
 
 def fold_all(key: RunKey, batches: Iterable[Sequence[f.Fact]], wall: float) -> Run:
     """A run's state from the facts of its files, as if it were read at this moment."""
-    run = Run(key)
+    run = Run(key, user=owner_of(key.root))
     now = Now(wall, wall)
     for facts in batches:
         for fact in facts:

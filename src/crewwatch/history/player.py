@@ -23,6 +23,7 @@ from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ACTIVE, RunState
 from crewwatch.core.rules.outcome import PROBLEM_WAIT
+from crewwatch.system.users import owner_of
 
 # Rules wait this long for a run's other files after something has changed.
 _SETTLING = (GRACE + 0.1, PROBLEM_WAIT + GRACE)
@@ -67,7 +68,8 @@ def record(key: RunKey, facts: Sequence[f.Fact], read_at: float, *, in_order: bo
         by_time[at].append(fact)
     moments = [Moment(at, by_time[at]) for at in sorted(by_time)]
     first = moments[0]
-    first.facts[:0] = [f.Opened(since=0.0), f.Behind(False), *_status_at_start(facts, first.at)]
+    opened = f.Opened(since=0.0, user=owner_of(key.root))
+    first.facts[:0] = [opened, f.Behind(False), *_status_at_start(facts, first.at)]
     return Tape(key, first.at, msgspec.msgpack.encode(moments))
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pwd
 import socket
 import sqlite3
 import time
@@ -24,6 +23,7 @@ from crewwatch.sources.registry import FRAMEWORKS
 from crewwatch.store.reading import stored
 from crewwatch.system import fs
 from crewwatch.system.inotify import Inotify
+from crewwatch.system.users import user_name
 
 _RUNS_TRIED = 10
 _FURTHER_READS = 50
@@ -173,7 +173,7 @@ def _processes() -> Check:
             try:
                 os.close(os.open(f"/proc/{process.pid}/environ", os.O_RDONLY))
             except PermissionError:
-                hidden[_user(process.info["uids"].real)] += 1
+                hidden[user_name(process.info["uids"].real)] += 1
                 hidden_names.add(process.info["name"])
             except OSError:
                 continue
@@ -196,10 +196,3 @@ def _processes() -> Check:
             "Raise rules.stalled.model.",
         )
     return Check("/proc", "ok", "processes, their environment and their I/O can be read")
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

@@ -128,3 +128,11 @@ def test_a_notice_is_a_finding_whose_id_follows_from_its_rule_host_and_time():
     others = [("host_lost", "devbox", EPOCH + 1), ("host_lost", "laptop", EPOCH), ("host_back", "devbox", EPOCH)]
     ids = {message.id, *(notice(rule, "high", host, "", "", wall).id for rule, host, wall in others)}
     assert [len(name) for name in ids] == [16] * 4
+
+
+def test_alerts_and_runs_name_the_owner_of_their_root(night):
+    run = night.run()
+    run.fail("build")
+    night.wait(3)
+    owner = night.root.owner()
+    assert (night.first("task_failed").message.user, night.view(run).user) == (owner, owner)

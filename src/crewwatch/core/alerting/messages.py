@@ -40,6 +40,7 @@ class Message(Struct, frozen=True, kw_only=True):
     at: str
     late: bool
     project: str | None = None
+    user: str | None = None  # who owns the run's root
     labels: dict[str, str] = {}  # the user's own
     reminder: int = 0  # which reminder of an unacknowledged page this is; 0 for the announcement itself
     # These two are filled in where alerts are listed or retained.
@@ -125,6 +126,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     cost_basis: str | None = None  # reported, estimated or unknown
     attended: bool | None = None  # whether a person has a conversation open
     project: str | None = None
+    user: str | None = None  # who owns its root
     labels: dict[str, str] = {}
     tasks: list[TaskView] = []
 

@@ -95,6 +95,7 @@ def compose(
         late=known.message.late if known else _is_late(found, now),
         # Alertmanager knows an alert by its labels, so they stay as they first were.
         project=known.message.project if known else origin.project,
+        user=known.message.user if known else origin.user,
         labels=known.message.labels if known else dict(origin.labels),
     )
 

@@ -40,6 +40,7 @@ class Opened(Record, frozen=True, tag=1):
     since: float  # what was over by then is history, and is not announced
     unwatched_until: float = 0.0  # what happened before then is announced as late
     slept: float = 0.0  # for how long the host slept while no daemon was watching
+    user: str = ""  # who owns the run's root
 
 
 class Behind(Record, frozen=True, tag=2):
@@ -375,6 +376,7 @@ class Reply(Record, frozen=True, tag=31):
     error: str = ""
     part: bool = False  # it only adds tokens, cost or calls, and is not another reply
     estimated: bool = False  # the cost is from list prices
+    provider: str = ""  # who serves the model, if the agent records that
 
 
 class Billed(Record, frozen=True, tag=62):

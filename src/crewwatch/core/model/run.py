@@ -184,6 +184,7 @@ class Run:
     spawns: Spawns = field(default_factory=Spawns)
     leader: Leadership = field(default_factory=Leadership)
     processes: Processes = field(default_factory=Processes)
+    user: str = ""  # who owns its root, if that is known
 
     @property
     def name(self) -> str:

@@ -19,6 +19,7 @@ class Origin(NamedTuple):
 
     project: str | None = None
     labels: Mapping[str, str] = {}  # the user's own
+    user: str | None = None
 
 
 NO_ORIGIN = Origin()
@@ -45,6 +46,7 @@ def run_view(run: Run, now: Now, origin: Origin = NO_ORIGIN) -> RunView:
         attended=run.info.attended,
         project=origin.project,
         labels=dict(origin.labels),
+        user=run.user or None,
         tasks=[_task_view(run, run.tasks[name], places[name], now) for name in sorted(run.tasks)],
     )
 

@@ -46,6 +46,7 @@ class _Message(Struct, gc=False, rename="camel"):
     content: Raw = NULL
     usage: Any = None
     model: Any = None
+    provider: Any = None
     stop_reason: Any = None
     error_message: Any = None
 
@@ -196,7 +197,8 @@ def _reply(task: str, at: float, record: Record, message: _Message | None) -> Re
         outcome = Outcome.CUT_OFF
     elif not calls and parts is not None and _is_blank(parts):
         outcome = Outcome.EMPTY
-    return Reply(task, at, label(message.model or record.model), tokens, cost, calls, outcome, error)
+    model = label(message.model or record.model)
+    return Reply(task, at, model, tokens, cost, calls, outcome, error, provider=label(message.provider))
 
 
 def _cost(price: Any) -> Cost:

@@ -18,6 +18,7 @@ _RESUME_LAG = 5.0
 
 
 def _opened(run: Run, fact: f.Opened, now: Now) -> None:
+    run.user = fact.user or run.user
     reading = run.reading
     reading.since = fact.since
     reading.unwatched_until = fact.unwatched_until
