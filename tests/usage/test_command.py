@@ -14,7 +14,7 @@ from rich.cells import cell_len
 from crewwatch.core.alerting.messages import Tokens
 from crewwatch.history.runs import read_run
 from crewwatch.reports.usage_view import table
-from crewwatch.sources.conversations.skim import Skimmer
+from crewwatch.sources.conversations.usage import UsageReader
 from crewwatch.sources.registry import CATALOG, sources_for
 from crewwatch.usage.store import UsageStore
 from crewwatch.usage.totals import Row, Splitter, StoredUsage, grouped, usage_of
@@ -157,8 +157,8 @@ def test_a_bill_goes_to_the_days_of_the_replies_that_it_covers(night, usage, zon
 def test_an_unchanged_file_is_not_read_again_and_a_longer_one_is(night, usage, monkeypatch):
     still, growing = (ClaudeTalk(night, started=False).work(2) for _ in range(2))
     read = Counter()
-    events_in = Skimmer._events_in
-    monkeypatch.setattr(Skimmer, "_events_in", lambda *given: read.update([given[1]]) or events_in(*given))
+    events_in = UsageReader._events_in
+    monkeypatch.setattr(UsageReader, "_events_in", lambda *given: read.update([given[1]]) or events_in(*given))
     assert tokens(usage) == tokens(usage) == 4 * REPLY
     growing.work(1)
     assert tokens(usage) == 5 * REPLY

@@ -203,7 +203,7 @@ class Agents:
                 if now.wall - agent.exit.at > (_YOUNG if agent.launch.foreign else _KEEP_ENDED):
                     del self._agents[key]
                 continue
-            eager = not agent.used and (agent.launch.job or now.wall - agent.started_at < _YOUNG)
+            eager = not agent.used and (agent.launch.work or now.wall - agent.started_at < _YOUNG)
             if eager or agent.launch.foreign or now.t - agent.looked_t >= _RESTING:
                 self.look_at(agent, now)
 

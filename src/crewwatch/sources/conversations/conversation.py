@@ -90,11 +90,15 @@ class Conversation:
 
     def apply(self, task: str, event: e.Event) -> None:
         state = self.state
-        if task not in state.threads and len(state.threads) >= MAX_TASKS:
-            return
-        thread = state.threads.get(task) or state.threads.setdefault(task, Thread(task))
-        state.created_at = min(state.created_at or event.at, event.at)
-        state.last_at = max(state.last_at, event.at)
+        thread = state.threads.get(task)
+        if thread is None:
+            if len(state.threads) >= MAX_TASKS:
+                return
+            thread = state.threads[task] = Thread(task)
+        if event.at > state.last_at:
+            state.last_at = event.at
+        if not state.created_at or event.at < state.created_at:
+            state.created_at = event.at
         if self._ending:
             self._end_turns_before(event.at)
         match event:
@@ -117,6 +121,18 @@ class Conversation:
                 self._facts.append(f.Compacted(task, event.at, event.unmetered))
             case e.Alive() if thread.working:
                 self._facts.append(f.SignOfLife(task, event.at))
+
+    def apply_copied(self, task: str, copied: e.Copied) -> None:
+        """For a look at the past when a fork's parent is gone: nothing else on disk tells of that work."""
+        for original in copied.events:
+            self.apply(task, original)
+
+    def finish(self) -> None:
+        """The files have been read, and there is no process to ask, so they have the last word."""
+        state = self.state
+        self.settle(float("inf"), 0.0)
+        if state.left or (state.attended is False and not self.working):
+            self.conclude(Exit(state.last_at, orderly=state.left or None))
 
     def _end_turns_before(self, at: float) -> None:
         """Any thread's record shows that time has passed, also for a subagent that will write no more."""
@@ -245,6 +261,8 @@ class Conversation:
         """A call can stall only if it is known to be running. Otherwise it may be waiting for a person."""
         look = self._look
         calls = thread.calls
+        if look is None and not calls and not thread.asking and not thread.excused:
+            return
         asking = any(call.gate is e.Gate.QUESTION for call in calls) and self.state.attended is not False
         excused = any(call.gate is e.Gate.PAUSE for call in calls) or self._lingers(thread)
         gated = [call for call in calls if call.gate is e.Gate.APPROVAL and self.state.attended is not False]

@@ -28,20 +28,14 @@ class Owner(NamedTuple):
 class Parser(Struct):
     """Reads one file from its start. Its fields are saved with the file's position, so they hold no content."""
 
-    def parse(self, line: bytes) -> list[Event] | None:
-        """The line's events: none for a row of no interest, and None for a malformed line."""
+    skips_calls: bool = False  # for `usage`: give no `Call` and no `Result`, whose digests are the costly part
+
+    def parse(self, record: bytes) -> list[Event] | None:
+        """The record's events: none for a row of no interest, and None for a malformed one."""
         raise NotImplementedError
 
-    def skim(self, line: bytes) -> list[Event] | None:
-        """For `crewwatch usage`, in place of `parse`. A dialect may save time here by leaving out events.
 
-        It must keep every `Used`, `Bill`, `Compacted` and `Left`, the first `Setting`, and the end of each turn
-        that has failed or been answered.
-        """
-        return self.parse(line)
-
-
-class Job(Enum):
+class GivenWork(Enum):
     """What to expect of a process that was started with work to do."""
 
     RECORDED = "recorded"  # a transcript, so it is stuck if none comes
@@ -53,7 +47,7 @@ class Launch(NamedTuple):
 
     roots: tuple[str, ...]
     attended: bool | None = None
-    job: Job | None = None
+    work: GivenWork | None = None
     foreign: bool = False  # it works for another framework's run, which shows and judges it
 
 

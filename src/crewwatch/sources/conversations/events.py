@@ -73,6 +73,7 @@ class Answer(Event):
     calls: tuple[Call, ...] = ()
     outcome: Outcome = Outcome.OK
     continued: bool = False
+    provider: str = ""  # where the agent records it
 
 
 class Used(Event):
@@ -84,6 +85,7 @@ class Used(Event):
     cost: Cost | None = None  # the agent's own figures
     long_cache: int = 0  # cache writes that are kept for an hour, which cost more
     copied_from: str = ""  # the conversation that paid for it, if this one is a fork
+    provider: str = ""
 
 
 class ModelBill(Struct, array_like=True):
@@ -109,6 +111,7 @@ class Failure(Event):
     """One request to the model failed."""
 
     error: str
+    provider: str = ""
 
 
 class Compacted(Event):

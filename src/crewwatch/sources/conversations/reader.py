@@ -15,7 +15,7 @@ from crewwatch.sources.conversations.binding import Clues
 from crewwatch.sources.conversations.catalog import Catalog
 from crewwatch.sources.conversations.conversation import Conversation, Look, Process, State
 from crewwatch.sources.conversations.counted import CountedReplies
-from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, Job
+from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.events import Copied
 from crewwatch.sources.conversations.spending import Spending
@@ -130,9 +130,7 @@ class ConversationReader:
             if not isinstance(event, Copied):
                 conversation.apply(task, event)
             elif not shared.watching and not shared.catalog.exists(self._key.root, event.parent):
-                # Nothing else on disk tells of that work, so a look at the past takes it from the fork.
-                for original in event.events:
-                    conversation.apply(task, original)
+                conversation.apply_copied(task, event)
         if self._transcripts.grew or self._grew_t is None:
             self._grew_t = now.t
         self.dirty = self.behind = self._transcripts.unread
@@ -140,16 +138,8 @@ class ConversationReader:
             if shared.watching:
                 self._watch(now, now.t - self._grew_t, facts)
             else:
-                self._finish()
+                conversation.finish()
         return facts + conversation.take_facts()
-
-    def _finish(self) -> None:
-        """With no process to ask, the files have the last word."""
-        conversation = self._conversation
-        state = self._state
-        conversation.settle(float("inf"), 0.0)
-        if state.left or (state.attended is False and not conversation.working):
-            conversation.conclude(Exit(state.last_at, orderly=state.left or None))
 
     def _watch(self, now: Now, quiet: float, facts: list[Fact]) -> None:
         shared = self._shared
@@ -214,8 +204,8 @@ class ConversationReader:
         held = (agent.held or {}).get(run)
         attended = held.attended if held and held.attended is not None else agent.launch.attended
         conversation.describe(held.folder if held and held.folder else agent.folder, attended, now.wall)
-        if not self._transcripts and agent.launch.job:
-            unrecorded = agent.launch.job is Job.UNRECORDED or (held is not None and held.activity is not None)
+        if not self._transcripts and agent.launch.work:
+            unrecorded = agent.launch.work is GivenWork.UNRECORDED or (held is not None and held.activity is not None)
             conversation.begin(conversation.main, agent.started_at, opaque=unrecorded)
         view = agent.view
         conversation.bind(Process(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal))

@@ -2,15 +2,12 @@
 
 import os
 import re
-from typing import Any, NamedTuple
 from zlib import crc32
 
 from msgspec import Raw
 
-from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Refusal
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.io.loose import amount
 
 _REFUSALS = {
     Refusal.CREDIT: re.compile(r"(?i)\b402\b|credit balance|insufficient.(quota|credit|funds|balance)|billing"),
@@ -20,21 +17,8 @@ _REFUSALS = {
 _INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
 
 
-class TokenNames(NamedTuple):
-    """What an agent calls each kind of token."""
-
-    input: str
-    output: str
-    cache_read: str
-    cache_write: str
-
-
 def digest(content: bytes | Raw) -> int:
     return crc32(content)
-
-
-def counts(usage: dict[str, Any], names: TokenNames) -> TokenCount:
-    return TokenCount(*[int(amount(usage.get(name))) for name in names])
 
 
 def refusal_in(error: str) -> Refusal | None:

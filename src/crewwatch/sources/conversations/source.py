@@ -17,7 +17,7 @@ from crewwatch.sources.conversations.catalog import Catalog, Filed, Layout
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect
 from crewwatch.sources.conversations.reader import ConversationReader, Shared
 from crewwatch.sources.conversations.roots import Roots
-from crewwatch.sources.conversations.skim import Skimmer
+from crewwatch.sources.conversations.usage import UsageReader
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import why
 from crewwatch.sources.io.schedule import Pace
@@ -145,7 +145,7 @@ class Conversations:
         return " ".join(self._stamps.get(path, "") for path in sorted(self._catalog.files_of(key.root, key.run)))
 
     def skim(self, key: RunKey, prices: PriceList, counted: Counted) -> Skimmed:
-        return Skimmer(self.dialect, self._catalog, key, prices).skim(counted)
+        return UsageReader(self.dialect, self._catalog, key, prices).read(counted)
 
     def samples(self, run: Run, path: str | None) -> Iterator[tuple[float, Sample]]:
         return iter(())
@@ -322,7 +322,7 @@ class Conversations:
         held = next(iter((agent.held or {}).values()), None)
         busy = held is not None and held.activity is Activity.BUSY
         root = agent.roots[0]
-        if not (agent.launch.job or busy) or root not in self._roots.folders:
+        if not (agent.launch.work or busy) or root not in self._roots.folders:
             return
         if agent.exit is None:
             began_at = held.activity_at if held and busy else agent.started_at

@@ -14,6 +14,7 @@ from crewwatch.sources.prices import PriceList
 # The rows of one reply are next to each other, so a few ids carry a count across a restart.
 _RECENT = 8
 _MAX_MODELS = 64
+_NO_COST = f.Cost()
 
 
 class _Unbilled(Struct, array_like=True):
@@ -67,16 +68,17 @@ class Spending:
             spent.billed = self._replies.bill_after(used.copied_from, used.id)
             return
         tokens = self._replies.count(self._run, used.id, used.tokens)
-        if not tokens.total:
+        total = tokens.total
+        if not total:
             return
         self._remember(used.id)
         model = used.model or spent.model
         if used.cost is not None:
-            yield f.Reply(task, used.at, model, tokens, used.cost if tokens == used.tokens else f.Cost(), part=True)
+            yield f.Reply(task, used.at, model, tokens, used.cost if tokens == used.tokens else _NO_COST, part=True)
             return
         unbilled = self._unbilled(model, task)
-        unbilled.tokens += tokens.total
-        cost = f.Cost()
+        unbilled.tokens += total
+        cost = _NO_COST
         if price := self._prices.get(model):
             cost = price.for_request(used.tokens).of(tokens, used.long_cache)
             unbilled.estimate += cost.total

@@ -37,7 +37,14 @@ class Thread(Struct):
         self.last_reply = answer.outcome
         if not answer.continued:
             self.calls = []
-            yield f.Reply(self.task, answer.at, answer.model, tool_calls=len(answer.calls), outcome=answer.outcome)
+            yield f.Reply(
+                self.task,
+                answer.at,
+                answer.model,
+                tool_calls=len(answer.calls),
+                outcome=answer.outcome,
+                provider=answer.provider,
+            )
         elif answer.calls:
             yield f.Reply(self.task, answer.at, answer.model, tool_calls=len(answer.calls), part=True)
         else:
@@ -51,7 +58,7 @@ class Thread(Struct):
     def failed(self, failure: e.Failure) -> f.Fact:
         self.last_reply = Outcome.ERROR
         self.calls = []
-        return f.Reply(self.task, failure.at, outcome=Outcome.ERROR, error=failure.error)
+        return f.Reply(self.task, failure.at, outcome=Outcome.ERROR, error=failure.error, provider=failure.provider)
 
     def returned(self, result: e.Result) -> Iterator[f.Fact]:
         call = next((call for call in self.calls if call.id == result.call), None)

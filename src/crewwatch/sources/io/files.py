@@ -158,12 +158,12 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T | N
         try:
             return decoder.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return decoder.decode(_repair(bytes(data)))
+            return decoder.decode(repaired(bytes(data)))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
 
-def _repair(data: bytes) -> bytes:
+def repaired(data: bytes) -> bytes:
     data = saved_text(data, "replace").encode()
     # A crash leaves NULs, and Node writes half of a surrogate pair where it cuts an emoji.
     return _SURROGATE.sub(lambda match: match[1] or b"?", data.replace(b"\0", b""))

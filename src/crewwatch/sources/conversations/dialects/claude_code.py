@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
+from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Outcome, Refusal, TurnOutcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, Held, Job, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import TokenNames, counts, digest, refusal_in, runs_script
+from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork, Held, Launch, Owner, Parser
+from crewwatch.sources.conversations.rows import digest, refusal_in, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import ANY_JSON, decode, read_whole
-from crewwatch.sources.io.loose import NULL, amount, is_blank, items, parsed, table, whole
+from crewwatch.sources.io.files import read_whole
+from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table, whole
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
-_TOKENS = TokenNames("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-_BILLED_TOKENS = TokenNames("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 _GATES = {
     "AskUserQuestion": e.Gate.QUESTION,
     "ExitPlanMode": e.Gate.QUESTION,
@@ -35,8 +35,9 @@ _REFUSALS = {
     "billing_error": Refusal.CREDIT,
     "usage_limit_reached": Refusal.USAGE_LIMIT,
 }
-_NOT_A_PROMPT = (b'"<command-name>', b'"<local-command', b'"<bash-')
-_NOTIFIED = re.compile(rb'"<task-notification>.{0,8}<task-id>([\w-]{1,64})<')
+_NOT_A_PROMPT = ("<command-name>", "<local-command", "<bash-")
+_INTERRUPTED = "[Request interrupted by user"
+_NOTIFIED = re.compile(r"<task-notification>\s{0,8}<task-id>([\w-]{1,64})<")
 _POLLS = ("BashOutput", "TaskOutput", "AgentOutputTool")
 _SUBAGENT_PATH = re.compile(r"/([^/]+)/subagents/(?:[^/]+/)*([^/]+)$")
 _OTHER_ROWS = (
@@ -61,65 +62,106 @@ _TURN_REQUESTS = ("repl_main_thread", "sdk", "agent")
 
 
 class _Block(Struct, gc=False):
-    type: Any = None
-    id: Any = None
-    name: Any = None
-    tool_use_id: Any = None
-    is_error: Any = None
+    type: str = ""
+    id: str = ""
+    name: str = ""
+    tool_use_id: str = ""
+    is_error: bool | None = None
     text: Raw = NULL
     input: Raw = NULL
     content: Raw = NULL
 
 
+class _CacheWrites(Struct, gc=False):
+    ephemeral_1h_input_tokens: Count = 0
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+    cache_read_input_tokens: Count = 0
+    cache_creation_input_tokens: Count = 0
+    cache_creation: _CacheWrites | None = None
+
+
 class _Message(Struct, gc=False):
-    id: Any = None
-    model: Any = None
-    stop_reason: Any = None
-    usage: Any = None
-    content: Raw = NULL
+    id: str = ""
+    model: str = ""
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+    content: list[_Block] | str = ""
+
+
+class _ModelUsage(Struct, gc=False, rename="camel"):
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+    cache_read_input_tokens: Count = 0
+    cache_creation_input_tokens: Count = 0
+    cost: Amount = field(name="costUSD", default=0.0)
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens + self.cache_read_input_tokens + self.cache_creation_input_tokens
+
+
+class _RequestError(Struct, gc=False):
+    message: str = ""
+    status: Count | None = None
+
+
+class _QuotaLimits(Struct, gc=False, rename="camel"):
+    resets_at: Amount | None = None
+
+
+class _ToolUseResult(Struct, gc=False, rename="camel"):
+    agent_id: str = ""
+    status: str = ""
+
+
+class _Compaction(Struct, gc=False, rename="camel"):
+    request_id: str = ""
+    usage: _Usage | None = None
+
+
+class _Attachment(Struct, gc=False, rename="camel"):
+    type: str = ""
+    max_turns: Count | None = None
+    came: _Compaction | None = None
+
+
+class _Progress(Struct, gc=False):
+    message: "_Row | str | None" = None
 
 
 class _Row(Struct, gc=False, rename="camel"):
-    type: Any = None
-    subtype: Any = None
-    timestamp: Any = None
-    uuid: Any = None
-    session_id: Any = None
-    request_session_id: Any = None
-    request_digest: Any = None
-    query_source: Any = None
-    cwd: Any = None
-    entrypoint: Any = None
-    is_sidechain: Any = None
-    is_meta: Any = None
-    is_compact_summary: Any = None
-    own_note: Any = None
-    is_api_error_message: Any = None
-    error: Any = None
-    api_error: Any = None
-    quota_limits: Any = None
-    model_usage: Any = None
-    has_unknown_model_cost: Any = None
+    type: str = ""
+    subtype: str = ""
+    timestamp: str | float = ""
+    uuid: str = ""
+    session_id: str = ""
+    request_session_id: str = ""
+    request_digest: str = ""
+    query_source: str = ""
+    cwd: str = ""
+    entrypoint: str = ""
+    is_sidechain: bool = False
+    is_meta: bool = False
+    is_compact_summary: bool = False
+    own_note: bool = False
+    is_api_error_message: bool = False
+    error: _RequestError | str | None = None  # a retry has the details, and a final failure a code
+    api_error: str = ""
+    quota_limits: _QuotaLimits | None = None
+    model_usage: dict[str, _ModelUsage] | None = None
+    has_unknown_model_cost: bool = False
     message: _Message | str | None = None
-    tool_use_result: Raw = NULL
-    attachment: Raw = NULL
-    data: Raw = NULL
+    tool_use_result: _ToolUseResult | str | list[Raw] | None = None
+    attachment: _Attachment | None = None
+    data: _Progress | None = None
 
 
-class _Detail(Struct, gc=False, rename="camel"):
-    """The parts that we read of an attachment, of progress data and of a tool's structured result."""
-
-    type: Any = None
-    status: Any = None
-    agent_id: Any = None
-    max_turns: Any = None
-    came: Any = None
-    message: _Row | str | None = None
-
-
-_ROW = msgspec.json.Decoder(_Row)
-_DETAIL = msgspec.json.Decoder(_Detail | str | list[Raw] | None)
-_BLOCKS = msgspec.json.Decoder(list[_Block])
+_ROW = RecordDecoder(_Row)
+_TEXT = RecordDecoder(str)
 
 
 class ClaudeParser(Parser):
@@ -127,46 +169,24 @@ class ClaudeParser(Parser):
     subagent: bool | None = None
     entrypoint: str | None = None
     reply: str = ""  # each block of a reply has a row of its own
+    usage: _Usage | None = None  # of that reply
     spoke: bool = False
     request: int = 0  # the digest of a request that has had neither a reply nor an error
     copying: bool = False
     logs_requests: bool = False  # versions that do also record what a compaction used
-    skimmed: tuple[Any, Any] | None = None  # the id and usage of the last reply
 
-    def parse(self, line: bytes) -> list[e.Event] | None:
-        row = decode(_ROW, line)
-        return None if row is None else self._events(row)
-
-    def skim(self, line: bytes) -> list[e.Event] | None:
-        row = decode(_ROW, line)
-        if row is None or row.type in _OTHER_ROWS or row.subtype == "api_error":
+    def parse(self, record: bytes) -> list[e.Event] | None:
+        row = _ROW.decode(record)
+        if row is None:
             return None
-        message = row.message
-        if self.entrypoint is None or not isinstance(message, _Message) or row.request_session_id:
-            return self._events(row)
         self.at = epoch(row.timestamp) or self.at
-        if row.type != "assistant":
-            return [e.Ended(self.at, TurnOutcome.EMPTY)] if row.own_note is True and self.request else None
-        self.request = 0
-        if row.is_api_error_message is True and row.is_sidechain is not True and not self.copying:
-            return [e.Ended(self.at, TurnOutcome.FAILED)]
-        if message.stop_reason not in (None, "tool_use") or message.model == "<synthetic>":
-            return self._events(row)
-        self.copying = False
-        # Most rows only repeat the usage of the row before.
-        if message.id and self.skimmed == (message.id, message.usage):
-            return None
-        self.skimmed = (message.id, message.usage)
-        return _usage(self.at, message)
-
-    def _events(self, row: _Row) -> list[e.Event]:
-        self.at = epoch(row.timestamp) or self.at
+        if self.at and row.type in ("user", "assistant") and isinstance(row.message, _Message):
+            setting = [] if row.entrypoint == self.entrypoint else self._setting(row)
+            return setting + self._message(row, row.message)
         if row.type in _OTHER_ROWS:
             return [e.Noted(self.at)]
         if not self.at:
             return []
-        if row.type in ("user", "assistant") and isinstance(row.message, _Message):
-            return self._setting(row) + self._message(row, row.message)
         match row.type:
             case "api-request":
                 return self._request(row)
@@ -182,7 +202,7 @@ class ClaudeParser(Parser):
 
     def _setting(self, row: _Row) -> list[e.Event]:
         if self.subagent is None:
-            self.subagent = row.is_sidechain is True
+            self.subagent = row.is_sidechain
         if label(row.entrypoint) == self.entrypoint:
             return []
         self.entrypoint = label(row.entrypoint)
@@ -190,30 +210,41 @@ class ClaudeParser(Parser):
 
     def _message(self, row: _Row, message: _Message) -> list[e.Event]:
         # The oldest versions keep their subagents' rows in the main transcript.
-        if row.is_sidechain is True and not self.subagent:
+        if row.is_sidechain and not self.subagent:
             return [e.Alive(self.at), *_usage(self.at, message)]
         if row.type == "user":
             return self._user(row, message)
         self.request = 0
-        if row.is_api_error_message is True and not self.copying:
+        if row.is_api_error_message and not self.copying:
             return self._gave_up(row, message)
         if message.model == "<synthetic>":
             return []
-        parent = label(row.request_session_id)
+        parent = row.request_session_id
         self.copying = bool(parent) and parent != row.session_id
         if self.copying:
-            return [*_usage(self.at, message, parent), e.Ended(self.at, TurnOutcome.FINISHED, unless_within=0)]
+            return [*_usage(self.at, message, label(parent)), e.Ended(self.at, TurnOutcome.FINISHED, unless_within=0)]
         return self._assistant(message)
 
     def _assistant(self, message: _Message) -> list[e.Event]:
-        blocks = _blocks(message.content)
-        continued = bool(self.reply) and label(message.id) == self.reply
-        self.reply = label(message.id)
-        spoke = any(not is_blank(block.text) for block in blocks)
+        reply = label(message.id)
+        continued = bool(reply) and reply == self.reply
+        self.reply = reply
+        spoke = False
+        calls = []
+        for block in _blocks(message):
+            if block.type == "tool_use":
+                calls.append(block)
+            elif block.type == "text" and not is_blank(block.text):
+                spoke = True
         self.spoke = spoke or (continued and self.spoke)
-        calls = tuple(_call(block) for block in blocks if block.type == "tool_use")
-        answer = e.Answer(self.at, label(message.model), calls, continued=continued)
-        events = [answer, *_usage(self.at, message)]
+        answer = e.Answer(self.at, label(message.model), continued=continued)
+        if not self.skips_calls:
+            answer.calls = tuple(map(_call, calls))
+        events: list[e.Event] = [answer]
+        # Most rows only repeat the usage of the row before.
+        if not continued or message.usage != self.usage:
+            events += _usage(self.at, message)
+        self.usage = message.usage
         if calls or message.stop_reason in ("tool_use", "pause_turn"):
             return events
         if message.stop_reason == "max_tokens":
@@ -229,45 +260,44 @@ class ClaudeParser(Parser):
         return events
 
     def _gave_up(self, row: _Row, message: _Message) -> list[e.Event]:
-        blocks = _blocks(message.content)
-        error = readable_error(decode(ANY_JSON, blocks[0].text) if blocks else None) or "no reason given"
+        error = readable_error(_first_text(message)) or "no reason given"
         refusal = _REFUSALS.get(label(row.api_error)) or _REFUSALS.get(label(row.error)) or refusal_in(error)
-        resets_at = amount(table(row.quota_limits).get("resetsAt")) or None
+        resets_at = (row.quota_limits.resets_at or None) if row.quota_limits else None
         return [e.Failure(self.at, error), e.Ended(self.at, TurnOutcome.FAILED, error, refusal, resets_at)]
 
     def _user(self, row: _Row, message: _Message) -> list[e.Event]:
-        blocks = _blocks(message.content)
-        if results := [_result(self.at, block) for block in blocks if block.type == "tool_result"]:
-            return [] if self.copying else [*results, *self._returned(row)]
-        text = bytes(memoryview(blocks[0].text)[:200]) if blocks else b""
-        if text.startswith(b'"[Request interrupted by user'):
+        if results := [block for block in _blocks(message) if block.type == "tool_result"]:
+            return [] if self.copying else self._results(row, results)
+        text = _first_text(message)
+        if text.startswith(_INTERRUPTED):
             self.request = 0
             return [e.Ended(self.at, TurnOutcome.INTERRUPTED)]
         # A reply without content leaves no row. The only trace is the agent's nudge to try again.
-        if row.own_note is True and self.request:
+        if row.own_note and self.request:
             self.request = 0
             return [e.Answer(self.at, outcome=Outcome.EMPTY)]
-        if row.is_meta is True or row.is_compact_summary is True or text.startswith(_NOT_A_PROMPT):
+        if row.is_meta or row.is_compact_summary or text.startswith(_NOT_A_PROMPT):
             return [e.Noted(self.at)]
         self.request = 0
         if notified := _NOTIFIED.match(text):
-            return [e.Returned(self.at, notified[1].decode()), e.Prompt(self.at, automatic=True)]
+            return [e.Returned(self.at, notified[1]), e.Prompt(self.at, automatic=True)]
         return [e.Prompt(self.at)]
 
-    def _returned(self, row: _Row) -> list[e.Event]:
-        detail = _detail(row.tool_use_result)
-        if label(detail.agent_id) and detail.status == "completed":
-            return [e.Returned(self.at, label(detail.agent_id))]
-        return []
+    def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
+        events: list[e.Event] = [] if self.skips_calls else [_result(self.at, block) for block in blocks]
+        detail = row.tool_use_result
+        if isinstance(detail, _ToolUseResult) and detail.agent_id and detail.status == "completed":
+            events.append(e.Returned(self.at, label(detail.agent_id)))
+        return events
 
     def _request(self, row: _Row) -> list[e.Event]:
         """At a terminal and in subagents, a repeated request is the only sign that the one before failed."""
-        if not label(row.query_source or "sdk").startswith(_TURN_REQUESTS):
+        if not (row.query_source or "sdk").startswith(_TURN_REQUESTS):
             return []
         self.copying = False
         self.logs_requests = True
         before = self.request
-        self.request = digest(label(row.request_digest).encode())
+        self.request = digest(row.request_digest.encode())
         if before and before == self.request:
             return [e.Failure(self.at, "the request failed, and was sent again")]
         return [e.Working(self.at)]
@@ -278,35 +308,33 @@ class ClaudeParser(Parser):
         if row.subtype != "api_error":
             return [e.Noted(self.at)]
         self.request = 0
-        error = table(row.error)
-        text = readable_error(error.get("message"))
-        if not text and whole(error.get("status")):
-            text = f"HTTP {whole(error['status'])}"
+        error = row.error if isinstance(row.error, _RequestError) else _RequestError()
+        text = readable_error(error.message)
+        if not text and error.status:
+            text = f"HTTP {error.status}"
         return [e.Failure(self.at, text or "the request failed")]
 
     def _attachment(self, row: _Row) -> list[e.Event]:
-        detail = _detail(row.attachment)
-        if detail.type == "max_turns_reached":
-            return [e.Ended(self.at, TurnOutcome.FAILED, f"it reached its limit of {whole(detail.max_turns)} turns")]
-        came = table(detail.came)
-        compaction = _Message(came.get("requestId") or row.uuid, usage=came.get("usage"))
+        attachment = row.attachment or _Attachment()
+        if attachment.type == "max_turns_reached":
+            return [e.Ended(self.at, TurnOutcome.FAILED, f"it reached its limit of {attachment.max_turns} turns")]
+        came = attachment.came or _Compaction()
+        compaction = _Message(came.request_id or row.uuid, usage=came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]
 
     def _progress(self, row: _Row) -> list[e.Event]:
         """Some versions repeat a subagent's rows here. A running command reports even when it is silent."""
-        inner = _detail(row.data).message
+        inner = row.data.message if row.data else None
         if isinstance(inner, _Row) and isinstance(inner.message, _Message):
             return [e.Alive(self.at), *_usage(self.at, inner.message)]
         return [e.Noted(self.at)]
 
     def _bill(self, row: _Row) -> list[e.Event]:
-        if row.has_unknown_model_cost is True:
+        if row.has_unknown_model_cost:
             return []
         models = {
-            label(model).removesuffix("[1m]"): e.ModelBill(
-                amount(table(used).get("costUSD")), counts(table(used), _BILLED_TOKENS).total
-            )
-            for model, used in table(row.model_usage).items()
+            label(model).removesuffix("[1m]"): e.ModelBill(used.cost, used.tokens)
+            for model, used in (row.model_usage or {}).items()
         }
         return [e.Bill(self.at, models)]
 
@@ -315,15 +343,16 @@ def _attended(entrypoint: str) -> bool | None:
     return not entrypoint.startswith("sdk") if entrypoint else None
 
 
-def _detail(data: Raw) -> _Detail:
-    detail = decode(_DETAIL, data)
-    return detail if isinstance(detail, _Detail) else _Detail()
+def _blocks(message: _Message) -> list[_Block]:
+    if isinstance(message.content, str):
+        return [_Block("text", text=Raw(msgspec.json.encode(message.content)))]
+    return message.content
 
 
-def _blocks(content: Raw) -> list[_Block]:
-    if bytes(memoryview(content)[:1]) == b'"':
-        return [_Block("text", text=content)]
-    return decode(_BLOCKS, content) or []
+def _first_text(message: _Message) -> str:
+    if isinstance(message.content, str):
+        return message.content
+    return (_TEXT.decode(message.content[0].text) or "") if message.content else ""
 
 
 def _call(block: _Block) -> e.Call:
@@ -337,11 +366,15 @@ def _result(at: float, block: _Block) -> e.Result:
 
 
 def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]:
-    usage = table(message.usage)
-    tokens = counts(usage, _TOKENS)
+    usage = message.usage
+    if usage is None:
+        return []
+    tokens = TokenCount(
+        usage.input_tokens, usage.output_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens
+    )
     if not tokens.total:
         return []
-    long_cache = int(amount(table(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")))
+    long_cache = usage.cache_creation.ephemeral_1h_input_tokens if usage.cache_creation else 0
     return [e.Used(at, label(message.id), label(message.model), tokens, None, long_cache, copied_from)]
 
 
@@ -370,7 +403,7 @@ class ClaudeCode(Dialect):
             return Owner(label(inside[1]), task)
         if task == MAIN:
             return Owner(label(name))
-        row = decode(_ROW, first_line())
+        row = _ROW.decode(first_line())
         return Owner(label(row.session_id), task) if row and label(row.session_id) else None
 
     def launch(self, process: ProcessView) -> Launch | None:
@@ -379,10 +412,10 @@ class ClaudeCode(Dialect):
         flags = process.cmdline
         if "-p" not in flags and "--print" not in flags:
             return Launch(self.roots_of(process), process.at_terminal or None)
-        job = Job.UNRECORDED if "--no-session-persistence" in flags else Job.RECORDED
+        work = GivenWork.UNRECORDED if "--no-session-persistence" in flags else GivenWork.RECORDED
         # With streamed input it has nothing to do until the first message comes.
         streamed = any(flag.startswith("--input-format") for flag in flags)
-        return Launch(self.roots_of(process), False, None if streamed else job)
+        return Launch(self.roots_of(process), False, None if streamed else work)
 
     def held(self, process: ProcessView, root: str) -> list[Held] | None:
         try:
@@ -422,8 +455,7 @@ def _is_typed(row: dict[str, Any], text: str) -> bool:
     """The agent writes its own notes and notifications as the user's too."""
     if any(row.get(flag) is True for flag in ("isMeta", "isCompactSummary", "ownNote")):
         return False
-    start = b'"' + text[:100].encode(errors="replace")
-    return not start.startswith((*_NOT_A_PROMPT, b'"<task-notification>', b'"[Request interrupted by user'))
+    return not text.startswith((*_NOT_A_PROMPT, "<task-notification>", _INTERRUPTED))
 
 
 def _is_about(state: dict[str, Any], process: ProcessView) -> bool:

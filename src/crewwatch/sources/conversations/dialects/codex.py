@@ -5,29 +5,25 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
+from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Refusal, TurnOutcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import Dialect, Held, Job, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import TokenNames, counts, digest, refusal_in
+from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Held, Launch, Owner, Parser
+from crewwatch.sources.conversations.rows import digest, refusal_in
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import NULL, amount, is_blank, parsed, table, whole
+from crewwatch.sources.io.loose import NULL, is_blank, parsed, table
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
-_TOKENS = TokenNames("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _REFUSALS = {"unauthorized": Refusal.LOGIN, "usage_limit_exceeded": Refusal.USAGE_LIMIT}
-_BULK = re.compile(rb'"type":"(?:response_item"|event_msg","payload":{"type":"(?:item_|exec_|agent_|patch_))')
-_ROW_HEAD = 160
 _ROLLOUT = re.compile(r"/sessions/[0-9]{4}/[0-9]{2}/[0-9]{2}/rollout-[^/]+\.jsonl$")
 _TIME_ORDERED_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f-]{21}")
 # What Codex puts around a command's output, as lines of text or as JSON inside a JSON string.
@@ -44,53 +40,84 @@ _POLL = re.compile(rb"\bwrite_stdin\b")
 _NEW_WORK = re.compile(rb'\b(?:exec_command|apply_patch)\b|\bchars\\?"?: ?\\"(?!\\")')
 
 
+class _Usage(Struct, gc=False):
+    input_tokens: Count = 0  # the cached ones too
+    output_tokens: Count = 0
+    cached_input_tokens: Count = 0
+    cache_write_input_tokens: Count = 0
+
+
+class _TokenInfo(Struct, gc=False):
+    total_token_usage: _Usage | None = None
+    last_token_usage: _Usage | None = None
+
+
+class _LimitWindow(Struct, gc=False):
+    used_percent: Amount = 0.0
+    resets_at: Amount | None = None
+
+
+class _RateLimits(Struct, gc=False):
+    primary: _LimitWindow | None = None
+    secondary: _LimitWindow | None = None
+
+
+class _TurnError(Struct, gc=False):
+    message: str = ""
+    codex_error_info: str | dict[str, Any] | None = None
+
+
+class _TurnAttribution(Struct, gc=False):
+    turn_trigger: str | None = None
+
+
+class _Item(Struct, gc=False):
+    type: str = ""
+    exit_code: int | None = None
+    aggregated_output: Raw = NULL
+
+
 class _Payload(Struct, gc=False):
-    type: Any = None
+    type: str = ""
     # The first row
-    id: Any = None
-    session_id: Any = None
-    parent_thread_id: Any = None
-    subagent_history_start_ordinal: Any = None
-    cwd: Any = None
-    source: Any = None
+    id: str | None = None
+    session_id: str | None = None
+    parent_thread_id: str | None = None
+    subagent_history_start_ordinal: Count | None = None
+    cwd: str = ""
+    model_provider: str | None = None
+    source: str | dict[str, Any] | None = None
     # Turns
-    turn_id: Any = None
-    turn_attribution: Any = None
-    model: Any = None
-    approval_policy: Any = None
+    turn_id: str | None = None
+    turn_attribution: _TurnAttribution | None = None
+    model: str = ""
+    approval_policy: str | dict[str, Any] = ""
     last_agent_message: Raw = NULL
-    error: Any = None
+    error: _TurnError | str | None = None
     # Replies and calls
-    role: Any = None
-    name: Any = None
-    call_id: Any = None
+    role: str = ""
+    name: str = ""
+    call_id: str = ""
     arguments: Raw = NULL
     input: Raw = NULL
     action: Raw = NULL
     output: Raw = NULL
-    item: Raw = NULL
+    item: _Item | None = None
     # Usage
-    response_id: Any = None
-    usage: Any = None
-    info: Any = None
-    rate_limits: Any = None
+    response_id: str = ""
+    usage: _Usage | None = None
+    info: _TokenInfo | None = None
+    rate_limits: _RateLimits | None = None
 
 
 class _Row(Struct, gc=False):
-    type: Any = None
-    timestamp: Any = None
-    ordinal: Any = None
-    payload: _Payload | str | list[Raw] | None = None
+    type: str = ""
+    timestamp: str | float = ""
+    ordinal: Count = 0
+    payload: _Payload | None = None
 
 
-class _Item(Struct, gc=False):
-    type: Any = None
-    exit_code: Any = None
-    aggregated_output: Raw = NULL
-
-
-_ROW = msgspec.json.Decoder(_Row)
-_ITEM = msgspec.json.Decoder(_Item)
+_ROW = RecordDecoder(_Row)
 
 
 class CodexParser(Parser):
@@ -102,6 +129,7 @@ class CodexParser(Parser):
     records_usage: bool = False
     total: int | None = None
     model: str = ""
+    provider: str = ""
     may_ask: bool = False
     attended: bool | None = None
     answering: bool = False
@@ -110,13 +138,13 @@ class CodexParser(Parser):
     commands: int = 0
     command_failed: bool = False
 
-    def parse(self, line: bytes) -> list[e.Event] | None:
-        row = decode(_ROW, line)
+    def parse(self, record: bytes) -> list[e.Event] | None:
+        row = _ROW.decode(record)
         if row is None:
             return None
         at = epoch(row.timestamp)
         payload = row.payload
-        if at is None or not isinstance(payload, _Payload):
+        if at is None or payload is None:
             return []
         if row.type == "session_meta":
             return self._header(at, payload)
@@ -129,7 +157,7 @@ class CodexParser(Parser):
                 self.may_ask = payload.approval_policy != "never"
             case "token_usage_record":
                 self.records_usage = True
-                return self._usage(at, label(payload.response_id), table(payload.usage), label(payload.model))
+                return self._usage(at, label(payload.response_id), payload.usage, label(payload.model))
             case "compacted":
                 return [e.Compacted(at)]
             case "response_item":
@@ -138,24 +166,21 @@ class CodexParser(Parser):
                 return self._event(at, payload)
         return []
 
-    def skim(self, line: bytes) -> list[e.Event] | None:
-        """Replies, calls and their results are most of a file. A row's type comes before its payload."""
-        return None if _BULK.search(line, 0, _ROW_HEAD) else self.parse(line)
-
     def _header(self, at: float, payload: _Payload) -> list[e.Event]:
         if self.thread:
             self.replaying = self.replaying or (not self.own_from and payload.id != self.thread and self.total is None)
             return []
         self.thread = label(payload.id)
         self.began_at = at
-        self.own_from = whole(payload.subagent_history_start_ordinal) or 0
+        self.provider = label(payload.model_provider)
+        self.own_from = payload.subagent_history_start_ordinal or 0
         if isinstance(payload.source, str):
             self.attended = payload.source not in ("exec", "mcp")
         return [e.Setting(at, label(payload.cwd, 4096), self.attended)]
 
     def _is_copy(self, at: float, row: _Row, payload: _Payload) -> bool:
         if self.own_from:
-            return (whole(row.ordinal) or 0) < self.own_from
+            return row.ordinal < self.own_from
         if self.replaying:
             turn = label(payload.turn_id) if payload.type == "task_started" else ""
             if _TIME_ORDERED_ID.fullmatch(turn):
@@ -169,7 +194,8 @@ class CodexParser(Parser):
             case "task_started":
                 self.marks_turns = True
                 self.answering = False
-                return [e.Prompt(at, automatic=table(payload.turn_attribution).get("turn_trigger") == "goal")]
+                attribution = payload.turn_attribution or _TurnAttribution()
+                return [e.Prompt(at, automatic=attribution.turn_trigger == "goal")]
             case "user_message" if not self.marks_turns:
                 self.answering = False
                 return [e.Prompt(at)]
@@ -180,27 +206,31 @@ class CodexParser(Parser):
             case "token_count":
                 return self._token_count(at, payload)
             case "item_completed":
-                self._note_command(decode(_ITEM, payload.item))
+                self._note_command(payload.item)
                 return [e.Noted(at)]
         return []
 
     def _completed(self, at: float, payload: _Payload) -> list[e.Event]:
         if payload.error is None:
             return [e.Ended(at, TurnOutcome.EMPTY if is_blank(payload.last_agent_message) else TurnOutcome.FINISHED)]
-        error = readable_error(table(payload.error).get("message")) or "no reason given"
-        refusal = _REFUSALS.get(label(table(payload.error).get("codex_error_info"))) or refusal_in(error)
+        given = _TurnError(payload.error) if isinstance(payload.error, str) else payload.error
+        error = readable_error(given.message) or "no reason given"
+        refusal = _REFUSALS.get(label(given.codex_error_info)) or refusal_in(error)
         resets_at = self.resets_at if refusal is Refusal.USAGE_LIMIT else None
-        return [e.Failure(at, error), e.Ended(at, TurnOutcome.FAILED, error, refusal, resets_at)]
+        return [
+            e.Failure(at, error, provider=self.provider),
+            e.Ended(at, TurnOutcome.FAILED, error, refusal, resets_at),
+        ]
 
     def _item(self, at: float, payload: _Payload) -> list[e.Event]:
         if payload.type in _OUTPUTS:
             self.answering = False
-            return [self._result(at, payload)]
+            return [] if self.skips_calls else [self._result(at, payload)]
         said = payload.type == "message" and payload.role == "assistant"
         if not (said or payload.type in _CALLS or payload.type in ("reasoning", "web_search_call")):
             return []
-        calls = (self._call(payload),) if payload.type in _CALLS else ()
-        events: list[e.Event] = [e.Answer(at, self.model, calls, continued=self.answering)]
+        calls = (self._call(payload),) if payload.type in _CALLS and not self.skips_calls else ()
+        events: list[e.Event] = [e.Answer(at, self.model, calls, continued=self.answering, provider=self.provider)]
         self.answering = True
         if said and not self.marks_turns:
             events.append(e.Ended(at, TurnOutcome.FINISHED))
@@ -223,9 +253,9 @@ class CodexParser(Parser):
         return e.Call(label(payload.call_id), name, digest(text), gate, _grace(script), polls)
 
     def _note_command(self, item: _Item | None) -> None:
-        if item and item.type == "CommandExecution":
+        if item and item.type == "CommandExecution" and not self.skips_calls:
             self.commands = digest(b"%d %d" % (self.commands, result_digest(bytes(item.aggregated_output))))
-            self.command_failed = self.command_failed or bool(whole(item.exit_code))
+            self.command_failed = self.command_failed or bool(item.exit_code)
 
     def _result(self, at: float, payload: _Payload) -> e.Result:
         output = bytes(payload.output)
@@ -237,8 +267,9 @@ class CodexParser(Parser):
         return e.Result(at, label(payload.call_id), result, failed)
 
     def _token_count(self, at: float, payload: _Payload) -> list[e.Event]:
-        windows = [table(table(payload.rate_limits).get(name)) for name in ("primary", "secondary")]
-        spent = [amount(window.get("resets_at")) for window in windows if amount(window.get("used_percent")) >= 100]
+        limits = payload.rate_limits
+        windows = (limits.primary, limits.secondary) if limits else ()
+        spent = [window.resets_at or 0 for window in windows if window and window.used_percent >= 100]
         self.resets_at = max(spent, default=0) or None
         # Older versions have only this row. It repeats, so it counts when the running total has moved.
         total = _total(payload)
@@ -246,15 +277,17 @@ class CodexParser(Parser):
         self.total = total or before
         if self.records_usage or not total or total == before:
             return []
-        last = table(table(payload.info).get("last_token_usage"))
+        last = payload.info.last_token_usage if payload.info else None
         inherited = before is None and not self.model
         return [] if inherited else self._usage(at, "", last)
 
-    def _usage(self, at: float, reply: str, usage: dict[str, Any], model: str = "") -> list[e.Event]:
-        given = counts(usage, _TOKENS)
-        # Codex counts cached tokens as input too.
-        tokens = replace(given, input=max(0, given.input - given.cache_read - given.cache_write))
-        return [e.Used(at, reply, model or self.model, tokens)] if tokens.total else []
+    def _usage(self, at: float, reply: str, usage: _Usage | None, model: str = "") -> list[e.Event]:
+        if usage is None:
+            return []
+        cached = usage.cached_input_tokens
+        written = usage.cache_write_input_tokens
+        tokens = TokenCount(max(0, usage.input_tokens - cached - written), usage.output_tokens, cached, written)
+        return [e.Used(at, reply, model or self.model, tokens, provider=self.provider)] if tokens.total else []
 
 
 def _grace(script: Raw | bytes) -> float:
@@ -266,7 +299,11 @@ def _grace(script: Raw | bytes) -> float:
 
 
 def _total(payload: _Payload) -> int:
-    return counts(table(table(payload.info).get("total_token_usage")), _TOKENS).total
+    """A running total, which tells a new row from a repeated one. It is saved, so keep the sum as it is."""
+    usage = payload.info.total_token_usage if payload.info else None
+    if usage is None:
+        return 0
+    return usage.input_tokens + usage.output_tokens + usage.cached_input_tokens + usage.cache_write_input_tokens
 
 
 class Codex(Dialect):
@@ -282,8 +319,8 @@ class Codex(Dialect):
     process_names = ("codex",)
 
     def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
-        row = decode(_ROW, first_line())
-        if row is None or row.type != "session_meta" or not isinstance(row.payload, _Payload):
+        row = _ROW.decode(first_line())
+        if row is None or row.type != "session_meta" or row.payload is None:
             return None
         header = row.payload
         thread = label(header.id)
@@ -304,7 +341,9 @@ class Codex(Dialect):
         if not {"exec", "e", "review"} & set(words):
             for_a_person = process.at_terminal or "--managed-daemon" in words
             return Launch(self.roots_of(process), for_a_person or None)
-        return Launch(self.roots_of(process), False, Job.UNRECORDED if "--ephemeral" in words else Job.RECORDED)
+        return Launch(
+            self.roots_of(process), False, GivenWork.UNRECORDED if "--ephemeral" in words else GivenWork.RECORDED
+        )
 
     def held(self, process: ProcessView, root: str) -> list[Held] | None:
         return [Held(transcript=path) for path in process.open_files if _ROLLOUT.search(path)]

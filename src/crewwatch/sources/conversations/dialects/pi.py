@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
-from crewwatch.core.model.facts import Cost
+from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import Dialect, Job, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import TokenNames, counts, digest, refusal_in, runs_script
+from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser
+from crewwatch.sources.conversations.rows import digest, refusal_in, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import NULL, amount, is_blank, items, table
+from crewwatch.sources.io.loose import NULL, is_blank, items, table
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
 # pi waits up to 8 s before it tries a failed request again, and older versions give no sign that they will.
 _LONGEST_BACKOFF = 10.0
@@ -30,55 +29,72 @@ _LONGEST_COMPACTION = 300.0
 _OTHER_ROWS = ("custom", "custom_message", "model_change", "thinking_level_change", "label", "context_edit")
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
-_TOKENS = TokenNames("input", "output", "cacheRead", "cacheWrite")
 _ROWS_BEFORE_PROMPT = 12
-_ROW_HEAD = 200
 _OVERFLOW = re.compile(r"too long|context (window|length)|maximum context", re.IGNORECASE)
 
 
 class _Part(Struct, gc=False):
-    type: Any = None
-    id: Any = None
-    name: Any = None
+    type: str = ""
+    id: str = ""
+    name: str = ""
     text: Raw = NULL
     arguments: Raw = NULL
 
 
+class _Cost(Struct, gc=False, rename="camel"):
+    input: Amount = 0.0
+    output: Amount = 0.0
+    cache_read: Amount = 0.0
+    cache_write: Amount = 0.0
+    total: Amount = 0.0
+
+
+class _Usage(Struct, gc=False, rename="camel"):
+    input: Count = 0
+    output: Count = 0
+    cache_read: Count = 0
+    cache_write: Count = 0
+    cache_write1h: Count = 0
+    cost: _Cost | None = None
+
+
 class _Message(Struct, gc=False, rename="camel"):
-    role: Any = None
-    content: Raw = NULL
-    model: Any = None
-    usage: Any = None
-    stop_reason: Any = None
-    error_message: Any = None
-    tool_call_id: Any = None
-    is_error: Any = None
+    role: str = ""
+    content: Raw = NULL  # a result's is digested as it was written
+    model: str = ""
+    provider: str = ""
+    usage: _Usage | None = None
+    stop_reason: str = ""
+    error_message: str = ""
+    tool_call_id: str = ""
+    is_error: bool = False
 
 
 class _Row(Struct, gc=False, rename="camel"):
-    type: Any = None
-    id: Any = None
-    timestamp: Any = None
-    cwd: Any = None
-    parent_session: Any = None
-    branched_from: Any = None
-    message: _Message | str | None = None
-    model: Any = None
-    usage: Any = None
+    type: str = ""
+    id: str = ""
+    timestamp: str | float = ""
+    cwd: str = ""
+    parent_session: str = ""
+    branched_from: str = ""
+    message: _Message | None = None
+    model: str = ""
+    usage: _Usage | None = None
 
 
-_ROW = msgspec.json.Decoder(_Row)
-_PARTS = msgspec.json.Decoder(list[_Part])
+_ROW = RecordDecoder(_Row)
+_PARTS = RecordDecoder(list[_Part])
 
 
 class PiParser(Parser):
     parent: str = ""  # the conversation that this one was forked from
     began_at: float = 0.0
     model: str = ""
+    provider: str = ""
     overflow: str = ""  # the last reply's error, if the context was too long
 
-    def parse(self, line: bytes) -> list[e.Event] | None:
-        row = decode(_ROW, line)
+    def parse(self, record: bytes) -> list[e.Event] | None:
+        row = _ROW.decode(record)
         if row is None:
             return None
         at = epoch(row.timestamp)
@@ -88,18 +104,13 @@ class PiParser(Parser):
             self.began_at = at
             self.parent = _id_in_name(label(row.parent_session or row.branched_from, 4096))
             return [e.Setting(at, label(row.cwd, 4096))]
-        message = row.message if row.type == "message" and isinstance(row.message, _Message) else _Message()
+        message = row.message if row.type == "message" and row.message else _Message()
         self.model = label(message.model) or self.model
-        events = self._usage(at, row, table(message.usage or row.usage))
+        self.provider = label(message.provider) or self.provider
+        events = self._usage(at, row, message.usage or row.usage)
         if self._is_copy(at):
             return [e.Copied(at, self.parent, self._events(at, row, message)), *events]
         return self._events(at, row, message) + events
-
-    def skim(self, line: bytes) -> list[e.Event] | None:
-        """Tool results are most of a file, and few have a usage of their own."""
-        if line.find(b'"role":"toolResult"', 0, _ROW_HEAD) >= 0 and b'"usage"' not in line:
-            return None
-        return self.parse(line)
 
     def _is_copy(self, at: float) -> bool:
         return bool(self.parent) and at < self.began_at
@@ -115,11 +126,7 @@ class PiParser(Parser):
         if message.role == "user":
             return [e.Prompt(at)]
         if message.role == "toolResult":
-            return [
-                e.Result(
-                    at, label(message.tool_call_id), result_digest(bytes(message.content)), message.is_error is True
-                )
-            ]
+            return [] if self.skips_calls else [_result(at, message)]
         if message.role == "assistant":
             return self._reply(at, message)
         return [e.Noted(at)] if row.type in _OTHER_ROWS or message.role == "bashExecution" else []
@@ -130,41 +137,54 @@ class PiParser(Parser):
             return [e.Ended(at, TurnOutcome.INTERRUPTED)]
         if message.stop_reason == "error":
             return self._failure(at, readable_error(message.error_message) or "no reason given")
-        parts = decode(_PARTS, message.content) or []
-        calls = tuple(
-            e.Call(label(part.id), label(part.name, 64), digest(part.arguments), polls=sleeps(bytes(part.arguments)))
-            for part in parts
-            if part.type == "toolCall"
-        )
-        if calls:
-            return [e.Answer(at, self.model, calls)]
+        parts = _PARTS.decode(message.content) or []
+        answer = e.Answer(at, self.model, provider=self.provider)
+        if calls := [part for part in parts if part.type == "toolCall"]:
+            answer.calls = () if self.skips_calls else tuple(map(_call, calls))
+            return [answer]
         if message.stop_reason == "length":
-            return [e.Answer(at, self.model, outcome=Outcome.CUT_OFF), e.Ended(at, TurnOutcome.CUT_OFF)]
+            answer.outcome = Outcome.CUT_OFF
+            return [answer, e.Ended(at, TurnOutcome.CUT_OFF)]
         if all(is_blank(part.text) for part in parts):
-            return [e.Answer(at, self.model, outcome=Outcome.EMPTY), e.Ended(at, TurnOutcome.EMPTY)]
-        return [e.Answer(at, self.model), e.Ended(at, TurnOutcome.FINISHED)]
+            answer.outcome = Outcome.EMPTY
+            return [answer, e.Ended(at, TurnOutcome.EMPTY)]
+        return [answer, e.Ended(at, TurnOutcome.FINISHED)]
 
     def _failure(self, at: float, error: str) -> list[e.Event]:
         if _OVERFLOW.search(error):
             self.overflow = error
         refusal = refusal_in(error)
         patience = 3.0 if refusal and not error.startswith("429") else _LONGEST_BACKOFF
-        return [e.Failure(at, error), e.Ended(at, TurnOutcome.FAILED, error, refusal, unless_within=patience)]
+        return [
+            e.Failure(at, error, provider=self.provider),
+            e.Ended(at, TurnOutcome.FAILED, error, refusal, unless_within=patience),
+        ]
 
-    def _usage(self, at: float, row: _Row, usage: dict[str, Any]) -> list[e.Event]:
-        tokens = counts(usage, _TOKENS)
+    def _usage(self, at: float, row: _Row, usage: _Usage | None) -> list[e.Event]:
+        if usage is None:
+            return []
+        tokens = TokenCount(usage.input, usage.output, usage.cache_read, usage.cache_write)
         if not tokens.total:
             return []
         # A row's id is short, and only unique within its file. A fork keeps both the id and the time.
-        used = e.Used(at, f"{label(row.id)}@{at}:{tokens.total}", label(row.model) or self.model, tokens)
-        used.long_cache = int(amount(usage.get("cacheWrite1h")))
+        used = e.Used(
+            at, f"{label(row.id)}@{at}:{tokens.total}", label(row.model) or self.model, tokens, provider=self.provider
+        )
+        used.long_cache = usage.cache_write1h
         if self._is_copy(at):
             used.copied_from = self.parent
-        price = table(usage.get("cost"))
         # A provider that has no prices reports zero.
-        if total := amount(price.get("total")):
-            used.cost = Cost(**{kind: amount(price.get(name)) for kind, name in _TOKENS._asdict().items()}, total=total)
+        if (cost := usage.cost) and cost.total:
+            used.cost = Cost(cost.input, cost.output, cost.cache_read, cost.cache_write, cost.total)
         return [used]
+
+
+def _call(part: _Part) -> e.Call:
+    return e.Call(label(part.id), label(part.name, 64), digest(part.arguments), polls=sleeps(bytes(part.arguments)))
+
+
+def _result(at: float, message: _Message) -> e.Result:
+    return e.Result(at, label(message.tool_call_id), result_digest(bytes(message.content)), message.is_error)
 
 
 def _id_in_name(path: str) -> str:
@@ -185,15 +205,15 @@ class Pi(Dialect):
     streams_with_read = True
 
     def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
-        row = decode(_ROW, first_line())
+        row = _ROW.decode(first_line())
         if row is None or row.type != "session" or not label(row.id):
             return None
         return Owner(label(row.id), folder=label(row.cwd, 4096), created_at=epoch(row.timestamp) or 0.0)
 
     def is_foreign(self, start: Callable[[], bytes]) -> bool | None:
         lines = start().splitlines()[:_ROWS_BEFORE_PROMPT]
-        for row in (decode(_ROW, line) for line in lines):
-            if row and isinstance(row.message, _Message) and row.message.role == "user":
+        for row in map(_ROW.decode, lines):
+            if row and row.message and row.message.role == "user":
                 return _CREW_PROMPT in bytes(row.message.content)[:1000]
         return None if len(lines) < _ROWS_BEFORE_PROMPT else False
 
@@ -212,8 +232,8 @@ class Pi(Dialect):
         attended = False if printing else process.at_terminal
         # Behind a pipe it may be serving another program, and have nothing to do yet.
         piped = process.descriptor(0).startswith(("pipe:", "socket:"))
-        job = Job.UNRECORDED if printing or (attended is False and not piped) else None
-        return Launch((*moved, *self.roots_of(process)), attended, job)
+        work = GivenWork.UNRECORDED if printing or (attended is False and not piped) else None
+        return Launch((*moved, *self.roots_of(process)), attended, work)
 
     def quote(self, row: dict[str, Any]) -> Iterator[q.Quote]:
         message = table(row.get("message"))

@@ -1,40 +1,40 @@
-"""Reading only what a conversation used, several times faster than a reader. It is counted by the same code."""
+"""What a conversation used, read without its calls and results. The same code counts it as in a reader."""
 
 import heapq
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise
+from itertools import chain
 
-from crewwatch.core.model.facts import RunKey
-from crewwatch.core.model.statuses import TurnOutcome
+from crewwatch.core.model import facts as f
 from crewwatch.core.model.timesheet import FAILED_TURNS, Entry, RunUsage, Timesheet, quarter_of
 from crewwatch.core.text import encodable
 from crewwatch.sources.base import Counted, Skimmed
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.catalog import Catalog
+from crewwatch.sources.conversations.conversation import Conversation, State
 from crewwatch.sources.conversations.counted import CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN, Dialect
-from crewwatch.sources.conversations.spending import Spending, Spent
-from crewwatch.sources.conversations.transcripts import TaskEvent
+from crewwatch.sources.conversations.spending import Spending
 from crewwatch.sources.io.tail import Tail
 from crewwatch.sources.prices import PriceList
 
-_CHUNK = 2**18
-_WANTED = frozenset({e.Used, e.Bill, e.Setting, e.Ended, e.Left, e.Compacted})
+TaskEvent = tuple[str, e.Event]
+
+_CHUNK = 2**16
 
 
-class Skimmer:
+class UsageReader:
     """Reads one conversation. Its methods raise OSError."""
 
-    def __init__(self, dialect: Dialect, catalog: Catalog, key: RunKey, prices: PriceList) -> None:
+    def __init__(self, dialect: Dialect, catalog: Catalog, key: f.RunKey, prices: PriceList) -> None:
         self._dialect = dialect
         self._catalog = catalog
         self._key = key
         self._prices = prices
         self._lost_lines = False
 
-    def skim(self, counted: Counted) -> Skimmed:
+    def read(self, counted: Counted) -> Skimmed:
         key = self._key
         events = self._events(key.run)
         replies = [event for _, event in events if isinstance(event, e.Used)]
@@ -60,7 +60,7 @@ class Skimmer:
             encodable(key.run),
             folder=_folder(events),
             entries=list(sheet.entries.values()) or [Entry(quarter_of(event.at), "") for _, event in events[:1]],
-            failures=list(_failures(events)),
+            failures=sheet.failed_turns,
             incomplete=self._lost_lines or any(isinstance(it, e.Compacted) and it.unmetered for _, it in events),
         )
         elsewhere = {reply.id: reply.tokens.total for reply in replies if reply.copied_from in paying}
@@ -70,15 +70,24 @@ class Skimmer:
         self, run: str, events: list[TaskEvent], counted_replies: CountedReplies, paying: set[str]
     ) -> Timesheet:
         """`paying` are the other conversations that replies may be counted in."""
-        spending = Spending(run, Spent(), counted_replies, self._prices, paying.__contains__)
-        sheet = Timesheet()
+        state = State()
+        conversation = Conversation(
+            state, Spending(run, state.spent, counted_replies, self._prices, paying.__contains__)
+        )
         for task, event in events:
-            if isinstance(event, e.Used):
-                for reply in spending.used(task, event):
-                    sheet.add(reply, reply.model)
-            elif isinstance(event, e.Bill):
-                for bill in spending.billed(event):
-                    sheet.correct(bill)
+            if not isinstance(event, e.Copied):
+                conversation.apply(task, event)
+            elif event.parent not in paying:
+                conversation.apply_copied(task, event)
+        conversation.finish()
+        sheet = Timesheet()
+        for fact in conversation.take_facts():
+            if isinstance(fact, f.Reply):
+                sheet.add(fact, fact.model)
+            elif isinstance(fact, f.Billed):
+                sheet.correct(fact)
+            elif isinstance(fact, f.TurnEnded) and fact.task == MAIN and fact.outcome in FAILED_TURNS:
+                sheet.note_failure(fact.at)
         return sheet
 
     def _events(self, run: str) -> list[TaskEvent]:
@@ -86,38 +95,33 @@ class Skimmer:
         files = self._catalog.files_of(self._key.root, run)
         paths = {os.path.basename(path): path for path in files}
         batches = [self._events_in(paths[name], files[paths[name]].task) for name in sorted(paths)]
-        return list(heapq.merge(*batches, key=lambda each: each.event.at))
+        return list(heapq.merge(*batches, key=lambda each: each[1].at))
 
     def _events_in(self, path: str, task: str) -> list[TaskEvent]:
-        skim = self._dialect.parser().skim
-        found = []
+        parse = self._dialect.parser(skips_calls=True).parse
+        found: list[e.Event] = []
         with closing(Tail(path)) as tail:
             while (chunk := tail.read(_CHUNK)).size:
                 self._lost_lines = self._lost_lines or bool(chunk.too_long)
-                found += [
-                    TaskEvent(task, event)
-                    for line in chunk.lines
-                    for event in skim(line) or ()
-                    if type(event) in _WANTED
-                ]
-        return found
+                found += chain.from_iterable(filter(None, map(parse, chunk.lines)))
+        return [(task, event) for event in _without_repeats(found)]
+
+
+def _without_repeats(events: list[e.Event]) -> Iterator[e.Event]:
+    """Without calls, an answer that follows one like it changes nothing, and most answers do."""
+    outcome = None
+    for event in events:
+        if type(event) is e.Used:
+            yield event
+        elif type(event) is e.Answer:
+            if event.outcome is not outcome:
+                outcome = event.outcome
+                yield event
+        elif type(event) is not e.Noted:
+            outcome = None
+            yield event
 
 
 def _folder(events: list[TaskEvent]) -> str:
     folders = (event.folder for task, event in events if task == MAIN and isinstance(event, e.Setting))
     return next(filter(None, folders), "")
-
-
-def _failures(events: list[TaskEvent]) -> Iterator[float]:
-    """When turns ended in failure. An end that the agent follows with another try is none."""
-    own = [event for task, event in events if task == MAIN and not isinstance(event, e.Bill | e.Compacted)]
-    is_job = any(isinstance(event, e.Setting) and event.attended is False for event in own)
-    for event, following in pairwise([*own, None]):
-        if isinstance(event, e.Ended):
-            is_final = not isinstance(following, e.Used | e.Ended) or following.at > event.at + event.unless_within
-            # Nobody is there to interrupt a job, so something stopped it.
-            was_stopped = is_job and event.outcome is TurnOutcome.INTERRUPTED
-            if is_final and (was_stopped or event.outcome in FAILED_TURNS):
-                yield event.at
-        elif is_job and isinstance(following, e.Left) and not isinstance(event, e.Left):
-            yield following.at
