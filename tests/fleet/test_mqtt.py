@@ -240,6 +240,16 @@ def test_doctor_connects_as_the_daemon_does_and_leaves_its_status_alone(daemons,
     assert gate.connects.count(by_daemon) == 2
 
 
+@pytest.mark.parametrize(
+    ("lack", "said"), [("retain_available false", "keeps no retained messages"), ("max_qos 0", "offers only QoS 0")]
+)
+def test_doctor_gets_a_test_through_a_limited_broker_and_names_the_limit(daemons, broker, cli, lack, said):
+    broker.start(f"allow_anonymous true\n{lack}")
+    printed = " ".join(cli("doctor", "--send-test", *daemons(broker.setting).options).out.split())
+    assert "came back" in printed
+    assert said in printed
+
+
 def test_doctor_finds_a_broker_that_refuses_the_will(daemons, broker, cli):
     gate = broker.start().gate()
     gate.refuses_wills = True

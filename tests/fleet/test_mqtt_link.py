@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import inspect
 import json
+import socket
 import ssl
+import struct
 import time
 
 import aiomqtt
 import pytest
+import uvloop
 from msgspec.structs import replace
 
 from crewwatch.config import values
@@ -19,7 +22,7 @@ from crewwatch.core.units import iso
 from crewwatch.delivery.base import SinkError
 from crewwatch.delivery.outbox import Queue
 from crewwatch.fleet import refusals, sink
-from crewwatch.fleet.link import Connector, Link, Login, Publication
+from crewwatch.fleet.link import Connector, Link, Login, LostError, Publication
 from crewwatch.fleet.sink import MqttSink
 from tests.support.broker import certificate
 from tests.support.programs import free_port, listening, until
@@ -75,7 +78,7 @@ class Host:
                 with contextlib.suppress(asyncio.CancelledError):
                     await serving
 
-        asyncio.run(main())
+        uvloop.run(main())
 
 
 def summaries(client, count):
@@ -189,7 +192,7 @@ def test_retained_state_is_published_many_at_a_time_and_within_the_brokers_limit
 
 
 def test_findings_are_retained_for_a_day_and_online_is_repeated(broker, monkeypatch):
-    monkeypatch.setattr(sink, "_REPEAT_ONLINE", 1)
+    monkeypatch.setattr(sink, "REPEAT_ONLINE", 1)
     client = broker.start().listen()
     host = Host(broker.url)
     fresh = host.announce("test", "fresh")
@@ -201,6 +204,103 @@ def test_findings_are_retained_for_a_day_and_online_is_repeated(broker, monkeypa
 
     host.play(story)
     assert list(host.queue.kept.waiting.values()) == [fresh]
+
+
+@pytest.mark.parametrize("lack", ["retain_available false", "max_qos 0", "retain_available false\nmax_qos 0"])
+def test_a_broker_with_no_retained_messages_or_no_qos_1_gets_pages_and_the_will(broker, lack):
+    client = broker.start(f"allow_anonymous true\n{lack}").listen()
+    host = Host(broker.url)
+    host.announce("test", "a")
+    host.play(lambda: until(lambda: host.queue.view().sent and client.on("+/+/findings/+")))
+    assert (summaries(client, 1), host.queue.view().error) == (["a"], None)
+    assert bool(broker.retained()) == ("retain" not in lack)
+
+    connect(broker.url, login=sink.daemon_login(Mqtt(), "crashes", "test"))
+    assert until(lambda: client.on("+/crashes/status"))[0].payload == b"offline"
+
+
+def test_at_qos_0_a_page_waits_until_the_broker_is_known_to_have_it(broker):
+    client = broker.start("allow_anonymous true\nmax_qos 0").listen()
+    gate = broker.gate()
+    gate.denies = lambda topic, _size: "/alerts/" in topic and not gate.hang_ups
+    host = Host(gate.url)
+    host.announce("test", "a")
+    host.play(lambda: client.alerts(1))
+    assert gate.hang_ups == 1
+
+
+def test_with_nothing_retained_firing_conditions_are_repeated(broker, monkeypatch):
+    monkeypatch.setattr(sink, "REPEAT_ONLINE", 0)
+    client = broker.start("allow_anonymous true\nretain_available false").listen()
+    host = Host(broker.url)
+    firing = host.announce("test", "lasts", kind="condition")
+    host.firing = lambda: [firing]
+    host.announce("test", "happened")
+    host.play(lambda: until(lambda: len(client.on("+/+/active/+")) > 1))
+    assert len(client.on("+/+/findings/+")) == 1
+
+
+WELCOME = b"\x20\x03\x00\x00\x00"
+
+
+def with_scripted_broker(answer, action):
+    """Connect to a server that sends `answer`. The action gets the link, and the server's end of the connection."""
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        with socket.create_server(("127.0.0.1", 0)) as server:
+
+            def accept():
+                end, _ = server.accept()
+                end.recv(1000)
+                if answer:
+                    end.sendall(answer)
+                else:
+                    end.close()
+                return end
+
+            accepted = loop.run_in_executor(None, accept)
+            url = values.broker(f"mqtt://127.0.0.1:{server.getsockname()[1]}")
+            try:
+                async with asyncio.timeout(20), Connector(Mqtt(url=url, timeout=100)).connect(Login("test")) as link:
+                    await action(link, await accepted)
+            finally:
+                (await accepted).close()
+
+    uvloop.run(main())
+
+
+@pytest.mark.parametrize("publishing", [False, True])
+def test_a_reset_in_mid_burst_is_noticed_at_once_and_the_burst_is_read(publishing):
+    received = []
+
+    async def reset_behind_a_burst(link, end):
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        end.sendall(b"\x30\x05\x00\x01t\x00x" * 50)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        end.close()
+        if publishing:
+            await link.send(Publication("t", b"x"))
+        async for message in link.messages:
+            received.append(message.payload)  # noqa: PERF401 - the loop ends with an error
+
+    with pytest.raises(LostError):
+        with_scripted_broker(WELCOME, reset_behind_a_burst)
+    assert received == ([] if publishing else [b"x"] * 50)
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [
+        (b"", "cannot connect to .*: it hung up"),
+        (b"\x20\x03\x00\x89\x00", "refused the connection: server busy"),
+        (b"\x20\x03\x00\x9a\x00", "refused the connection: retain not supported"),
+        (b"\x20\x03\x00\x86\x00", "refused the login: bad user name or password"),
+    ],
+)
+def test_a_refused_connection_names_its_cause_at_once(answer, error):
+    with pytest.raises(SinkError, match=error):
+        with_scripted_broker(answer, None)
 
 
 def tls_listener(folder, ca):
@@ -240,12 +340,12 @@ def test_broker_urls_are_shown_without_their_secrets(url, shown, path):
     assert (str(parsed), parsed.websocket_path) == (shown, path)
 
 
-def connect(url, action=lambda link: asyncio.sleep(0), **settings):
+def connect(url, action=lambda link: asyncio.sleep(0), login=None, **settings):
     async def main():
-        async with Connector(Mqtt(url=values.broker(url), **settings)).connect(Login("test")) as link:
+        async with Connector(Mqtt(url=values.broker(url), **settings)).connect(login or Login("test")) as link:
             return await action(link)
 
-    return asyncio.run(main())
+    return uvloop.run(main())
 
 
 def test_a_ca_that_strict_checking_rejects_gets_an_error_that_says_how_to_fix_it(broker, tmp_path, monkeypatch):
@@ -307,7 +407,14 @@ def test_a_cancellation_that_comes_with_the_brokers_answer_is_not_swallowed(brok
 
 
 def test_the_private_names_of_aiomqtt_and_paho_that_we_use(broker):
-    for name in ("_on_connect", "_on_message", "_on_publish", "_wait_for"):
+    for name in (
+        "_on_connect",
+        "_on_disconnect",
+        "_on_message",
+        "_on_publish",
+        "_on_socket_register_write",
+        "_wait_for",
+    ):
         ours = inspect.signature(getattr(Link, name))
         theirs = inspect.signature(getattr(aiomqtt.Client, name))
         assert list(ours.parameters) == list(theirs.parameters)

@@ -135,6 +135,31 @@ def test_without_a_session_name_it_prints_what_is_firing_but_relays_it_once(brok
     assert len((tmp_path / "alerts.jsonl").read_text().splitlines()) == 1
 
 
+def test_sighup_applies_new_outputs_and_a_new_broker_and_bad_settings_change_nothing(
+    broker, subscribers, tmp_path, cli
+):
+    def reload(settings, event):
+        before = len(subscriber.events(event))
+        (tmp_path / "subscriber0.toml").write_text(settings)
+        subscriber.process.send_signal(signal.SIGHUP)
+        until(lambda: len(subscriber.events(event)) > before, lambda: subscriber.lines)
+
+    client = broker.start().listen("nothing")
+    subscriber = subscribers(broker.setting).start()
+    reload("[mqtt]\n", "reload_failed")
+    assert "No broker is set" in cli("subscribe", "--check", "--config", tmp_path / "subscriber0.toml", expect=2).err
+    output = tmp_path / "alerts.jsonl"
+    reload(f"{broker.setting}[alert_file]\npath = '{output}'", "reloaded")
+    client.publish("crewwatch/devbox/alerts/high/test", page("first"))
+    until(lambda: output.exists() and "first" in output.read_text())
+    assert len(subscriber.events("ready")) == 1
+
+    reload(f"{broker.setting}prefix = 'other'", "ready")
+    client.publish("other/devbox/alerts/high/test", page("second"))
+    subscriber.alert("test", summary="second")
+    assert "second" not in output.read_text()
+
+
 def test_a_session_has_one_subscriber_and_a_second_with_no_name_works_from_memory(tmp_path):
     assert [SubscriberState(tmp_path, name).durable for name in (None, "default", None)] == [True, True, False]
     with pytest.raises(UsageError, match="Another subscriber is using the session default"):
@@ -239,6 +264,8 @@ def test_the_system_unit_under_a_real_systemd(tmp_path):
         machine.run("systemctl", "daemon-reload")
         machine.run("systemctl", "start", UNIT)
         until(lambda: machine.run("journalctl", "-q", "CREWWATCH_RULE=broker_offline"))
+        machine.run("systemctl", "reload", UNIT)
+        until(lambda: machine.run("journalctl", "-q", "CREWWATCH_EVENT=reloaded"))
         machine.run("systemctl", "stop", UNIT)
         assert machine.run("systemctl", "show", "--value", "-p", "Result", UNIT) == "success"
         assert ".db" in machine.run("ls", "/var/lib/crewwatch-subscriber/subscribers")

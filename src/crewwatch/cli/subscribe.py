@@ -13,13 +13,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_mqtt(parser)
     parser.add_argument("--min-severity", choices=list(RANK), default="low", help="for the printed alerts")
     parser.add_argument("--session", metavar="NAME", help="names its session on the broker, and its store here")
+    parser.add_argument("--check", action="store_true", help="only check the settings")
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = settings_of(args)
+    if args.check:
+        subscriber.prepare(settings_of(args))
+        return
     own_log = Log(_log_format(args), args.min_severity, hosts=True)
-    subscriber.run(settings, config.state_dir(args.state_dir), own_log, args.session or None)
+    subscriber.run(lambda: settings_of(args), config.state_dir(args.state_dir), own_log, args.session or None)
 
 
 def _log_format(args: argparse.Namespace) -> Format:

@@ -61,6 +61,7 @@ class Fleet:
         self._missed_at_first = 0
         self._gathering = True
         self._timed_out = False
+        self._retains = True
         self._kinds: tuple[Kind, ...] = _FIRST_KINDS
 
     def status(self, since: float = RECENT_FOR, *, everything: bool = False) -> FleetStatus:
@@ -88,6 +89,7 @@ class Fleet:
 
     async def gather(self, link: Link) -> None:
         """Subscribe, and wait for the broker's replay. `follow` must be running."""
+        self._retains = link.retains
         # At QoS 1 a broker would queue the replay, and drop what does not fit.
         await link.listen(*(topic_filter(self._prefix, "+", kind) for kind in _FIRST_KINDS), qos=0)
         try:
@@ -148,6 +150,8 @@ class Fleet:
 
     def _doubt(self) -> str | None:
         """Why hosts, runs or alerts may be missing."""
+        if not self._retains:
+            return "the broker keeps no retained messages. Turn them on there (`retain_available` in mosquitto)"
         if self._timed_out:
             return "the broker took too long to send its retained messages"
         if not self._replayed:

@@ -5,6 +5,8 @@ This is the only module that uses private names of aiomqtt and paho. pyproject.t
 
 import asyncio
 import contextlib
+import dataclasses
+import select
 import socket
 from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
@@ -27,6 +29,9 @@ T = TypeVar("T")
 
 _UNSUPPORTED_VERSION = 132
 _PACKET_TOO_LARGE = 149
+_RETAIN_NOT_SUPPORTED = 154
+_QOS_NOT_SUPPORTED = 155
+_BAD_LOGIN = {134, 135}
 _SESSION_LASTS = 7 * 86400
 # The most publishes that wait for an answer at once. paho's own limit is 20.
 _WINDOW = 20
@@ -58,9 +63,31 @@ class Link(aiomqtt.Client):
         super().__init__(*args, **options)
         self.is_version_5 = options["protocol"] is aiomqtt.ProtocolVersion.V5
         self.window = _WINDOW
+        self.retains = True  # whether the broker keeps retained messages
+        self.qos = 1
         self._largest_packet: int | None = None
         self._replayed = 0
         self._answers: dict[int, asyncio.Future[ReasonCode]] = {}
+        self._read_once = self._client.loop_read
+        self._client.loop_read = self._read  # type: ignore[method-assign]
+
+    def _read(self, max_packets: int = 1) -> Any:
+        """Read a packet, or all that is left if the connection was reset.
+
+        uvloop reports a reset socket only once. Without reading to its end, paho would not see that it has closed.
+        """
+        result = self._read_once(max_packets)
+        while (own_socket := self._client.socket()) and _is_reset(own_socket.fileno()):
+            result = self._read_once(max_packets)
+        return result
+
+    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
+        def watch() -> None:
+            # The socket may have closed meanwhile. aiomqtt would watch its descriptor all the same.
+            if client.socket() is sock:
+                self._loop.add_writer(sock.fileno(), client.loop_write)
+
+        self._loop.call_soon_threadsafe(watch)
 
     def _on_connect(
         self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Properties | None = None
@@ -68,7 +95,17 @@ class Link(aiomqtt.Client):
         # paho ignores these limits, and brokers hang up on a client that exceeds them.
         self._largest_packet = getattr(properties, "MaximumPacketSize", None)
         self.window = min(_WINDOW, getattr(properties, "ReceiveMaximum", _WINDOW))
+        self.retains = bool(getattr(properties, "RetainAvailable", True))
+        self.qos = min(1, getattr(properties, "MaximumQoS", 1))
         super()._on_connect(client, userdata, flags, reason_code, properties)
+
+    def _on_disconnect(
+        self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Properties | None = None
+    ) -> None:
+        super()._on_disconnect(client, userdata, flags, reason_code, properties)
+        # aiomqtt ignores a hang-up during the login, and waits for its timeout.
+        if not self._disconnected.done():
+            self._disconnected.set_result(None)
 
     def _on_message(self, client: Any, userdata: Any, message: Any) -> None:
         if message.retain:
@@ -82,31 +119,57 @@ class Link(aiomqtt.Client):
             answer.set_result(reason_code)
 
     async def _wait_for(self, fut: Awaitable[T], timeout: float | None) -> T:  # noqa: ASYNC109 - aiomqtt's signature
-        # aiomqtt uses asyncio.wait_for, which on Python 3.11 swallows a cancellation that comes with the answer.
+        # aiomqtt waits on after a hang-up, and on Python 3.11 swallows a cancellation that comes with the answer.
+        answer = asyncio.ensure_future(fut)
+        events: list[asyncio.Future[Any]] = [answer, self._disconnected]
         try:
-            async with asyncio.timeout(timeout or self.timeout):
-                return await fut
-        except TimeoutError:
-            raise aiomqtt.MqttError("it does not answer") from None
+            await asyncio.wait(events, timeout=timeout or self.timeout, return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                return answer.result()
+            raise aiomqtt.MqttError(self._why_it_ended() if self._disconnected.done() else "it does not answer")
+        finally:
+            if answer is not fut:
+                answer.cancel()
+
+    async def open(self) -> None:
+        """Raises MqttError."""
+        await self.__aenter__()
+        # aiomqtt forgets a hang-up that comes right behind the broker's welcome.
+        if self._client.socket() is None:
+            raise aiomqtt.MqttError("it hung up")
 
     async def send(self, publication: Publication) -> Refusal | None:
-        """Publish at QoS 1. Returns None once the broker has taken it. Raises MqttError if no answer comes."""
+        """Returns None once the broker has taken it. Raises MqttError if no answer comes.
+
+        It goes at QoS 0, or is not retained, if the broker offers no better.
+        """
         properties = self._properties_of(publication)
         if self._largest_packet is not None and _packet_size(publication, properties) > self._largest_packet:
             return Refusal(f"its packets are limited to {self._largest_packet} bytes", too_large=True)
-        sent = self._client.publish(publication.topic, publication.payload, 1, publication.retain, properties)
+        retain = publication.retain and self.retains
+        sent = self._client.publish(publication.topic, publication.payload, self.qos, retain, properties)
+        if self.qos == 0:
+            # Nothing confirms such a message, but the answer to a later packet shows that it has arrived.
+            await self._round_trip()
+            return None
         answer: asyncio.Future[ReasonCode] = asyncio.Future()
         self._answers[sent.mid] = answer
-        events: list[asyncio.Future[Any]] = [answer, self._disconnected]
-        await asyncio.wait(events, timeout=self.timeout, return_when=asyncio.FIRST_COMPLETED)
-        if answer.done():
-            code = answer.result()
-            if code.is_failure:
-                return Refusal(str(code).lower(), too_large=code.value == _PACKET_TOO_LARGE)
-            return None
-        if self._disconnected.done():
-            raise aiomqtt.MqttError(self._why_it_ended())
-        raise aiomqtt.MqttError("it does not answer")
+        code = await self._wait_for(answer, None)
+        if code.is_failure:
+            return Refusal(str(code).lower(), too_large=code.value == _PACKET_TOO_LARGE)
+        return None
+
+    async def _round_trip(self) -> None:
+        await self.unsubscribe("crewwatch/none")
+
+    def shortcomings(self) -> str | None:
+        """What the broker does not offer, and what that costs."""
+        found = []
+        if not self.retains:
+            found.append("it keeps no retained messages, so the fleet view is empty")
+        if self.qos == 0:
+            found.append("it offers only QoS 0, so it reports no denied message and queues none for a subscriber")
+        return "; ".join(found) or None
 
     async def listen(self, *topics: str, qos: int = 1, replay: bool = True) -> None:
         """Raises SinkError if the broker refuses any of them. Only MQTT 5 can decline the retained messages."""
@@ -135,7 +198,7 @@ class Link(aiomqtt.Client):
             await asyncio.sleep(quiet)
             if self._replayed == before:
                 # The answer comes behind whatever a slow network still holds.
-                await self.unsubscribe("crewwatch/none")
+                await self._round_trip()
             if self._replayed == before and not len(self.messages):
                 return
 
@@ -175,6 +238,12 @@ class Link(aiomqtt.Client):
         return "it hung up"
 
 
+def _is_reset(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
 def _packet_size(publication: Publication, properties: Properties | None) -> int:
     """Of a PUBLISH at QoS 1, as the standard counts it. Only MQTT 5 limits it."""
     body = 2 + len(publication.topic.encode()) + 2 + len(publication.payload)
@@ -212,9 +281,10 @@ class Connector:
     async def connect(self, login: Login) -> AsyncIterator[Link]:
         """Raises SinkError if it cannot connect, and LostError if the link fails inside the block."""
         try:
-            link = await self._open_newest_version(login)
+            link = await self._negotiate(login)
         except MqttConnectError as error:
-            raise SinkError(f"{self.broker} refused the login: {str(error.rc).lower()}") from None
+            refused = "login" if _code_of(error) in _BAD_LOGIN else "connection"
+            raise SinkError(f"{self.broker} refused the {refused}: {str(error.rc).lower()}") from None
         except (aiomqtt.MqttError, UsageError) as error:
             reason = tls.strict_rejection(error.__context__, self._tls) or error
             raise SinkError(f"cannot connect to {self.broker}: {reason}") from None
@@ -225,13 +295,23 @@ class Connector:
         finally:
             link.abort()
 
-    async def _open_newest_version(self, login: Login) -> Link:
-        try:
-            return await self._open(login, aiomqtt.ProtocolVersion.V5)
-        except MqttConnectError as error:
-            if error.rc != _UNSUPPORTED_VERSION:
-                raise
-        return await self._open(login, aiomqtt.ProtocolVersion.V311)
+    async def _negotiate(self, login: Login) -> Link:
+        """Ask for MQTT 5 and the login's own will, and for less each time that the broker says what it lacks."""
+        version = aiomqtt.ProtocolVersion.V5
+        while True:
+            try:
+                return await self._open(login, version)
+            except MqttConnectError as error:
+                code = _code_of(error)
+                will = login.will
+                if code == _UNSUPPORTED_VERSION and version is aiomqtt.ProtocolVersion.V5:
+                    version = aiomqtt.ProtocolVersion.V311
+                elif code == _RETAIN_NOT_SUPPORTED and will and will.retain:
+                    login = login._replace(will=dataclasses.replace(will, retain=False))
+                elif code == _QOS_NOT_SUPPORTED and will and will.qos:
+                    login = login._replace(will=dataclasses.replace(will, qos=0))
+                else:
+                    raise
 
     async def _open(self, login: Login, version: aiomqtt.ProtocolVersion) -> Link:
         link = Link(
@@ -253,10 +333,11 @@ class Connector:
         if login.lasting:
             link.acknowledge_by_hand()
         try:
-            return await link.__aenter__()
+            await link.open()
         except BaseException:
             link.abort()
             raise
+        return link
 
     def _password(self) -> str | None:
         path = self.settings.password_file
@@ -270,6 +351,10 @@ class Connector:
             raise UsageError(f"mqtt.password_file: {path} is not UTF-8. Save it as UTF-8.") from None
 
 
+def _code_of(error: MqttConnectError) -> int | None:
+    return error.rc.value if isinstance(error.rc, ReasonCode) else error.rc
+
+
 def _session_options(login: Login, version: aiomqtt.ProtocolVersion) -> dict[str, Any]:
     if version is not aiomqtt.ProtocolVersion.V5:
         return {"clean_session": not login.lasting}
@@ -279,7 +364,7 @@ def _session_options(login: Login, version: aiomqtt.ProtocolVersion) -> dict[str
     return {"clean_start": not login.lasting, "properties": properties}
 
 
-async def until_one_ends(*jobs: "asyncio.Task[None]") -> None:
+async def until_one_ends(*jobs: "asyncio.Task[Any]") -> None:
     """Wait for the first of them to end, raise what it raised, and cancel the rest."""
     try:
         done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)

@@ -60,11 +60,19 @@ class News:
         self._hosts = {name: _Host(outage=alert) for name, alert in memory.hosts().items()}
         self._firing: dict[tuple[str, str], Message] = {}
         self._reminders: dict[tuple[str, str], int] = {}  # the last that was passed on
-        self._offline = offline or HostOffline()
         self._since = since
-        # If our own link is dead, we must notice that first. It takes up to two keep-alive periods.
-        self._slack = max(_LEAST_SLACK, 3 * keepalive, self._offline.after)
         self._first_connection = False
+        self.configure(keepalive, offline or HostOffline())
+
+    def configure(self, keepalive: float, offline: HostOffline) -> None:
+        self._offline = offline
+        # If our own link is dead, we must notice that first. It takes up to two keep-alive periods.
+        self._slack = max(_LEAST_SLACK, 3 * keepalive, offline.after)
+
+    def retire(self, name: str, now: Now) -> list[Message]:
+        """Expect nothing more of a host. Returns the end of its `host_offline`, if that was firing."""
+        self._memory.forget_host(name)
+        return _end_outage(self._hosts.pop(name, _Host()), now)
 
     def hosts(self) -> list[str]:
         return list(self._hosts)
@@ -167,9 +175,7 @@ class News:
     def _receive_status(self, received: Incoming, now: Now) -> list[Message]:
         name = received.host
         if not received.payload:
-            # Clearing a host's status retires it.
-            self._memory.forget_host(name)
-            return _end_outage(self._hosts.pop(name, _Host()), now)
+            return self.retire(name, now)
         if received.payload not in {ONLINE, OFFLINE}:
             raise UnreadableError("a status is online or offline")
         if name not in self._hosts:

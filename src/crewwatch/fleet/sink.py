@@ -19,9 +19,8 @@ from crewwatch.fleet.link import Connector, Link, Login, LostError, Publication,
 from crewwatch.fleet.listener import RequestListener
 from crewwatch.fleet.refusals import Refusals
 from crewwatch.fleet.retained import RetainedState
-from crewwatch.fleet.topics import OFFLINE, ONLINE, REPEAT_PROPERTY, Kind, alert_topic, topic_filter
+from crewwatch.fleet.topics import OFFLINE, ONLINE, REPEAT_ONLINE, REPEAT_PROPERTY, Kind, alert_topic, topic_filter
 
-_REPEAT_ONLINE = 60
 # The broker replays our own retained topics right after we subscribe. After that it would only echo what we publish.
 _LISTEN_FOR = 3.0
 _SUBSCRIBE_AGAIN = 600.0
@@ -71,6 +70,7 @@ class MqttSink:
         # After losing a link with several publishes in flight, we go singly to learn which one it was.
         self._singly = False
         self._may_subscribe_t = 0.0
+        self._shortcomings: str | None = None
 
     async def serve(self, feed: Feed, live: Present) -> None:
         while True:
@@ -99,6 +99,9 @@ class MqttSink:
         # The broker may have restarted and forgotten everything.
         self._held = dict.fromkeys(self._held)
         self._state.refresh()
+        if (shortcomings := link.shortcomings()) and shortcomings != self._shortcomings:
+            log.warning("broker_limited", reason=shortcomings)
+        self._shortcomings = shortcomings
         try:
             await until_one_ends(
                 asyncio.create_task(self._listen(link, feed, live)),
@@ -134,7 +137,9 @@ class MqttSink:
         listen_until: float | None = None
         while True:
             if time.monotonic() >= online_due_t and await self._say_online(link):
-                online_due_t = time.monotonic() + _REPEAT_ONLINE if link.is_version_5 else float("inf")
+                online_due_t = time.monotonic() + REPEAT_ONLINE if link.is_version_5 else float("inf")
+                if not link.retains:
+                    self._repeat_present()
             # A receipt goes out behind the topics that its request has changed.
             receipts = self._requests.take_receipts() if self._requests else []
             await self._announce(link, feed)
@@ -153,6 +158,13 @@ class MqttSink:
                 await link.unsubscribe(self._own_filters)
             await feed.wait(1.0 if listen_until is None else 0.25)
 
+    def _repeat_present(self) -> None:
+        """With nothing retained, a subscriber that was away learns of conditions and silences only from a repeat."""
+        groups = {f"{self._base}/{Kind.ACTIVE}", f"{self._base}/{Kind.SILENCES}"}
+        for topic in self._held:
+            if _group_of(topic) in groups:
+                self._held[topic] = None
+
     async def _subscribe(self, link: Link) -> None:
         """Some brokers hang up on a subscription that they deny. Then the next links do without it."""
         refused_before = self._refused_on_this_link
@@ -165,7 +177,7 @@ class MqttSink:
         self._may_subscribe_t = 0.0
 
     async def _say_online(self, link: Link) -> bool:
-        promise = (REPEAT_PROPERTY, str(_REPEAT_ONLINE))
+        promise = (REPEAT_PROPERTY, str(REPEAT_ONLINE))
         online = Publication(self._status_topic, ONLINE, retain=True, user_property=promise)
         outcome = await self._offer(link, self._state_refusals, self._status_topic, self._status_topic, online)
         return outcome.sent

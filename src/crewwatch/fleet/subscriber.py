@@ -5,8 +5,9 @@ import contextlib
 import secrets
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, resolved
 from crewwatch.core.alerting.notices import BROKER_OFFLINE
+from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
 from crewwatch.delivery.base import NoRuns, SinkError
 from crewwatch.delivery.configured import Output, relays
@@ -29,7 +31,7 @@ from crewwatch.fleet.news import News, outage
 from crewwatch.fleet.requests import RequestHandler
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
 from crewwatch.fleet.subscriber_state import SubscriberState
-from crewwatch.fleet.topics import EVERY_HOST, Kind, topic_filter
+from crewwatch.fleet.topics import EVERY_HOST, REPEAT_ONLINE, Kind, topic_filter
 from crewwatch.system.systemd import Notifier
 
 _RECONNECT = 1.0
@@ -45,34 +47,43 @@ _HOST_RECONNECT = 8.0
 log = structlog.get_logger()
 
 
-def run(settings: Settings, folder: Path, own_log: Log, session: str | None) -> None:
-    """Until SIGTERM or SIGINT. Raises UsageError at start-up."""
+def run(load: Callable[[], Settings], folder: Path, own_log: Log, session: str | None) -> None:
+    """Until SIGTERM or SIGINT. `load` is called again on SIGHUP. Raises UsageError at start-up."""
+    # Until the loop takes it over, a reload must not kill us.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     own_log.install()
     try:
-        connector = Connector(settings.mqtt)
-        outputs = [Output(own_log, None), *relays(settings)]
+        setup = prepare(load())
         with contextlib.closing(SubscriberState(folder, session)) as state:
-            uvloop.run(_Subscriber(settings, connector, state, session).run(outputs))
+            uvloop.run(_Subscriber(setup, state, own_log, session).run(load))
     finally:
         own_log.close()
 
 
+class SubscriberSetup(NamedTuple):
+    settings: Settings
+    connector: Connector
+    outputs: list[Output]
+
+
+def prepare(settings: Settings) -> SubscriberSetup:
+    """Raises UsageError if a subscriber cannot run with these settings."""
+    return SubscriberSetup(settings, Connector(settings.mqtt), relays(settings))
+
+
 class _Subscriber(NoRuns):
-    def __init__(self, settings: Settings, connector: Connector, state: SubscriberState, session: str | None) -> None:
-        self._settings = settings
-        self._connector = connector
+    def __init__(self, setup: SubscriberSetup, state: SubscriberState, own_log: Log, session: str | None) -> None:
+        self._settings, self._connector, self._outputs = setup
+        settings = setup.settings
+        self._log = own_log
         self._state = state
         self._store = store = state.store
         if store.meta("since") is None:
             store.set_meta("since", time.time())
             store.set_meta("session", secrets.token_hex(4))
-        # Hosts that we knew through another broker or prefix are not expected on this one.
-        self._fleet_name = f"{connector.broker.host}:{connector.broker.port}/{settings.mqtt.prefix}"
-        if store.meta("fleet") != self._fleet_name:
-            for name in store.hosts():
-                store.forget_host(name)
         state.commit()
-        self._news = News(store, store.meta("since"), connector.keepalive, settings.host_offline)
+        self._reconnect = asyncio.Event()
+        self._news = News(store, store.meta("since"), setup.connector.keepalive, settings.host_offline)
         self._marks = SubscriberMarks(store, state.folder, state.own_folder)
         self._handler = RequestHandler(state.own_folder, settings.watch.host, "subscriber")
         self._login = Login(
@@ -107,18 +118,38 @@ class _Subscriber(NoRuns):
             return message
         return replace(message, labels=self._settings.labels | message.labels)
 
-    async def run(self, outputs: list[Output]) -> None:
+    async def run(self, load: Callable[[], Settings]) -> None:
         systemd = Notifier()
-        self._delivery.apply(outputs, self._settings)
+        self._apply_settings()
         working = asyncio.gather(self._keep_following(), self._keep_ticking(systemd))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload, load)
         systemd.send("READY=1")
         with contextlib.suppress(asyncio.CancelledError):
             await working
         systemd.send("STOPPING=1")
         await self._delivery.stop(_DRAIN_ON_EXIT)
         log.info("stopped")
+
+    def _reload(self, load: Callable[[], Settings]) -> None:
+        before = self._settings
+        try:
+            setup = prepare(load())
+            if setup.settings.watch.host != before.watch.host:
+                raise UsageError("watch.host changes only on a restart.")
+        except UsageError as error:
+            log.error("reload_failed", reason=str(error), effect="the old settings stay in force")
+            return
+        self._settings, self._connector, self._outputs = setup
+        self._apply_settings()
+        if (self._settings.mqtt, self._settings.host_offline) != (before.mqtt, before.host_offline):
+            self._reconnect.set()
+        log.info("reloaded")
+
+    def _apply_settings(self) -> None:
+        self._delivery.apply([Output(self._log, None), *self._outputs], self._settings)
+        self._news.configure(self._connector.keepalive, self._settings.host_offline)
 
     def _new_queue(self, name: str) -> Queue:
         return Queue(name, self._settings.store.outbox, self._store.outbox(name), self._mirror)
@@ -132,14 +163,29 @@ class _Subscriber(NoRuns):
         self._store.set_meta("delivery", text)
 
     async def _keep_following(self) -> None:
+        while True:
+            self._reconnect.clear()
+            await until_one_ends(asyncio.create_task(self._follow()), asyncio.create_task(self._reconnect.wait()))
+            self._down_t = self._down_t or time.monotonic()
+
+    async def _follow(self) -> None:
+        """Stay connected to the broker of the present settings."""
+        broker = self._connector.broker
+        fleet_name = f"{broker.host}:{broker.port}/{self._settings.mqtt.prefix}"
+        if self._store.meta("fleet") != fleet_name:
+            # Hosts that we knew through another broker or prefix are not expected on this one.
+            now = _now()
+            for name in self._news.hosts():
+                self._announce(self._marks.admit(self._news.retire(name, now), now.wall))
         problem = None
         while True:
             try:
                 async with self._connector.connect(self._login) as link:
-                    self._news.connected(first_ever=self._store.meta("fleet") != self._fleet_name)
+                    self._news.connected(first_ever=self._store.meta("fleet") != fleet_name)
                     self._marks.connected()
                     await until_one_ends(
-                        asyncio.create_task(self._receive_all(link)), asyncio.create_task(self._subscribe(link))
+                        asyncio.create_task(self._receive_all(link)),
+                        asyncio.create_task(self._subscribe(link, fleet_name)),
                     )
             except SinkError as error:
                 if self._down_t is None:
@@ -150,7 +196,7 @@ class _Subscriber(NoRuns):
                     log.warning("broker_down", reason=problem, action="trying again")
             await asyncio.sleep(_RECONNECT)
 
-    async def _subscribe(self, link: Link) -> None:
+    async def _subscribe(self, link: Link, fleet_name: str) -> None:
         """Ends only if it fails."""
         prefix = self._settings.mqtt.prefix
         await link.listen(topic_filter(prefix, "+", Kind.ALERTS))
@@ -167,17 +213,23 @@ class _Subscriber(NoRuns):
             await link.wait_for_replay(_REPLAY_WAIT)
         await link.listen(topic_filter(prefix, "+", Kind.STATUS), topic_filter(prefix, "+", Kind.ACTIVE), qos=0)
         self._down_t = None
-        self._store.set_meta("fleet", self._fleet_name)
+        self._store.set_meta("fleet", fleet_name)
         self._state.commit()
         log.info("ready", broker=repr(self._connector.broker))
+        if shortcomings := link.shortcomings():
+            log.warning("broker_limited", reason=shortcomings)
         await link.wait_for_replay(_REPLAY_WAIT)
         await self._ask_for_missing_statuses(link)
         patience = max(self._connector.keepalive + _HOST_RECONNECT, self._settings.host_offline.after)
+        if not link.retains:
+            # A host that stayed connected is heard only when it repeats its status.
+            patience += REPEAT_ONLINE
         self._news.expect_hosts(time.monotonic() + patience)
         for name in self._news.hosts():
             await link.ask_for_replay([topic_filter(prefix, name, kind) for kind in _RETAINED_ALERTS])
         await link.wait_for_replay(_REPLAY_WAIT)
-        self._marks.forget_unheard(self._news.online_hosts(), time.time())
+        if link.retains:
+            self._marks.forget_unheard(self._news.online_hosts(), time.time())
         self._print_firing()
         await asyncio.Event().wait()
 

@@ -8,6 +8,7 @@ ONLINE = b"online"
 OFFLINE = b"offline"
 # A user property of `online`: the daemon will publish it again within this many seconds.
 REPEAT_PROPERTY = "repeat_s"
+REPEAT_ONLINE = 60
 # Takes a host's place in the topic of a request that is for the whole fleet. No host can have this name.
 EVERY_HOST = "@all"
 

@@ -37,9 +37,18 @@ async def broker_check(settings: Settings, folder: Path, test: Message | None) -
     except (SinkError, UsageError) as error:
         fix = f"Check that it runs, mqtt.url, the login, the TLS files, and that it allows a will on {base}/status."
         return Check("broker", "fail", str(error), fix)
-    if test is not None:
+    if test is None:
+        check = _ask_daemon(connector, folder)
+    else:
         # With no will, because a broker that hangs up on the test would publish it.
-        return await _send_test(connector, login._replace(will=None), base, test)
+        check = await _send_test(connector, login._replace(will=None), base, test)
+    if check.status == "ok" and (shortcomings := link.shortcomings()):
+        fix = "Pages still arrive. To lose none, allow retained messages and QoS 1 on the broker."
+        return Check("broker", "warn", f"{check.detail}, but {shortcomings}", fix)
+    return check
+
+
+def _ask_daemon(connector: Connector, folder: Path) -> Check:
     status = control.ask(folder)
     output = status.daemon.outputs.get(MqttSink.name) if status else None
     if output and output.error:
