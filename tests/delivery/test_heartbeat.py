@@ -46,3 +46,18 @@ def test_a_subscriber_pings_only_once_it_has_the_broker(daemons, broker, receive
     assert receiver.requests == []
     broker.start()
     until(lambda: receiver.requests)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [("OK (not found)", "not found"), ("OK (rate limited)\n", "rate limited"), ("OK", None), ('{"ok":true}', None)],
+)
+def test_a_ping_that_the_service_ignores_is_a_failure(with_outputs, receiver, answer, reason):
+    receiver.answer = answer
+
+    async def story(outputs):
+        await outputs.until(lambda: outputs.view.error or outputs.queues["heartbeat"].has_worked)
+        ignored = f"the heartbeat service at {receiver.address} ignored the ping: {reason}"
+        assert outputs.view.error == (ignored if reason else None)
+
+    with_outputs(f"[heartbeat]\nurl = 'http://{receiver.address}'", story)

@@ -24,6 +24,7 @@ class Receiver(ThreadingHTTPServer):
         self.setting = f"[notify]\nurls = ['json://{self.address}/hunter2']\n"
         self.status = 200
         self.judge = lambda _body: self.status
+        self.answer = ""
         self.accepted = []
         self.requests = []
         self.open = threading.Event()
@@ -52,9 +53,13 @@ class _Handler(BaseHTTPRequestHandler):
         status = self.server.judge(body)
         if status == 200:
             self.server.accepted.append(body)
-        self.wfile.write(f"{status} Said\r\nContent-Length: 0\r\n\r\n".encode())
+        answer = self.server.answer
+        self.wfile.write(f"{status} Said\r\nContent-Length: {len(answer)}\r\n\r\n{answer}".encode())
 
     def do_GET(self):
+        self.do_POST()
+
+    def do_PUT(self):
         self.do_POST()
 
     def log_message(self, *_):

@@ -13,7 +13,7 @@ from crewwatch.core.model.facts import RANK, Severity
 from crewwatch.core.redaction import excerpt
 from crewwatch.core.units import epoch, iso
 from crewwatch.delivery.base import FINDING_LASTS, Feed, Live, SinkError, active_findings, finding_ends
-from crewwatch.delivery.outputs.http import Answer, Endpoint
+from crewwatch.delivery.outputs.http import Endpoint, HttpAnswer
 
 _API = "/api/v2/alerts"
 _BATCH = 100
@@ -84,16 +84,16 @@ class Alertmanager:
             raise SinkError(self._refusal(answer))
         return {message.key: self._refusal(answer) for message in messages}
 
-    async def _post(self, messages: list[Message], *, repeat: bool) -> Answer:
+    async def _post(self, messages: list[Message], *, repeat: bool) -> HttpAnswer:
         wall = time.time()
         alerts = [alert for message in messages for alert in self._alerts(message, wall, repeat=repeat)]
         return await self._endpoint.request("POST", msgspec.json.encode(alerts))
 
-    def _refusal(self, answer: Answer) -> str:
+    def _refusal(self, answer: HttpAnswer) -> str:
         refusal = f"{self._endpoint.description} answered HTTP {answer.status}"
         # For other statuses the body is a proxy's page, which says nothing more.
-        if answer.reason and answer.status in _PERHAPS_A_BAD_ALERT:
-            return f"{refusal}: {excerpt(answer.reason)}"
+        if answer.body and answer.status in _PERHAPS_A_BAD_ALERT:
+            return f"{refusal}: {excerpt(answer.body)}"
         return refusal
 
     def _alerts(self, message: Message, wall: float, *, repeat: bool) -> Iterator[dict[str, Any]]:

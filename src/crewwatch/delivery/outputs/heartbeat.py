@@ -1,6 +1,7 @@
 """Pinging a URL while all is well, so that a service outside can page when the pings stop."""
 
 import asyncio
+import re
 
 from crewwatch.config.model import Heartbeat as Settings
 from crewwatch.delivery.base import Feed, Present, SinkError
@@ -8,6 +9,8 @@ from crewwatch.delivery.outputs.http import Endpoint
 
 _RETRY = 15.0
 _CHECK_HEALTH_EVERY = 1.0
+# Healthchecks answers 200 to a ping that it ignores, and gives the reason in brackets: `OK (not found)`.
+_IGNORED = re.compile(r"OK \(([\w ]+)\)")
 
 
 class Heartbeat:
@@ -33,4 +36,8 @@ class Heartbeat:
             answer = await self._endpoint.request("GET")
         except SinkError as error:
             return str(error)
-        return None if answer.accepted else f"{self._endpoint.description} answered HTTP {answer.status}"
+        if not answer.accepted:
+            return f"{self._endpoint.description} answered HTTP {answer.status}"
+        if ignored := _IGNORED.fullmatch(answer.body):
+            return f"{self._endpoint.description} ignored the ping: {ignored[1]}"
+        return None

@@ -1,22 +1,26 @@
 """HTTP requests to one URL, for Alertmanager and the heartbeat."""
 
 import base64
+import contextlib
 import http.client
+import ipaddress
+import ssl
+import urllib.request
 from functools import partial
 from typing import NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from crewwatch.core.text import flat
 from crewwatch.delivery.base import SinkError
 from crewwatch.delivery.deadlines import Requests
 
 _DEADLINE = 10.0
-_REASON_BYTES = 200
+_BODY_BYTES = 200
 
 
-class Answer(NamedTuple):
+class HttpAnswer(NamedTuple):
     status: int
-    reason: str  # the start of the body, if the request was refused
+    body: str  # its start, on one line
 
     @property
     def accepted(self) -> bool:
@@ -28,18 +32,27 @@ class Endpoint:
 
     def __init__(self, service: str, url: str) -> None:
         self._url = urlsplit(url)
+        self._proxy = _proxy_for(self._url)
         # Without the login and the path, which may be secret.
-        self.description = f"{service} at {self._url.netloc.rpartition('@')[2]}"
+        self.description = f"{service} at {_without_login(self._url)}"
+        if self._proxy:
+            self.description += " (through the proxy)"
         self._requests = Requests(self.description, _DEADLINE)
 
-    async def request(self, method: str, json: bytes | None = None) -> Answer:
+    async def request(self, method: str, json: bytes | None = None) -> HttpAnswer:
         """Raises SinkError if there is no answer in time."""
+        if self._proxy and not self._proxy.startswith("http://"):
+            raise SinkError(f"cannot reach {self.description}: only an http:// proxy works. Change it, or set NO_PROXY")
         try:
             return await self._requests.run(partial(self._request, method, json))
+        except http.client.InvalidURL:
+            # Its text quotes the address, perhaps with the proxy's password.
+            raise SinkError(f"cannot reach {self.description}: its address or the proxy's is not valid") from None
         except (OSError, http.client.HTTPException) as error:
-            raise SinkError(f"cannot reach {self.description}: {flat(str(error))}") from None
+            reason = network_fault(error) or flat(str(getattr(error, "reason", error)))
+            raise SinkError(f"cannot reach {self.description}: {reason}") from None
 
-    def _request(self, method: str, json: bytes | None) -> Answer:
+    def _request(self, method: str, json: bytes | None) -> HttpAnswer:
         url = self._url
         headers = {"User-Agent": "crewwatch"}
         if json is not None:
@@ -50,13 +63,41 @@ class Endpoint:
         target = url.path or "/"
         if url.query:
             target += f"?{url.query}"
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(url.hostname or "", url.port or kind.default_port, timeout=_DEADLINE)
-        try:
-            connection.request(method, quote(target, safe="%/?&=:@+,;!$'()*"), json, headers)
-            with connection.getresponse() as response:
-                if response.status < 300:
-                    return Answer(response.status, "")
-                return Answer(response.status, flat(response.read(_REASON_BYTES).decode(errors="replace")))
-        finally:
-            connection.close()
+        address = f"{url.scheme}://{_without_login(url)}" + quote(target, safe="%/?&=:@+,;!$'()*")
+        # Not `build_opener`, which follows redirects.
+        opener = urllib.request.OpenerDirector()
+        opener.add_handler(urllib.request.HTTPSHandler() if url.scheme == "https" else urllib.request.HTTPHandler())
+        if self._proxy:
+            opener.add_handler(urllib.request.ProxyHandler({url.scheme: self._proxy}))
+        request = urllib.request.Request(address, json, headers, method=method)
+        with opener.open(request, timeout=_DEADLINE) as response:
+            return HttpAnswer(response.status, flat(response.read(_BODY_BYTES).decode(errors="replace")))
+
+
+def network_fault(error: BaseException | None) -> str | None:
+    """Why a connection failed, from the errors behind a library's own. Its message may quote a URL with its token."""
+    while error:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"its TLS certificate is not trusted ({flat(error.verify_message).rstrip('.')})"
+        if isinstance(error, OSError) and isinstance(error.errno, int) and error.strerror:
+            return flat(error.strerror)
+        error = error.__context__
+    return None
+
+
+def _without_login(url: SplitResult) -> str:
+    return url.netloc.rpartition("@")[2]
+
+
+def _proxy_for(url: SplitResult) -> str | None:
+    """As Apprise's services choose it. urllib alone knows neither ALL_PROXY nor networks in NO_PROXY."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    host = url.hostname or ""
+    if not proxy or urllib.request.proxy_bypass(host) or urllib.request.proxy_bypass(_without_login(url)):
+        return None
+    for network in proxies.get("no", "").split(","):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 
 from crewwatch.config.model import Notify as Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.delivery.base import Feed, Live
 from crewwatch.delivery.deadlines import Requests
 from crewwatch.delivery.outputs.notify.targets import Refusal, Target
-from crewwatch.delivery.outputs.notify.text import compose, without_details
+from crewwatch.delivery.outputs.notify.text import without_details
 
 _DEADLINE = 30.0
 # These may blame the text, though a wrong URL can get them too.
@@ -37,8 +38,11 @@ class Notifier:
         while True:
             while not feed.waiting:
                 await feed.wait()
-            await asyncio.sleep(self._settings.group_wait)
-            batch = dict(feed.waiting)
+            if self._target.keeps_incidents:
+                batch = dict(islice(feed.waiting.items(), 1))
+            else:
+                await asyncio.sleep(self._settings.group_wait)
+                batch = dict(feed.waiting)
             refusal = await self._deliver(feed, batch) if batch else None
             if refusal:
                 refusals += 1
@@ -51,7 +55,7 @@ class Notifier:
             else:
                 refusals = 0
                 feed.report(None)
-                await asyncio.sleep(self._settings.interval)
+                await asyncio.sleep(0 if self._target.keeps_incidents else self._settings.interval)
 
     async def _deliver(self, feed: Feed, batch: Batch) -> Refusal | None:
         refusal = await self._send(batch.values())
@@ -77,10 +81,13 @@ class Notifier:
 
     async def _send(self, messages: Iterable[Message]) -> Refusal | None:
         """Raises SinkError if the service does not answer in time."""
-        notification = compose(messages, self._target.fits)
-        return await self._requests.run(partial(self._target.send, notification))
+        # A service that keeps incidents reminds people itself. Our reminder would reopen one that somebody has closed.
+        news = [message for message in messages if not (message.reminder and self._target.keeps_incidents)]
+        return await self._requests.run(partial(self._target.send, news)) if news else None
 
     def _problem(self, refusal: Refusal) -> str:
+        if refusal.network_fault:
+            return f"cannot reach {self._target.description}: {refusal.network_fault}"
         if refusal.status is None:
             return "the service did not accept the notification"
         return f"{self._target.description} answered HTTP {refusal.status}"

@@ -1,27 +1,38 @@
 """What crewwatch needs of Apprise: one target at a time, its limits, its priorities and why it refused."""
 
+import contextlib
 import hashlib
 import json
 import logging
+import os
 import re
+import ssl
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import apprise
+import certifi
 from apprise.conversion import convert_between
 from apprise.plugins import url_to_dict
 
+from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.core.text import flat
-from crewwatch.delivery.outputs.notify.text import Grade, Notification
+from crewwatch.delivery.outputs.http import network_fault
+from crewwatch.delivery.outputs.notify.incidents import incident_update
+from crewwatch.delivery.outputs.notify.text import Grade, Notification, compose
 
 # ntfy takes 4,096 bytes, though Apprise declares more. No phone shows more than this, so it holds for all.
 _MAX_BYTES = 4000
 # Some services have no title, and Apprise then puts it above the body with a little markup.
 _TITLE_MARKUP_CHARS = 20
 _TYPES: dict[Grade, str] = {"high": "failure", "medium": "warning", "low": "info", "resolved": "success"}
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
 class _Priorities(NamedTuple):
@@ -45,16 +56,19 @@ PRIORITIES = {
 
 class Refusal(NamedTuple):
     status: int | None  # of HTTP, where Apprise tells it
+    network_fault: str | None
 
 
 class Target:
     """One topic, channel, phone number or address."""
 
-    def __init__(self, name: str, description: str, service: Any, *, keep_priority: bool) -> None:
+    def __init__(self, name: str, description: str, service: Any, options: dict[str, str]) -> None:
         self.name = name
         self.description = description
         self._service = service
-        self._priorities = None if keep_priority else PRIORITIES.get(type(service).__name__)
+        self._priorities = None if "priority" in options else PRIORITIES.get(type(service).__name__)
+        self._update_incident = incident_update(service, options)
+        self.keeps_incidents = self._update_incident is not None
 
     def fits(self, notification: Notification) -> bool:
         service = self._service
@@ -72,39 +86,77 @@ class Target:
         # Services count an emoji as two characters.
         return len(as_sent.encode("utf-16-le")) // 2 <= int(room)
 
-    def send(self, notification: Notification) -> Refusal | None:
-        """Blocks. Returns None if the service accepted it."""
+    def send(self, messages: Sequence[Message]) -> Refusal | None:
+        """Blocks. Returns None if the service accepted them. One that keeps incidents takes one at a time."""
+        send_text = partial(self._send_text, compose(messages, self.fits))
+        listener = _RefusalListener()
+        apprise.logger.addHandler(listener)
+        try:
+            with _trusted_authorities() as path:
+                if self._service.verify_certificate:
+                    self._service.verify_certificate = path
+                if self._update_incident:
+                    accepted = self._update_incident(self._service, messages[-1], send_text)
+                else:
+                    accepted = send_text()
+        except Exception as error:  # noqa: BLE001 - a plugin may raise anything, and its message may hold a token
+            return Refusal(listener.status, network_fault(error))
+        finally:
+            apprise.logger.removeHandler(listener)
+        return None if accepted else Refusal(listener.status, listener.network_fault)
+
+    def _send_text(self, notification: Notification) -> bool:
         if self._priorities:
             grade = "low" if notification.grade == "resolved" else notification.grade
             self._service.priority = getattr(self._priorities, grade)
-        listener = _StatusListener()
-        apprise.logger.addHandler(listener)
-        try:
-            # Not through `Apprise.notify`, whose shared threads a hung service would fill, holding up the exit too.
-            accepted = self._service.notify(
-                body=notification.body,
-                title=notification.title,
-                notify_type=_TYPES[notification.grade],
-                body_format=apprise.NotifyFormat.TEXT,
-            )
-        except Exception:  # noqa: BLE001 - a plugin may raise anything, and its message may hold a token
-            accepted = False
-        finally:
-            apprise.logger.removeHandler(listener)
-        return None if accepted else Refusal(listener.status)
+        # Not through `Apprise.notify`, whose shared threads a hung service would fill, holding up the exit too.
+        accepted = self._service.notify(
+            body=notification.body,
+            title=notification.title,
+            notify_type=_TYPES[notification.grade],
+            body_format=apprise.NotifyFormat.TEXT,
+        )
+        return bool(accepted)
 
 
-class _StatusListener(logging.Handler):
-    """Apprise tells the HTTP status only in its warnings. The rest of a warning may hold a token."""
+class _RefusalListener(logging.Handler):
+    """Apprise tells why it failed only in its warnings. Their text may hold a token."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.status: int | None = None
+        self.network_fault: str | None = None
         self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.thread == self._thread and (found := re.search(r"error=(\d{3})\b", record.getMessage())):
+        if record.thread != self._thread:
+            return
+        if found := re.search(r"error=(\d{3})\b", record.getMessage()):
             self.status = int(found[1])
+        # A plugin warns of a failed connection while it handles the exception.
+        self.network_fault = network_fault(sys.exception()) or self.network_fault
+
+
+@contextlib.contextmanager
+def _trusted_authorities() -> Iterator[str]:
+    """The path of a file with the system's certificate authorities, and those that Apprise brings.
+
+    Apprise takes one path, and alone it would not trust a company's own authority. The file is made for each
+    notification, so that an authority counts as soon as it is installed.
+    """
+    system = ssl.get_default_verify_paths()
+    files = [Path(os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or certifi.where())]
+    if system.cafile:
+        files.append(Path(system.cafile))
+    if system.capath:
+        files += Path(system.capath).glob("*.[0-9]")
+    certificates = set()
+    for file in files:
+        with contextlib.suppress(OSError):
+            certificates.update(_CERTIFICATE.findall(file.read_bytes()))
+    with open(os.memfd_create("authorities"), "wb", buffering=0) as bundle:
+        bundle.write(b"\n".join(certificates))
+        yield f"/proc/self/fd/{bundle.fileno()}"
 
 
 def targets(urls: Sequence[str]) -> list[Target]:
@@ -126,16 +178,17 @@ def _targets_of(url: str, number: int) -> list[Target]:
         raise UsageError(
             f"notify.urls: Apprise does not accept {description}. Write one such as ntfys://ntfy.example/topic."
         )
-    keep_priority = "priority" in options.get("qsd", {})
-    parts = _one_service_each(options, len(whole))
+    query = options.get("qsd", {})
+    # An incident's responders share it.
+    parts = {} if incident_update(whole, query) else _one_service_each(options, len(whole))
     if not parts:
-        return [Target(_queue_name(scheme, url), description, whole, keep_priority=keep_priority)]
+        return [Target(_queue_name(scheme, url), description, whole, query)]
     return [
         Target(
             _queue_name(scheme, _url_of_one(url, address, list(parts))),
             f"target {place} of {description}",
             service,
-            keep_priority=keep_priority,
+            query,
         )
         for place, (address, service) in enumerate(parts.items(), 1)
     ]
