@@ -8,7 +8,6 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_VARIABLE = re.compile(r"\b[0-9a-f]{8,}\b|(?<![a-z\d])(?![45]\d\d\b)\d+(?:\.\d+)?", re.IGNORECASE)
 
 
 def saved_text(data: bytes, errors: str = "strict") -> str:
@@ -37,11 +36,6 @@ def label(value: object, limit: int = 128) -> str:
     if not isinstance(value, str):
         return ""
     return value if len(value) <= limit and value.isprintable() else flat(value[: 4 * limit], limit)
-
-
-def signature(error: str) -> str:
-    """What stays the same when one error recurs: numbers and ids go, HTTP statuses stay."""
-    return flat(_VARIABLE.sub("N", error[:1000]), 80)
 
 
 def signal_of(code: int | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from crewwatch.core.text import signature
+from crewwatch.core.patterns import signature
 from crewwatch.core.units import plural
 from crewwatch.reports.safe import Folder, fenced, inline, table
 

@@ -12,9 +12,9 @@ from crewwatch.core.alerting.alert import HISTORY, Alert
 from crewwatch.core.alerting.lifecycle import run_label
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.statuses import RUN_ENDED
+from crewwatch.core.patterns import sounds_automatic
 from crewwatch.core.rules.base import PROVIDER_OUTAGE
 from crewwatch.core.rules.breach import Label
-from crewwatch.sources.io.causes import sounds_automatic
 
 _RUN_ENDINGS = {f"run.{status}" for status in RUN_ENDED}
 _TASK_LOG = re.compile(r"(?:agents|transcripts)/([\w-]+)")

@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from crewwatch.core.model.statuses import FailureKind, Outcome, ProblemKind, Refusal, RunState, TurnOutcome
+from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
+from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState, TurnOutcome
+from crewwatch.core.patterns import diagnose
 
 Severity = Literal["low", "medium", "high"]
 RANK: dict[Severity, int] = {"low": 0, "medium": 1, "high": 2}
@@ -95,6 +97,7 @@ class RunStatus(Record, frozen=True, tag=10):
     attended: bool | None = None  # whether a person has it open in a terminal
     group: str = ""  # where several runs do one job, the id of the run that drives it; that run has it too
     unmetered: bool = False  # it makes model calls whose usage is in no file
+    cause: ErrorKind = ErrorKind.UNKNOWN  # of `detail`
 
 
 class Resumed(Record, frozen=True, tag=11):
@@ -153,6 +156,7 @@ class Problem(Record, frozen=True, tag=17):
     detail: str = ""
     explains_cancel: bool = False  # if the run ends cancelled, `detail` is the real reason
     no_edits: bool = False  # the task was meant to change files, and changed none
+    own_words: bool = False  # `detail` is written by crewwatch, and quotes nothing from the run
 
 
 class Mark(Record, frozen=True, tag=18):
@@ -183,7 +187,7 @@ class TaskStatus(Record, frozen=True, tag=20):
     started_at: float | None = None
     finished_at: float | None = None
     error: str = ""
-    cause: FailureKind = FailureKind.OTHER
+    cause: ErrorKind = ErrorKind.UNKNOWN
     exit_code: int | None = None
     pid: int | None = None
     pid_at: float | None = None
@@ -217,7 +221,7 @@ class TaskEnded(Record, frozen=True, tag=23):
     at: float
     status: str
     error: str = ""
-    cause: FailureKind = FailureKind.OTHER
+    cause: ErrorKind = ErrorKind.UNKNOWN
 
 
 class EmptyResult(Record, frozen=True, tag=19):
@@ -296,11 +300,17 @@ class TurnEnded(Record, frozen=True, tag=60):
     outcome: TurnOutcome
     attended: bool | None = None
     error: str = ""
-    refusal: Refusal | None = None
+    cause: ErrorKind | None = None
     resets_at: float | None = None  # when a usage limit does
     pid: int | None = None
     code: int | None = None
     signal: str = ""
+    http_status: int | None = None
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        found = diagnose(self.error, self.cause or ErrorKind.UNKNOWN, self.http_status)
+        return Diagnosis(found.kind, found.http_status, found.code, self.resets_at)
 
 
 class Excused(Record, frozen=True, tag=61):
@@ -377,6 +387,7 @@ class Reply(Record, frozen=True, tag=31):
     part: bool = False  # it only adds tokens, cost or calls, and is not another reply
     estimated: bool = False  # the cost is from list prices
     provider: str = ""  # who serves the model, if the agent records that
+    diagnosis: Diagnosis | None = None  # of `error`
 
 
 class Billed(Record, frozen=True, tag=62):

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
-from crewwatch.core.model.statuses import FailureKind, TaskState
+from crewwatch.core.model.statuses import TaskState
 from crewwatch.core.model.usage import Usage
-from crewwatch.core.text import signature
+from crewwatch.core.patterns import signature
 
 # Records older than this when they are read are a backlog, and say nothing of the host now.
 _RECENT = 600.0
@@ -36,6 +37,7 @@ class Failure(NamedTuple):
     task: str
     error: str
     signature: str
+    cause: ErrorKind
 
 
 @dataclass(slots=True)
@@ -95,8 +97,8 @@ class Host:
         at = fact.at if isinstance(fact, f.TaskEnded) else fact.finished_at or now.wall
         if at < run.reading.since or _is_old_backlog(run, at, now):
             return
-        failure = Failure(now.t, run.key, run.name, fact.task, fact.error, signature(fact.error))
-        if fact.cause is FailureKind.DISK:
+        failure = Failure(now.t, run.key, run.name, fact.task, fact.error, signature(fact.error), fact.cause)
+        if fact.cause is ErrorKind.DISK:
             self.no_space[run.key.root] = failure
         task = run.tasks.get(fact.task)
         aborted = task is not None and run.life in task.endings.aborted_at

@@ -2,6 +2,8 @@
 
 from enum import Enum, StrEnum, auto
 
+from crewwatch.core.model.diagnosis import ErrorKind
+
 
 class RunState(StrEnum):
     UNKNOWN = "unknown"
@@ -96,26 +98,13 @@ class TurnOutcome(StrEnum):
     DIED = "died"  # its process ended first
 
 
-class Refusal(StrEnum):
-    """Why a provider will not serve an account."""
-
-    LOGIN = "login"
-    USAGE_LIMIT = "usage_limit"
-    CREDIT = "credit"
+Refusal = ErrorKind
 
 
 class CostBasis(StrEnum):
     REPORTED = "reported"  # by the agent
     ESTIMATED = "estimated"  # some or all of it is from list prices
     UNKNOWN = "unknown"
-
-
-class FailureKind(StrEnum):
-    """Failures that another alert may explain."""
-
-    OTHER = ""
-    DISK = "disk"
-    TIMEOUT = "timeout"
 
 
 class ProblemKind(StrEnum):

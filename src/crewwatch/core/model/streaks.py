@@ -6,6 +6,8 @@ Finished streaks are kept, so one that came and went between two reads is still 
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
+
 _KEPT = 16
 
 
@@ -59,3 +61,4 @@ class Storm(Streak):
 
     model: str = ""
     error: str = ""
+    diagnosis: Diagnosis = UNDIAGNOSED

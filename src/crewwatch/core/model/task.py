@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from crewwatch.core.model.constants import NEVER
+from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, Now, SpawnFailed, TaskEnded, TaskStatus, TurnEnded
 from crewwatch.core.model.repeats import Repeats
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, Outcome, Phase, TaskState
@@ -82,6 +83,7 @@ class Replies:
     model: str = ""
     last_outcome: Outcome | None = None
     last_error: str = ""
+    last_diagnosis: Diagnosis = UNDIAGNOSED
     storms: Streaks[Storm] = field(default_factory=Streaks)
     cost: Cost = field(default_factory=Cost)
     by_model: dict[str, Usage] = field(default_factory=dict)

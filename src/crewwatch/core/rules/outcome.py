@@ -1,12 +1,14 @@
 """Did it work?"""
 
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import LoggedProblem, Run
-from crewwatch.core.model.statuses import FailureKind, Outcome, ProblemKind, RunState, TaskState
+from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState, TaskState
 from crewwatch.core.model.task import Task
+from crewwatch.core.patterns import signature
 from crewwatch.core.rules.base import Limits, Rule, Signal, number_limit, outage_labels, severity_limit
 from crewwatch.core.rules.breach import About, Breach, Identity, Label, Measure, Verdict
-from crewwatch.core.text import exit_meaning, signature
+from crewwatch.core.text import exit_meaning
 from crewwatch.core.units import plural
 
 # Some logged problems are followed by a failure, which makes the better alert. They wait this long for it.
@@ -137,7 +139,7 @@ def _task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     return _failure(run, task, task.listing.error or failure.error, failure.cause, task.ended_at, life)
 
 
-def _failure(run: Run, task: Task, error: str, kind: FailureKind, at: float | None, life: int) -> Breach:
+def _failure(run: Run, task: Task, error: str, kind: ErrorKind, at: float | None, life: int) -> Breach:
     code = task.listing.exit_code if task.status == TaskState.FAILED else None
     if task.worker and task.worker.life == life:
         ending = exit_meaning(code or task.worker.code, task.worker.signal)
@@ -163,7 +165,7 @@ TASK_FAILED = Rule(
     "high",
     "A task failed. Not if it was cancelled, skipped, aborted for another task's failure, or retried at once.",
     needs=(Signal.RESULTS,),
-    varieties=(FailureKind.DISK, FailureKind.TIMEOUT),
+    varieties=tuple(kind for kind in ErrorKind if kind),
     per_turn=True,
     task=_failed_before_resume,
     ended=_task_failed,

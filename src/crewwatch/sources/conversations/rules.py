@@ -6,10 +6,12 @@ from functools import partial
 
 from crewwatch.core.alerting.catalog import Judging
 from crewwatch.core.alerting.causes import AFTERMATH, OUTAGE, SAME_TASK, Action, Cause, Notice
+from crewwatch.core.model.diagnosis import REFUSALS, ErrorKind
 from crewwatch.core.model.facts import Now, Severity, TurnEnded
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import Refusal, TaskState, TurnOutcome
+from crewwatch.core.model.statuses import TaskState, TurnOutcome
 from crewwatch.core.model.task import Task
+from crewwatch.core.patterns import signature
 from crewwatch.core.rules.alive import WORKER_DIED
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, outage_labels
 from crewwatch.core.rules.breach import Breach, Identity, Label, Verdict
@@ -17,13 +19,13 @@ from crewwatch.core.rules.deaths import death_of
 from crewwatch.core.rules.outcome import FALSE_COMPLETION, TASK_FAILED
 from crewwatch.core.rules.stalls import STALLED
 from crewwatch.core.rules.waste import API_ERROR_STORM, api_error_storm
-from crewwatch.core.text import exit_meaning, signal_of, signature
+from crewwatch.core.text import exit_meaning, signal_of
 from crewwatch.core.units import duration, iso
 
 _REFUSED = {
-    Refusal.LOGIN: ("its login or key was refused", "Log in again or replace the key, then continue it."),
-    Refusal.USAGE_LIMIT: ("it reached a usage limit", "Continue it when the limit resets, or raise the limit."),
-    Refusal.CREDIT: ("its account has no credit", "Add credit, then continue it."),
+    ErrorKind.LOGIN: ("its login or key was refused", "Log in again or replace the key, then continue it."),
+    ErrorKind.USAGE_LIMIT: ("it reached a usage limit", "Continue it when the limit resets, or raise the limit."),
+    ErrorKind.CREDIT: ("its account has no credit", "Add credit, then continue it."),
 }
 
 
@@ -73,7 +75,7 @@ def _death(go_on: str, run: Run, ended: TurnEnded) -> Breach:
 def _task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     breaches = []
     for ended in _endings(task, TurnOutcome.FAILED):
-        if ended.refusal is None:
+        if ended.diagnosis.kind not in REFUSALS:
             meaning = exit_meaning(ended.code, ended.signal)
             how = f" ({meaning})" if meaning else ""
             breach = Breach(
@@ -92,19 +94,20 @@ def _task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
 def _provider_refused(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     breaches = []
     for ended in _endings(task, TurnOutcome.FAILED):
-        if ended.refusal is not None:
-            what, hint = _REFUSED[ended.refusal]
+        kind = ended.diagnosis.kind
+        if kind in REFUSALS:
+            what, hint = _REFUSED[kind]
             resets_at = iso(ended.resets_at) if ended.resets_at else None
             if ended.resets_at and ended.resets_at > ended.at:
                 what += f", which resets after {duration(ended.resets_at - ended.at)}, at {resets_at}"
             breach = Breach(
                 f"{task.id} stopped because {what}: {ended.error}",
                 hint,
-                context={"reason": ended.refusal.value, "resets_at": resets_at},
+                context={"reason": kind.value, "resets_at": resets_at},
                 severity=_severity(task, ended),
                 at=ended.at,
-                variety=ended.refusal,
-                labels={**PROVIDER_OUTAGE, Label.SOURCE: run.key.source, Label.SYMPTOM: ended.refusal},
+                variety=kind,
+                labels={**PROVIDER_OUTAGE, Label.SOURCE: run.key.source, Label.SYMPTOM: kind},
                 identity=_identity(run, ended),
             )
             breaches.append(breach)
@@ -152,7 +155,7 @@ PROVIDER_REFUSED = Rule(
     "high",
     "A conversation's turn ended on an expired login, a usage limit or no credit. Says when a limit resets. "
     "Medium if a person has the conversation open.",
-    varieties=tuple(Refusal),
+    varieties=REFUSALS,
     task=_provider_refused,
 )
 _RULES = (

@@ -7,13 +7,15 @@ from msgspec import Raw, Struct
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS
-from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, FailureKind, ProblemKind, RunState
+from crewwatch.core.model.diagnosis import ErrorKind
+from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, ProblemKind, RunState
+from crewwatch.core.patterns import sounds_automatic
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
-from crewwatch.sources.io.causes import failure_kind, sounds_automatic
 from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import ANY_JSON, RefusedError, decode
 from crewwatch.sources.io.loose import NULL, items, pid, table, whole
+from crewwatch.sources.pi_crew.errors import error_kind
 from crewwatch.sources.pi_crew.paths import project_folder
 
 MAX_DOCUMENT = 32 * 2**20
@@ -126,7 +128,9 @@ def manifest_facts(manifest: Manifest, written_at: float, goal: Goal, root: str)
     at = epoch(manifest.updated_at) or written_at
     facts: list[f.Fact] = []
     if goal.state in _GOAL_LIMITS:
-        facts.append(f.Problem(at, f"goal.{goal.state}", ProblemKind.ABORT, "", _GOAL_LIMITS[goal.state]))
+        facts.append(
+            f.Problem(at, f"goal.{goal.state}", ProblemKind.ABORT, "", _GOAL_LIMITS[goal.state], own_words=True)
+        )
     background = table(manifest.background)
     if leader := pid(background.get("pid")):
         facts.append(f.Leader(leader, epoch(background.get("spawnedAt")) or at, background=True))
@@ -162,6 +166,7 @@ def _run_status(manifest: Manifest, at: float, goal: Goal, root: str) -> f.RunSt
         awaits=awaits,
         asker=label(question.get("taskId")),
         asked_at=epoch(asked_at),
+        cause=error_kind(manifest.summary) if detail else ErrorKind.UNKNOWN,
         automatic=sounds_automatic(detail),
         folder="" if project_folder(root) else label(manifest.cwd, 4096),
         group=_goal_loop_of(manifest),
@@ -273,7 +278,7 @@ def _status(task: _Task, panes: dict[str, int]) -> f.TaskStatus:
         started_at=epoch(task.started_at),
         finished_at=epoch(task.finished_at or task.completed_at),
         error=readable_error(task.error),
-        cause=failure_kind(task.failure_cause, task.error) if status == "failed" else FailureKind.OTHER,
+        cause=error_kind(task.error, task.failure_cause) if status == "failed" else ErrorKind.UNKNOWN,
         exit_code=whole(task.exit_code),
         pid=worker,
         pid_at=epoch(checkpoint.get("updatedAt")) if worker else None,

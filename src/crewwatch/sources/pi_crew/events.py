@@ -9,10 +9,10 @@ from msgspec import Raw, Struct
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.statuses import RUN_ENDED, ProblemKind
 from crewwatch.core.text import label
-from crewwatch.sources.io.causes import failure_kind
 from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import ANY_JSON, decode
 from crewwatch.sources.io.loose import NULL, amount, items, pid, table, whole
+from crewwatch.sources.pi_crew.errors import error_kind
 from crewwatch.sources.pi_crew.records import RECORD, Record
 
 _ENDINGS = {f"task.{status}": status for status in ("completed", "failed", "cancelled", "needs_attention")}
@@ -135,16 +135,15 @@ def _task_facts(name: str, task: str, event: Event, data: dict[str, Any], at: fl
         runtime = label(data.get("runtime"))
         yield f.TaskStarted(task, at, label(data.get("role")), runtime, in_process=runtime == "live-session")
     elif status := _ENDINGS.get(name):
-        error = readable_error(event.message) if status == "failed" else ""
-        yield f.TaskEnded(task, at, status, error, failure_kind(data.get("failureCause"), event.message))
+        error = event.message if status == "failed" else ""
+        yield f.TaskEnded(task, at, status, readable_error(error), error_kind(error, data.get("failureCause")))
     elif name == "crew.task.retry_attempt":
         yield f.RetryPlanned(task, amount(data.get("delayMs")) / 1000)
     elif name in {"ask.requested", "ask.answered", "ask.timedout", "task.resumed"}:
         yield f.Asked(task, at, open=name == "ask.requested")
     elif name == "task.attention" and data.get("reason") == "completion_guard":
-        yield f.Problem(
-            at, name, ProblemKind.NOTE, task, "an implementing task ended without editing anything", no_edits=True
-        )
+        detail = "an implementing task ended without editing anything"
+        yield f.Problem(at, name, ProblemKind.NOTE, task, detail, no_edits=True, own_words=True)
     elif name == "task.output_validation" and data.get("failureCause") == "empty-or-stderr-only-result":
         yield f.EmptyResult(task)
     elif name.startswith("delegate.") and (delegate := label(data.get("subId"))):

@@ -25,7 +25,7 @@ from crewwatch.core.model.statuses import Outcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.sources.io.digests import reads_as_error, result_digest, sleeps
-from crewwatch.sources.io.errors import readable_error
+from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import decode
 from crewwatch.sources.io.loose import NULL, amount, is_blank, table, whole
 
@@ -188,17 +188,21 @@ def _reply(task: str, at: float, record: Record, message: _Message | None) -> Re
     calls = sum([part.type == "toolCall" for part in parts]) if type(parts) is list else 0
     outcome = Outcome.OK
     error = ""
+    diagnosis = None
     if message.stop_reason == "aborted":
         outcome = Outcome.ABORTED
     elif message.stop_reason == "error" or message.error_message:
         outcome = Outcome.ERROR
         error = readable_error(message.error_message) or "no reason given"
+        diagnosis = diagnosis_of(message.error_message, at)
     elif not calls and message.stop_reason == "length":
         outcome = Outcome.CUT_OFF
     elif not calls and parts is not None and _is_blank(parts):
         outcome = Outcome.EMPTY
     model = label(message.model or record.model)
-    return Reply(task, at, model, tokens, cost, calls, outcome, error, provider=label(message.provider))
+    return Reply(
+        task, at, model, tokens, cost, calls, outcome, error, provider=label(message.provider), diagnosis=diagnosis
+    )
 
 
 def _cost(price: Any) -> Cost:

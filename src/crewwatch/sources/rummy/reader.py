@@ -14,9 +14,9 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState
+from crewwatch.core.patterns import sounds_automatic
 from crewwatch.core.redaction import excerpt
 from crewwatch.core.text import label
-from crewwatch.sources.io.causes import sounds_automatic
 from crewwatch.sources.io.files import Stamp
 from crewwatch.sources.rummy import connection, layout, markers, tables
 from crewwatch.sources.rummy.background import Read
@@ -204,7 +204,7 @@ class RunReader:
             if loop.id > cursor.loop:
                 yield from self._begin(loop, loop_floor, now)
                 if note := history.generation.shortfall:
-                    yield f.Problem(self._at, "an old schema", ProblemKind.NOTE, detail=note)
+                    yield f.Problem(self._at, "an old schema", ProblemKind.NOTE, detail=note, own_words=True)
             if cursor.ended_at is None:
                 status = self._ending_status(loop, history.run, now) if last else loop.status
                 if loop.status in ACTIVE and status == Status.ABORTED and self._was_killed(history.run):

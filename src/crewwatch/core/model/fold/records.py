@@ -5,6 +5,7 @@ from typing import Any
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_KEPT, NEVER
+from crewwatch.core.model.diagnosis import UNDIAGNOSED
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.fold.tasks import note_unmetered, note_waiting
 from crewwatch.core.model.run import Run
@@ -12,6 +13,7 @@ from crewwatch.core.model.statuses import Outcome
 from crewwatch.core.model.streaks import Storm
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
+from crewwatch.core.patterns import diagnose
 
 _UNSUCCESSFUL = (Outcome.ERROR, Outcome.ABORTED)
 
@@ -57,12 +59,15 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
         return
     replies.last_outcome = fact.outcome
     replies.last_error = fact.error
+    replies.last_diagnosis = UNDIAGNOSED
     if fact.outcome is Outcome.ERROR:
+        replies.last_diagnosis = fact.diagnosis or diagnose(fact.error)
         replies.errors += 1
         storm = replies.storms.current or replies.storms.begin(Storm(replies.count, fact.at, fact.at))
         storm.add(fact.at)
         storm.model = replies.model
         storm.error = fact.error
+        storm.diagnosis = replies.last_diagnosis
     else:
         replies.storms.end()
     # A reply that follows a question shows that it was answered, even if nothing logged the answer.

@@ -1,0 +1,189 @@
+"""Every guess from free text. `tests/core/test_patterns.py` has real examples and near misses for each pattern.
+
+An agent's own flag or code outranks all of this. Its fixed phrases count as codes, and stay in its own package.
+Patterns are compiled when they are first used, since every command imports this module.
+"""
+
+import errno
+import re
+from collections.abc import Callable
+from datetime import datetime, timedelta, tzinfo
+from functools import cache, lru_cache
+from typing import AnyStr
+
+from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
+from crewwatch.core.text import flat
+from crewwatch.core.units import epoch
+
+
+@cache
+def _compiled(pattern: AnyStr) -> re.Pattern[AnyStr]:
+    return re.compile(pattern)
+
+
+# The kind of an error
+
+# An error says what it is near its start. The rest may echo a whole prompt.
+_ERROR_CHARS = 1000
+# A word in a path, an address or a quotation says nothing about the error.
+_PATH = r"(?<![\w.:~-])(?:[\w.:~-]+/|/[\w.-]+/)[\w./~?=&%-]*|(?<![\w.-])[\w-]++\.[a-z]{1,4}\b"
+_QUOTATION = r"(?<!\w)'[^']*'|`[^`]*`"
+# A number is a status only where errors put one, and not if it counts something: "401 ms", "500 files".
+_STATUS = (
+    r"(?i)(?:^|\b(?:http(?:/[\d.]+)?|status|status_?code|code|error)[\"':= ]+|: (?=\d+:)|\((?=\d+\))"
+    r"|(?<![\w.:-])(?=\d+ (?:bad|unauthorized|payment|forbidden|not found|too many|internal|service|gateway)\b))"
+    r"(4[0-2]\d|50\d|52\d)(?![\w%-]|[.,]\d| ?[kmg]i?b\b| (?!status|this)(?-i:[a-z]*s)(?<!ss)(?:$|[ ,;]))"
+)
+_SYSTEM_CODE = r"\bE[A-Z_]{3,14}\b"
+_SYSTEM_CODES = frozenset({*errno.errorcode.values(), "ENOTFOUND", "EAI_AGAIN"})
+_WHICH_LIMIT = r"\b(?:\d{1,2}-hour|daily|weekly|monthly|\d{1,4} turns|(?:tokens|requests) per (?:minute|day))\b"
+_LIMITS = (ErrorKind.USAGE_LIMIT, ErrorKind.RATE_LIMIT, ErrorKind.TURN_LIMIT)
+
+_KIND_OF_STATUS = {
+    401: ErrorKind.LOGIN,
+    402: ErrorKind.CREDIT,
+    403: ErrorKind.FORBIDDEN,
+    408: ErrorKind.NETWORK,
+    413: ErrorKind.TOO_LONG,
+    429: ErrorKind.RATE_LIMIT,
+    529: ErrorKind.OVERLOADED,
+}
+# The codes that providers put in the body of an error, and those of the system.
+_CODES = {
+    ErrorKind.OUTAGE: "api_error server_error internal_server_error",
+    ErrorKind.OVERLOADED: "overloaded_error",
+    ErrorKind.NETWORK: "ECONNREFUSED ECONNRESET ENOTFOUND EAI_AGAIN ENETUNREACH EHOSTUNREACH",
+    ErrorKind.RATE_LIMIT: "rate_limit_error rate_limit_exceeded RESOURCE_EXHAUSTED",
+    ErrorKind.USAGE_LIMIT: "usage_limit_reached",
+    ErrorKind.CREDIT: "billing_error insufficient_quota",
+    ErrorKind.LOGIN: "authentication_error invalid_api_key UNAUTHENTICATED",
+    ErrorKind.BAD_REQUEST: "invalid_request_error not_found_error INVALID_ARGUMENT",
+    ErrorKind.TOO_LONG: "context_length_exceeded request_too_large",
+    ErrorKind.UNKNOWN_MODEL: "model_not_found",
+    ErrorKind.FORBIDDEN: "permission_error PERMISSION_DENIED",
+    ErrorKind.BLOCKED: "content_filter content_policy_violation",
+    ErrorKind.DISK: "ENOSPC EDQUOT",
+    ErrorKind.MEMORY: "ENOMEM",
+    ErrorKind.OPEN_FILES: "EMFILE ENFILE",
+    ErrorKind.PERMISSION: "EACCES EPERM EROFS",
+    ErrorKind.NOT_FOUND: "ENOENT",
+    ErrorKind.TIMEOUT: "ETIMEDOUT",
+}
+KIND_OF_CODE = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
+# One status or code can stand for several kinds. The words may choose among these, and no others.
+_ACCOUNT = (ErrorKind.CREDIT, ErrorKind.USAGE_LIMIT, ErrorKind.LOGIN)
+_MORE_EXACT = {
+    ErrorKind.OUTAGE: (ErrorKind.OVERLOADED, ErrorKind.NETWORK),
+    ErrorKind.RATE_LIMIT: (ErrorKind.CREDIT, ErrorKind.USAGE_LIMIT, ErrorKind.OVERLOADED),
+    ErrorKind.BAD_REQUEST: (ErrorKind.TOO_LONG, ErrorKind.UNKNOWN_MODEL, ErrorKind.BLOCKED, *_ACCOUNT),
+    ErrorKind.FORBIDDEN: (ErrorKind.BLOCKED, *_ACCOUNT),
+}
+# For text in lower case. The first that matches wins, so a disk's quota comes before an account's.
+_WORDS = {
+    ErrorKind.DISK: r"no space left|(?:disk|file ?system|inode) (?:quota|(?:is )?full)|quota exceeded.*(?:disk|write)",
+    ErrorKind.MEMORY: r"out of memory|cannot allocate memory|\bmemoryerror",
+    ErrorKind.OPEN_FILES: r"too many open files",
+    ErrorKind.TOO_LONG: (
+        r"(?:prompt|input|request|context|conversation)\b.{0,30}\btoo (?:long|large)"
+        r"|context[ _](?:window|length|size)|maximum (?:context|prompt)|token count.{0,30}exceeds"
+        r"|exceeded model token limit|reduce the length of the messages"
+    ),
+    ErrorKind.CREDIT: (
+        r"credit balance|insufficient.(?:quota|credits?|funds|balance)|out of credits|payment required"
+        r"|billing.(?:details|hard.limit|error|is|not)"
+    ),
+    ErrorKind.USAGE_LIMIT: (
+        r"usage.limit|hit your .{0,20}limit|out of (?:extra )?usage"
+        r"|quota.{0,20}(?:exceeded|exhausted|reached)|(?:exceeded|exhausted|reached|out of).{0,30}quota"
+    ),
+    ErrorKind.LOGIN: (
+        r"\bunauthorized\b|authentication.(?:error|failed|required)|(?:invalid|incorrect|missing|no) .{0,8}api.key"
+        r"|api.key (?:is )?(?:not valid|invalid|expired)|token (?:has )?expired|not logged in|(?<![\w/])/login\b"
+    ),
+    ErrorKind.UNKNOWN_MODEL: (
+        r"(?:unknown|invalid|unsupported|no such) model|^[\d ]*model: "
+        r"|\bmodel\b.{0,60}(?:not found|does not exist|not exist|not supported)"
+    ),
+    ErrorKind.BLOCKED: r"content.(?:filter|policy|blocked)|guardrail|usage polic|safety filter|blocked entity",
+    ErrorKind.RATE_LIMIT: r"rate.?limit|too many requests",
+    ErrorKind.OVERLOADED: r"\boverloaded|at capacity",
+    ErrorKind.OUTAGE: r"internal server error|service unavailable|bad gateway|gateway time",
+    ErrorKind.NETWORK: (
+        r"connection (?:error|refused|reset|failed|(?:was )?closed)|(?:socket|network) (?:error|hang up)|fetch failed"
+        r"|request timed out|stream (?:disconnected|ended)|unable to connect|certificate.verif|^terminated$"
+    ),
+    ErrorKind.TIMEOUT: r"timed.?out|\btime.?out\b(?![=:] ?\d)|_timeout\b|unresponsive|deadline exceeded",
+    ErrorKind.TURN_LIMIT: r"limit of \d+ turns|max(?:imum)?[ _]turns|turn limit",
+    ErrorKind.BUDGET: r"budget.{0,20}(?:exceeded|exhausted|reached)|(?:exceeded|spent|over).{0,20}budget",
+    ErrorKind.PERMISSION: r"permission denied|operation not permitted|read-only file system",
+    ErrorKind.NOT_FOUND: r"no such file|command not found",
+    ErrorKind.CRASH: r"segmentation fault|core dumped|uncaught|unhandled (?:exception|rejection)|^traceback|panicked",
+    ErrorKind.COMMAND: r"command failed",
+    ErrorKind.ABORTED: r"(?:operation|request) (?:was )?aborted",
+}
+
+
+@lru_cache(maxsize=512)
+def diagnose(error: str, kind: ErrorKind = ErrorKind.UNKNOWN, http_status: int | None = None) -> Diagnosis:
+    """`kind` and `http_status` are the agent's own, if it gives them. The error's text only fills in the rest."""
+    text = _compiled(_QUOTATION).sub("''", error[:_ERROR_CHARS].strip())
+    if http_status is None and (status := _compiled(_STATUS).search(text)):
+        http_status = int(status[1])
+    text = _compiled(_PATH).sub("", text)
+    code = next((word for word in _compiled(_SYSTEM_CODE).findall(text) if word in _SYSTEM_CODES), "")
+    text = text.lower()
+    kind = kind or _kind_of_status(http_status) or KIND_OF_CODE.get(code, ErrorKind.UNKNOWN)
+    for candidate in _MORE_EXACT.get(kind, ()) if kind else _WORDS:
+        if _compiled(_WORDS[candidate]).search(text):
+            kind = candidate
+            break
+    if kind in _LIMITS and (limit := _compiled(_WHICH_LIMIT).search(text)):
+        code = limit[0]
+    return Diagnosis(kind, http_status, code)
+
+
+def _kind_of_status(status: int | None) -> ErrorKind:
+    if status is None:
+        return ErrorKind.UNKNOWN
+    return _KIND_OF_STATUS.get(status, ErrorKind.OUTAGE if status >= 500 else ErrorKind.BAD_REQUEST)
+
+
+# When a limit resets
+
+_RESETS_AT_MOMENT = r"(?i)\b(?:resets?|again) at (\d{4}-\d\d-\d\d[T ][\d:.]+(?:Z|[+-]\d\d:\d\d))"
+_RESETS_AT_HOUR = r"(?i)\bresets (?:at )?(1[0-2]|[1-9])(?::([0-5]\d))? ?([ap])m \(([\w/+-]{1,40})\)"
+_RESETS_AFTER = r"(?i)\b(?:resets?|again) in ~?((?:\d{1,5} ?(?:d|h|m(?!s))[a-z]*,? ?){1,3})"
+_AMOUNT_OF_TIME = r"(\d+) ?([dhm])"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60}
+
+
+def reset_time(error: str, at: float, zone_named: Callable[[str], tzinfo | None]) -> float | None:
+    """When an error that came at `at` says that its limit resets."""
+    text = error[:_ERROR_CHARS]
+    if found := _compiled(_RESETS_AT_MOMENT).search(text):
+        return epoch(found[1])
+    if found := _compiled(_RESETS_AFTER).search(text):
+        parts = _compiled(_AMOUNT_OF_TIME).findall(found[1].lower())
+        return at + sum(int(amount) * _SECONDS[unit] for amount, unit in parts)
+    if (found := _compiled(_RESETS_AT_HOUR).search(text)) and (zone := zone_named(found[4])):
+        then = datetime.fromtimestamp(at, zone)
+        hour = int(found[1]) % 12 + (12 if found[3].lower() == "p" else 0)
+        reset = then.replace(hour=hour, minute=int(found[2] or 0), second=0, microsecond=0)
+        return (reset if reset > then else reset + timedelta(days=1)).timestamp()
+    return None
+
+
+# Why a run was cancelled, and whether two errors are one
+
+_AUTOMATIC = r"(?i)time(d.?)?out|time limit|budget|stale|orphan|watchdog|exceed"
+_NUMBERS_AND_IDS = r"(?i)\b[0-9a-f]{8,}\b|(?<![a-z\d])(?![45]\d\d\b)\d+(?:\.\d+)?"
+
+
+def sounds_automatic(reason: str) -> bool:
+    """Whether the reason given for a cancel names a limit or a watchdog, so that no person asked for it."""
+    return bool(reason) and _compiled(_AUTOMATIC).search(_compiled(_PATH).sub("", reason)) is not None
+
+
+def signature(error: str) -> str:
+    """What stays the same when one error recurs: numbers and ids go, HTTP statuses stay."""
+    return flat(_compiled(_NUMBERS_AND_IDS).sub("N", error[:_ERROR_CHARS]), 80)

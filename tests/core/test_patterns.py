@@ -1,0 +1,173 @@
+"""Every pattern that reads free text, on real examples and on near misses. The labels are model-labelled."""
+
+import re
+
+import pytest
+
+from crewwatch.core import patterns
+from crewwatch.core.model.diagnosis import ErrorKind as Kind
+from crewwatch.core.units import epoch, iso
+from crewwatch.sources.io.errors import diagnosis_of
+from crewwatch.sources.pi_crew.errors import error_kind
+
+NOON = epoch("2026-05-11T12:00:00Z")
+
+
+def body(code, message):
+    return f'{{"type":"error","error":{{"type":"{code}","message":"{message}"}},"request_id":"req_1"}}'
+
+
+# From transcripts of Claude Code, Codex, pi and pi-crew.
+REAL_ERRORS = [
+    ("API Error: 500 Internal server error. This is a server-side issue, usually temporary", Kind.OUTAGE, 500),
+    (f"API Error: 529 {body('overloaded_error', 'Overloaded')}", Kind.OVERLOADED, 529),
+    (body("overloaded_error", "Overloaded"), Kind.OVERLOADED, None),
+    ("API Error: Repeated 529 Overloaded errors. The API is at capacity", Kind.OVERLOADED, None),
+    ("Selected model is at capacity. Please try a different model.", Kind.OVERLOADED, None),
+    ("API Error: The socket connection was closed unexpectedly. For more information, pass `x`", Kind.NETWORK, None),
+    ("WebSocket error", Kind.NETWORK, None),
+    ("terminated", Kind.NETWORK, None),
+    ("Request timed out.", Kind.NETWORK, None),
+    (
+        "429 " + body("rate_limit_error", "This request would exceed your organization's rate limit"),
+        Kind.RATE_LIMIT,
+        429,
+    ),
+    ("429 " + body("rate_limit_error", "usage limit exceeded, 5-hour usage limit reached"), Kind.USAGE_LIMIT, 429),
+    ("Model returned only retryable errors and no output: 429: {", Kind.RATE_LIMIT, 429),
+    ("You've hit your 5-hour limit · resets 5:04pm (UTC)", Kind.USAGE_LIMIT, None),
+    ("You're out of extra usage · resets 3pm (UTC)", Kind.USAGE_LIMIT, None),
+    ("You've hit your usage limit. Visit https://example.com/ to purchase more credits", Kind.USAGE_LIMIT, None),
+    (f"401 {body('authentication_error', 'invalid x-api-key')}", Kind.LOGIN, 401),
+    ("Please run /login · API Error: 401 The socket connection was closed unexpectedly.", Kind.LOGIN, 401),
+    (f"API Error: 401 {body('authentication_error', 'OAuth token has expired.')} · Please run /login", Kind.LOGIN, 401),
+    ("unexpected status 401 Unauthorized: Incorrect API key provided, url: http://h:80/v1/responses", Kind.LOGIN, 401),
+    ("API Error: 400 Either x-portkey-config or x-portkey-provider header is required", Kind.BAD_REQUEST, 400),
+    ("400 " + body("invalid_request_error", "messages.236: `tool_use` ids were found"), Kind.BAD_REQUEST, 400),
+    ("Codex ran out of room in the model's context window. Start a new thread", Kind.TOO_LONG, None),
+    ("Request was aborted.", Kind.ABORTED, None),
+]
+# Written for this table, in the forms that providers and programs use.
+OTHER_ERRORS = [
+    ("400 prompt is too long: 250000 tokens > 200000 maximum", Kind.TOO_LONG, 400),
+    ("The input token count (1196265) exceeds the maximum number of tokens allowed", Kind.TOO_LONG, None),
+    ("413 status code (no body)", Kind.TOO_LONG, 413),
+    ("400 " + body("invalid_request_error", "Your credit balance is too low"), Kind.CREDIT, 400),
+    ('429 {"error":{"code":"insufficient_quota","message":"You exceeded your current quota"}}', Kind.CREDIT, 429),
+    ('{"error":{"code":429,"status":"RESOURCE_EXHAUSTED","message":"Quota exceeded"}}', Kind.USAGE_LIMIT, 429),
+    ("404 " + body("not_found_error", "model: claude-nope"), Kind.UNKNOWN_MODEL, 404),
+    ("The model `gpt-9` does not exist", Kind.UNKNOWN_MODEL, None),
+    ("400 Content blocked by guardrail", Kind.BLOCKED, 400),
+    ("403 Request not allowed", Kind.FORBIDDEN, 403),
+    ("Not logged in · Please run /login", Kind.LOGIN, None),
+    ("Rate limit reached, slow down", Kind.RATE_LIMIT, None),
+    ("upstream said Bad Gateway", Kind.OUTAGE, None),
+    ("connect ECONNREFUSED 127.0.0.1:443", Kind.NETWORK, None),
+    ("ENOSPC: no space left on device, write", Kind.DISK, None),
+    ("FATAL ERROR: JavaScript heap out of memory", Kind.MEMORY, None),
+    ("accept: Too many open files", Kind.OPEN_FILES, None),
+    ("mkdir: Permission denied", Kind.PERMISSION, None),
+    ("spawn pi ENOENT", Kind.NOT_FOUND, None),
+    ("sh: pi: command not found", Kind.NOT_FOUND, None),
+    ("the worker timed out", Kind.TIMEOUT, None),
+    ("it reached its limit of 3 turns", Kind.TURN_LIMIT, None),
+    ("Token budget exceeded", Kind.BUDGET, None),
+    ("Segmentation fault", Kind.CRASH, None),
+    ("Command failed: make all", Kind.COMMAND, None),
+]
+NEAR_MISSES = [
+    ("write failed: disk quota exceeded", Kind.DISK, None),
+    ("quota exceeded while trying to write", Kind.DISK, None),
+    ("failed after 401 ms", Kind.UNKNOWN, None),
+    ("Error: 402 tests failed", Kind.UNKNOWN, None),
+    ("500 files were skipped", Kind.UNKNOWN, None),
+    ("a syntax error at line 429", Kind.UNKNOWN, None),
+    ("nothing listens on localhost:401", Kind.UNKNOWN, None),
+    ("cannot parse src/billing/unauthorized.ts", Kind.UNKNOWN, None),
+    ("cannot open https://shop.example/login", Kind.UNKNOWN, None),
+    ("rate_limit.py has a syntax error", Kind.UNKNOWN, None),
+    ("the billing module has no tests", Kind.UNKNOWN, None),
+    ("the quota column is missing", Kind.UNKNOWN, None),
+    ("EVERYTHING is broken", Kind.UNKNOWN, None),
+    ("400 Input should be a list [input_value='raise the usage limit']", Kind.BAD_REQUEST, 400),
+    ("400 the rate limit docs are not a valid image", Kind.BAD_REQUEST, 400),
+    ("500 upstream authentication failed", Kind.OUTAGE, 500),
+    ("503 no space left on device", Kind.OUTAGE, 503),
+]
+
+
+@pytest.mark.parametrize(("error", "kind", "status"), [*REAL_ERRORS, *OTHER_ERRORS, *NEAR_MISSES])
+def test_the_kind_and_status_of_an_error(error, kind, status):
+    found = diagnosis_of(error, NOON)
+    assert (found.kind, found.http_status) == (kind, status)
+
+
+@pytest.mark.parametrize("kind", patterns._WORDS)
+def test_the_words_of_every_kind_have_an_example(kind):
+    examples = [error.lower() for error, its_kind, _ in (*REAL_ERRORS, *OTHER_ERRORS) if its_kind is kind]
+    assert any(re.search(patterns._WORDS[kind], error) for error in examples)
+
+
+def test_the_agents_own_code_and_status_outrank_the_words():
+    assert diagnosis_of("401 usage limit", NOON, Kind.TOO_LONG).kind is Kind.TOO_LONG
+    assert diagnosis_of("401 unauthorized", NOON, http_status=503).kind is Kind.OUTAGE
+    assert diagnosis_of("You've hit your limit", NOON, Kind.RATE_LIMIT).kind is Kind.USAGE_LIMIT
+    assert error_kind("it timed out", "edquot") is Kind.DISK
+    assert error_kind("Child Pi worker became unresponsive and was terminated. Stderr: rate limit") is Kind.TIMEOUT
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        ("You've hit your 5-hour limit", "5-hour"),
+        ("429 would exceed the rate limit of 10,000 input tokens per minute", "tokens per minute"),
+        ("it reached its limit of 3 turns", "3 turns"),
+        ("spawn pi ENOENT", "ENOENT"),
+        ("the weekly report failed", ""),
+        ("ESECRET was refused", ""),
+    ],
+)
+def test_a_code_comes_only_from_a_fixed_list(error, code):
+    assert diagnosis_of(error, NOON).code == code
+
+
+@pytest.mark.parametrize(
+    ("words", "resets"),
+    [
+        ("resets at 2026-05-11T20:00:00Z (2056)", "2026-05-11T20:00"),
+        ("resets 5:04pm (UTC)", "2026-05-11T17:04"),
+        ("resets 12am (UTC)", "2026-05-12T00:00"),
+        ("resets 3pm (Asia/Tokyo)", "2026-05-12T06:00"),
+        ("Try again in ~90 min.", "2026-05-11T13:30"),
+        ("try again in 1 day 2 hours 3 minutes", "2026-05-12T14:03"),
+        ("try again in 20ms", None),
+        ("resets 3pm (No/Where)", None),
+        ("resets 3pm (/etc)", None),
+        ("resets at 2026-13-45T20:00:00Z", None),
+    ],
+)
+def test_when_a_limit_resets(words, resets):
+    resets_at = diagnosis_of(f"usage limit reached, {words}", NOON).resets_at
+    assert (resets_at and iso(resets_at)[:16]) == resets
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_automatic"),
+    [
+        ("Run timed out", True),
+        ("budget exceeded", True),
+        ("Run cancelled by user request. (caller_cancelled)", False),
+        ("cancelled to fix src/budget/timeout.ts", False),
+    ],
+)
+def test_a_cancel_by_a_limit(reason, is_automatic):
+    assert patterns.sounds_automatic(reason) is is_automatic
+
+
+def test_a_signature_drops_numbers_and_ids_and_keeps_the_status():
+    assert patterns.signature("429 after 31 ms, id 0ce4fc8b45") == patterns.signature("429 after 7 ms, id 83ba226fc2")
+    assert patterns.signature("429 after 31 ms") != patterns.signature("500 after 31 ms")
+
+
+def test_a_huge_error_is_read_only_at_its_start():
+    assert diagnosis_of("a/" * 500_000 + " rate limit", NOON).kind is Kind.UNKNOWN
