@@ -140,7 +140,7 @@ class _GuardedWatcher:
         self._watcher = watcher
         self._on_error = on_error
 
-    def watch(self, folder: str, on_change: OnChange) -> None:
+    def watch(self, folder: str, on_change: OnChange) -> bool:
         def guarded(name: str) -> bool:
             try:
                 return on_change(name)
@@ -148,7 +148,7 @@ class _GuardedWatcher:
                 self._on_error(error)
                 return False
 
-        self._watcher.watch(folder, guarded)
+        return self._watcher.watch(folder, guarded)
 
     def unwatch(self, folder: str) -> None:
         self._watcher.unwatch(folder)

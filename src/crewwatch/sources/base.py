@@ -26,9 +26,10 @@ OnChange = Callable[[str], bool]
 
 
 class Watcher(Protocol):
-    """File events. They are hints: a watch may fail, or miss things, without a word."""
+    """File events. They are hints: a watch may miss things without a word."""
 
-    def watch(self, folder: str, on_change: OnChange) -> None: ...
+    def watch(self, folder: str, on_change: OnChange) -> bool:
+        """False if the folder cannot be watched."""
 
     def unwatch(self, folder: str) -> None: ...
 
@@ -36,8 +37,8 @@ class Watcher(Protocol):
 class NoWatcher:
     """For reading once, where nothing waits for changes."""
 
-    def watch(self, folder: str, on_change: OnChange) -> None:
-        pass
+    def watch(self, folder: str, on_change: OnChange) -> bool:
+        return False
 
     def unwatch(self, folder: str) -> None:
         pass

@@ -41,18 +41,19 @@ class Inotify:
             os.set_blocking(self.handle, False)
             os.set_inheritable(self.handle, False)
 
-    def watch(self, folder: str, on_change: OnChange) -> None:
+    def watch(self, folder: str, on_change: OnChange) -> bool:
         if self.handle is None:
-            return
+            return False
         self.unwatch(folder)
         try:
             number = fs.call(folder, _add_watch, self.handle, folder)
         except OSError as error:
             if error.errno == errno.ENOSPC:
                 self._warn("fs.inotify.max_user_watches")
-            return
+            return False
         self._folders[folder] = number
         self._handlers[number] = on_change
+        return True
 
     def unwatch(self, folder: str) -> None:
         number = self._folders.pop(folder, None)

@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from fnmatch import translate
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
@@ -26,20 +26,31 @@ class Layout:
 
     def __init__(self, dialect: Dialect) -> None:
         patterns = [*dialect.patterns, *filter(None, [dialect.state_pattern])]
-        self._patterns = [[re.compile(translate(part)) for part in pattern.split("/")] for pattern in patterns]
+        self._patterns = [pattern.split("/") for pattern in patterns]
+        self.depth = max(map(len, self._patterns)) - 1  # of the deepest folder
+        self.main_depth = len(self._patterns[0]) - 1  # of the folders in which conversations begin
 
-    def inside(self, folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
-        above = folder.split("/")[-depth:] if depth else []
-        patterns = [each for each in self._patterns if len(each) > depth and _matches(each[:depth], above)]
+    def patterns_below(self, names: Sequence[str]) -> list[list[str]]:
+        """What is left of each pattern that leads through the folder with these names below a root."""
+        depth = len(names)
+        return [each[depth:] for each in self._patterns if len(each) > depth and _matches(each[:depth], names)]
+
+    def inside(self, folder: str, names: Sequence[str], entries: list[fs.Entry]) -> tuple[Inside, list[str]]:
+        """What matters in a folder, and the names of the links that stand where a folder would matter."""
+        patterns = self.patterns_below(names)
         folders = []
         files = []
-        for entry in sorted(entries):
-            lengths = {len(each) for each in patterns if each[depth].match(entry.name)}
-            if entry.is_folder and lengths - {depth + 1}:
-                folders.append(f"{folder}/{entry.name}")
-            elif not entry.is_folder and depth + 1 in lengths:
+        links = []
+        for entry in entries:
+            lengths = {len(each) for each in patterns if fnmatchcase(entry.name, each[0])}
+            if entry.is_folder:
+                if lengths - {1}:
+                    folders.append(f"{folder}/{entry.name}")
+            elif 1 in lengths:
                 files.append(f"{folder}/{entry.name}")
-        return Inside(folders, files)
+            elif entry.is_link and lengths:
+                links.append(entry.name)
+        return Inside(folders, files), links
 
     def root_of(self, path: str) -> str | None:
         """The root under which this would be one of the agent's files."""
@@ -50,8 +61,8 @@ class Layout:
         return None
 
 
-def _matches(pattern: list[re.Pattern[str]], names: list[str]) -> bool:
-    return all(part.match(name) for part, name in zip(pattern, names, strict=True))
+def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
+    return all(map(fnmatchcase, names, pattern))
 
 
 class Filed(NamedTuple):
@@ -64,7 +75,9 @@ class Filed(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, agents_path: Callable[[str], str] = lambda path: path) -> None:
+        """`agents_path` gives what the agent calls a file that is behind a link, or raises OSError to refuse it."""
+        self._agents_path = agents_path
         self._dialect = dialect
         self._filed: dict[str, Filed] = {}  # by path
         self._paths: dict[tuple[str, str], set[str]] = defaultdict(set)  # by root and run
@@ -163,7 +176,7 @@ class Catalog:
             line, unfinished = first_line_of(path)
             return line
 
-        owner = self._dialect.owner(path, first_line)
+        owner = self._dialect.owner(self._agents_path(path), first_line)
         if owner or unfinished:
             return owner
         # Its header is damaged or of a new kind. The rest may be fine, and if not, the reader says so.
@@ -185,12 +198,16 @@ def first_line_of(path: str) -> tuple[bytes, bool]:
 
 def run_at(dialect: Dialect, path: str) -> RunKey | None:
     """The conversation that a transcript in an agent's folder belongs to."""
-    real = fs.realpath(os.path.abspath(path))
-    root = Layout(dialect).root_of(real)
+    given = os.path.abspath(path)
+    real = fs.realpath(given)
+    layout = Layout(dialect)
+    # Only the given path shows the root if a folder on the way is a link.
+    named = given if layout.root_of(given) and fs.realpath(os.path.dirname(given)) == os.path.dirname(real) else real
+    root = layout.root_of(named)
     if root and real.endswith(".jsonl"):
         with contextlib.suppress(OSError):
-            if filed := Catalog(dialect).file(root, real, 0.0):
-                return RunKey(dialect.name, root, filed.run)
+            if filed := Catalog(dialect, lambda _: named).file(root, real, 0.0):
+                return RunKey(dialect.name, fs.realpath(root), filed.run)
     return None
 
 

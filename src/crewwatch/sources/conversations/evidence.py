@@ -34,7 +34,10 @@ def read_evidence(dialect: Dialect, request: EvidenceRequest) -> Excerpts:
         found.commands.append(Command(_stopping(dialect, request, found.pid), f"kill {found.pid}"))
     if main_paths:
         found.commands.append(
-            Command("Then resume it" if found.pid else "Resume it", _resume(dialect, request, main_paths))
+            Command(
+                "Then resume it" if found.pid else "Resume it",
+                _resume(dialect, request, source.agents_path(main_paths[-1])),
+            )
         )
     return found
 
@@ -80,11 +83,11 @@ def _stopping(dialect: Dialect, request: EvidenceRequest, pid: int) -> str:
     return "Stop its process"
 
 
-def _resume(dialect: Dialect, request: EvidenceRequest, paths: list[str]) -> str:
+def _resume(dialect: Dialect, request: EvidenceRequest, transcript: str) -> str:
     run = request.run
     command = dialect.resume.format(run=shlex.quote(run.key.run))
     is_usual = run.key.root.endswith(f"/{dialect.home_folder}")
-    if not is_usual and dialect.root_variables and Layout(dialect).root_of(paths[-1]):
+    if not is_usual and dialect.root_variables and Layout(dialect).root_of(transcript):
         command = f"{dialect.root_variables[0]}={shlex.quote(run.key.root)} {command}"
     if os.path.isabs(run.info.folder):
         command = f"cd {shlex.quote(run.info.folder)} && {command}"

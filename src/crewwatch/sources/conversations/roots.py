@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from crewwatch.sources.base import Memory
 from crewwatch.sources.conversations.catalog import Layout, speaks
 from crewwatch.sources.conversations.dialect import Dialect
+from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.io.files import homes, real_paths
-from crewwatch.sources.io.sweep import walk
 from crewwatch.system import fs
 
 # Most configured roots belong to other frameworks, so only a few are asked again each time.
@@ -63,6 +63,10 @@ class Roots:
             root = fs.realpath(self._usual[0])
         return self._memory.since(root)
 
+    def oldest_first(self) -> list[str]:
+        """The folders, in an order that finding another does not change."""
+        return sorted(self.folders, key=lambda root: (self.since(root), root))
+
     def update(self, in_use: Iterable[str]) -> None:
         in_use = set(in_use)
         self._learnt = {root for root in self._learnt if root in in_use or fs.isdir(root)}
@@ -87,9 +91,14 @@ class Roots:
             if root or (path.endswith(".jsonl") and speaks(self._dialect, path)):
                 self.files[path] = root or os.path.dirname(path)
             return path in self.files
-        for folder in (path, self._usual_folder_in(path)):
-            named = folder == path and path.endswith(f"/{self._dialect.home_folder}")
-            if named or next(walk(folder, self._layout.inside, {}), None):
-                self._own.add(folder)
-                return True
-        return False
+        usual = self._usual_folder_in(path)
+        links = LinkedFolders(self._layout)
+        if path.endswith(f"/{self._dialect.home_folder}"):
+            self._own.add(path)
+        elif next(links.walk([fs.realpath(usual)], {}), None) or links.problems:
+            self._own.add(usual)
+        elif next(links.walk([path], {}), None):
+            self._own.add(path)
+        else:
+            return False
+        return True

@@ -15,6 +15,7 @@ from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.catalog import Catalog, Filed, Layout
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect
+from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.reader import ConversationReader, Shared
 from crewwatch.sources.conversations.roots import Roots
 from crewwatch.sources.conversations.usage import UsageReader
@@ -33,6 +34,9 @@ _REMEMBERED_REPLIES = 10_000
 _TRANSCRIPT_DUE = 5.0
 # How many of its folder's latest conversations may be that of a process which does not say.
 _GUESSES = 3
+# While a process this young has no conversation, the folders that have no watch are swept this often.
+_YOUNG = 30.0
+_UNWATCHED_EVERY = 3.0
 
 
 class Conversations:
@@ -42,17 +46,19 @@ class Conversations:
         self._memory = memory
         self._layout = Layout(dialect)
         self._roots = Roots(dialect, self._layout, memory)
-        self._catalog = Catalog(dialect)
+        self._links = LinkedFolders(self._layout)
+        self._catalog = Catalog(dialect, self._links.checked_path)
         self._agents = Agents(dialect, self._roots.allows, self._run_held_as)
         self._shared = Shared(dialect, self._catalog, self._agents)
         self.prices = self._shared.prices
         layout = sweep.Layout(
-            inside=self._layout.inside,
+            inside=self._links.inside,
+            is_main=self._links.is_main,
             folder_pace=Pace(every=2, newest=8),
             file_pace=Pace(every=4, newest=16, cold_every=600),
         )
         self._sweeper = sweep.Sweeper(layout, watcher)
-        self._roots_t = self._tick_t = NEVER
+        self._roots_t = self._tick_t = self._unwatched_t = NEVER
         self._due: dict[RunKey, None] = {}
         self._met: list[Agent] = []  # processes whose conversations have yet to be opened
         self._unreadable: dict[str, str] = {}
@@ -79,9 +85,11 @@ class Conversations:
         if now.t - self._roots_t >= _ROOTS_EVERY:
             self._roots_t = now.t
             self._find_roots()
-            self._sweeper.set_roots(self._roots.folders, self._roots.files)
+            self._follow_links()
         for change in self._sweeper.scan(now):
             self._on_change(change, now)
+        if self._links.changed:
+            self._follow_links()
         for _ in range(min(_FILED_PER_SCAN, len(self._catalog.wanted))):
             self._file(*self._catalog.wanted.popleft())
         if now.t - self._tick_t >= 0.9:
@@ -93,6 +101,9 @@ class Conversations:
     def open(self, key: RunKey, cursor: bytes | None) -> ConversationReader:
         if not self._shared.watching:
             self._list_everything()
+        # The subagents of a resumed conversation write in an old folder, which is named after its transcript.
+        for path in self._catalog.files_of(key.root, key.run):
+            self._sweeper.revive(os.path.splitext(path)[0])
         return ConversationReader(key, cursor, self._shared, self.since(key))
 
     def since(self, key: RunKey) -> float:
@@ -123,7 +134,7 @@ class Conversations:
         return False
 
     def problems(self) -> dict[str, str]:
-        found = self._sweeper.problems() | dict(list(self._unreadable.items())[:8])
+        found = self._sweeper.problems() | self._links.problems | dict(list(self._unreadable.items())[:8])
         return {path: reason for path, reason in found.items() if not fs.is_through_root(path)}
 
     def roots(self) -> list[str]:
@@ -160,20 +171,37 @@ class Conversations:
         files = self._catalog.files_of(key.root, key.run)
         return [path for path, filed in files.items() if filed.task == task and path.endswith(".jsonl")]
 
+    def agents_path(self, path: str) -> str:
+        """What the agent calls a transcript, which differs from its real path behind a link."""
+        return self._links.agents_path(path)
+
     def problems_hiding(self, key: RunKey) -> dict[str, str]:
         """The unreadable places that may hold a conversation: its own files, or a folder."""
         return {
             path: reason
             for path, reason in self._unreadable.items()
-            if path.startswith(key.root) and (key.run in path or not path.endswith(".jsonl"))
+            if self.agents_path(path).startswith(key.root) and (key.run in path or not path.endswith(".jsonl"))
         }
 
     # Files
+
+    @property
+    def _is_finding_files(self) -> bool:
+        return self._sweeper.busy or self._roots_t == NEVER
 
     def _find_roots(self) -> None:
         self._roots.update(root for agent in self._agents if agent.exit is None for root in agent.roots)
         for root in {*self._roots.folders, *self._roots.files.values()}:
             self._roots.since(root)
+
+    def _follow_links(self) -> None:
+        before = self._links.shared
+        self._links.follow(self._roots.oldest_first())
+        self._sweeper.set_roots(self._links.tops, self._roots.files)
+        if self._links.shared != before:
+            self._agents.news += [
+                agent for agent in self._agents if not self._links.shared.keys().isdisjoint(agent.roots)
+            ]
 
     def _list_everything(self) -> None:
         if self._listed:
@@ -181,8 +209,7 @@ class Conversations:
         self._listed = True
         self._find_roots()
         found = dict(self._roots.files)
-        for root in sorted(self._roots.folders):
-            found |= dict.fromkeys(sweep.walk(root, self._layout.inside, self._unreadable), root)
+        found |= {path: root for root, path in self._links.walk(self._roots.oldest_first(), self._unreadable)}
         for path, root in found.items():
             try:
                 if not self._is_state_file(root, path):
@@ -193,11 +220,12 @@ class Conversations:
                 self._unreadable[path] = why(error)
 
     def _is_state_file(self, root: str, path: str) -> bool:
-        return fnmatchcase(path[len(root) + 1 :], self.dialect.state_pattern)
+        return fnmatchcase(self._links.agents_path(path)[len(root) + 1 :], self.dialect.state_pattern)
 
     def _on_change(self, change: sweep.Change, now: Now) -> None:
         path = change.path
-        root = self._roots.files.get(path, change.root)
+        top = self._links.tops.get(change.root)
+        root = self._roots.files.get(path, top.root if top else change.root)
         if self._is_state_file(root, path):
             pid = os.path.basename(path).partition(".")[0]
             if pid.isdecimal() and change.seen and (agent := self._agents.named(int(pid), root)):
@@ -206,10 +234,13 @@ class Conversations:
         elif change.seen is None:
             self._catalog.forget(root, path)
             self._unreadable.pop(path, None)
+            if change.problem:
+                self._unreadable[path] = change.problem
         elif change.seen.written_at < self._roots.since(root):
+            self._unreadable.pop(path, None)
             self._catalog.set_aside(root, path, change.seen.written_at)
         elif filed := self._file(root, path, change.seen.written_at):
-            key = RunKey(self.name, root, filed.run)
+            key = RunKey(self.name, filed.root, filed.run)
             if key in self._shared.readers or filed.written_at <= float(self._memory.stamp(key) or 0):
                 return
             if self._was_begun_by_a_foreign_worker(filed, now):
@@ -237,7 +268,7 @@ class Conversations:
                 self._sweeper.report_again(path)
             return None
         self._unreadable.pop(path, None)
-        if filed and (reader := self._shared.readers.get(RunKey(self.name, root, filed.run))):
+        if filed and (reader := self._shared.readers.get(RunKey(self.name, filed.root, filed.run))):
             reader.follow(path, filed.task, filed.written_at)
         return filed
 
@@ -247,7 +278,12 @@ class Conversations:
                 del agent.paths[next(iter(agent.paths))]
             agent.paths[transcript] = agent.view.reachable(transcript) or ""
         path = agent.paths[transcript]
-        root = self._roots.files.get(path) or self._layout.root_of(path)
+        root = self._roots.files.get(path) or self._links.root_of(path)
+        if root not in self._roots.folders and path not in self._roots.files and self._is_finding_files:
+            # It may be behind a link that has yet to be found, so `_tick` asks again.
+            if agent not in self._met:
+                self._met.append(agent)
+            return None
         if not root or not self._roots.allows(root):
             return None
         if root not in agent.roots:
@@ -269,6 +305,7 @@ class Conversations:
         self._agents.news = []
         for agent in news:
             for root in agent.roots:
+                agent.roots += sorted(self._links.shared.get(root, set()).difference(agent.roots))
                 self._learn(root)
                 self._catalog.reach_back(root, agent.started_at)
             self._agents.look_at(agent, now)
@@ -291,12 +328,11 @@ class Conversations:
             shared.readers[key].sweep()
         self._agents.look_around(now)
         # What a process has cannot be told until the files that it may have written are known.
-        if self.busy or self._roots_t == NEVER:
+        if self.busy or self._is_finding_files:
             return
         for agent in self._met:
-            for run in agent.held or ():
-                self._catalog.want(agent.roots[0], run)
-        if self._catalog.wanted:
+            self._want_files_of(agent, now)
+        if self.busy:
             return
         met = self._met
         self._met = []
@@ -305,6 +341,19 @@ class Conversations:
         for agent in self._agents:
             if not agent.used and not agent.stood_in:
                 self._stand_in_for(agent, now)
+        starting = any(not agent.used and now.wall - agent.started_at < _YOUNG for agent in self._agents)
+        if starting and now.t - self._unwatched_t >= _UNWATCHED_EVERY:
+            self._unwatched_t = now.t
+            self._sweeper.look_at_unwatched()
+
+    def _want_files_of(self, agent: Agent, now: Now) -> None:
+        for transcript in list(agent.paths):
+            run = self._run_held_as(agent, transcript)
+            if run and agent.held is not None and run not in agent.held:
+                self._agents.look_at(agent, now)
+        for root in agent.roots:
+            for run in agent.held or ():
+                self._catalog.want(root, run)
 
     def _open_conversations_of(self, agent: Agent) -> None:
         for root in agent.roots:

@@ -62,6 +62,26 @@ def real_paths(patterns: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(map(fs.realpath, expand(patterns))))
 
 
+def own_folder(path: str, root: str) -> str:
+    """The real path of a folder below a root. If it is a link, the link and its target must be the root's owner's.
+
+    An administrator may have made the link. Raises OSError.
+    """
+    link = fs.lstat(path)
+    if not stat.S_ISLNK(link.st_mode):
+        return path
+    real = fs.realpath(path)
+    target = fs.lstat(real)
+    if not stat.S_ISDIR(target.st_mode):
+        raise NotADirectoryError(errno.ENOTDIR, "It does not lead to a folder")
+    owner = fs.lstat(root).st_uid
+    if target.st_uid != owner:
+        raise RefusedError("it is a link to another user's folder")
+    if link.st_uid not in {owner, 0}:
+        raise RefusedError("it is a link that another user made")
+    return real
+
+
 def is_absent(pattern: str) -> bool:
     return not any(map(fs.lexists, real_paths([pattern])))
 

@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from stat import S_ISDIR
 from typing import NamedTuple
 
@@ -20,8 +20,10 @@ from crewwatch.sources.io.schedule import Pace, Schedule
 from crewwatch.system import fs
 
 _LOOKS_PER_SCAN = 150
-# Past this many folders, only those that were written within a day get a watch. Watches are shared by all programs.
+# Watches are shared by all of a user's programs. Past this many folders, an old one gets a watch only if it is a main
+# folder, and only until the sweeper has this share of the user's watches.
 _MAX_OLD_WATCHES = 1000
+_SHARE_OF_WATCHES = 1 / 8
 _DAY = 86400.0
 # A folder's times are coarse, so a second change right after a listing may leave them as they were.
 _TIME_GRAIN = 0.05
@@ -50,6 +52,7 @@ class Change(NamedTuple):
     seen: Seen | None  # None if it is missing or cannot be looked at
     appeared: bool  # it was not there when sweeping began
     gone: bool = False  # its folder no longer lists it, so it is forgotten
+    problem: str = ""  # why it cannot be looked at, unless it is missing
 
 
 # Given a folder, its depth below the root (0 for the root) and its entries.
@@ -71,6 +74,8 @@ class Layout:
     look: Callable[[str], Seen] = look_at_file  # may raise OSError
     # Whether an event for this name, which is not a known file's, is worth waking the daemon for.
     wakes: Callable[[str], bool] = lambda name: True
+    # Given a folder and its depth: whether new work may begin in it, however long it has been still.
+    is_main: Callable[[str, int], bool] = lambda folder, depth: False
 
 
 @dataclass(slots=True)
@@ -87,6 +92,7 @@ class _Folder:
     depth: int
     stamp: object = None
     watched_inode: int | None = None
+    revived: bool = False
     children: set[str] = field(default_factory=set)
     depends_on: Sequence[str] = ()
 
@@ -104,6 +110,8 @@ class Sweeper:
         self._changes: list[Change] = []
         self._problems: dict[str, str] = {}
         self._first_pass = True
+        self._watches = 0
+        self._unwatched: set[str] = set()  # main folders that have no watch
 
     def set_roots(self, folders: Iterable[str], files: Iterable[str] = ()) -> None:
         """Real paths, which need not exist yet. Giving the same ones again changes nothing."""
@@ -157,6 +165,24 @@ class Sweeper:
         self._queue[path] = None
         self._queue.move_to_end(path, last=False)
 
+    def revive(self, path: str) -> None:
+        """Watch a folder and those below it, however old: work has begun there again. Other paths are ignored."""
+        folder = self._folders.get(path)
+        if folder is None or folder.revived:
+            return
+        folder.revived = True
+        if folder.watched_inode is None:
+            folder.stamp = None
+            self.look_soon(path)
+        for child in folder.children:
+            self.revive(child)
+
+    def look_at_unwatched(self) -> None:
+        """Look at the main folders that no event would come from, and at their files."""
+        for path in sorted(self._unwatched):
+            self._queue[path] = None
+            self._queue.update(dict.fromkeys(sorted(self._files.keys() & self._folders[path].children)))
+
     def report_again(self, path: str) -> None:
         """Report a file at its next look even if it has not changed, as after a failure to read it."""
         if path in self._files:
@@ -167,10 +193,14 @@ class Sweeper:
         return dict(self._problems)
 
     def _look_at_file(self, path: str, file: _File) -> None:
+        seen = None
+        problem = ""
         try:
             seen = self._layout.look(path)
-        except OSError:
-            seen = None
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            problem = why(error)
         if file.reported and seen == file.seen:
             return
         file.seen = seen
@@ -180,7 +210,7 @@ class Sweeper:
         else:
             # A file that has just been listed, and does not exist yet, is about to be written.
             self._file_schedule.note(path, time.time() if file.appeared else 0.0)
-        self._changes.append(Change(path, file.root, seen, file.appeared))
+        self._changes.append(Change(path, file.root, seen, file.appeared, problem=problem))
 
     def _look_at_folder(self, path: str, folder: _Folder) -> None:
         try:
@@ -204,10 +234,8 @@ class Sweeper:
         if stamp == folder.stamp:
             return
         wall = time.time()
-        has_room = len(self._folders) <= _MAX_OLD_WATCHES or not folder.depth or wall - status.st_mtime < _DAY
-        if folder.watched_inode != status.st_ino and has_room:
-            folder.watched_inode = status.st_ino
-            self._watcher.watch(path, partial(self._on_event, path))
+        if folder.watched_inode != status.st_ino:
+            self._watch(path, folder, status)
         inside = self._layout.inside(path, folder.depth, fs.entries(path))
         settled = all(abs(wall - each.st_ctime) > _TIME_GRAIN for each in statuses)
         folder.stamp = stamp if settled and inside.depends_on == folder.depends_on else None
@@ -249,9 +277,22 @@ class Sweeper:
             self._unwatch(path, folder)
             self._set_children(folder, Inside())
 
+    def _watch(self, path: str, folder: _Folder, status: os.stat_result) -> None:
+        self._unwatch(path, folder)
+        is_main = self._layout.is_main(path, folder.depth)
+        is_in_use = folder.revived or not folder.depth or time.time() - status.st_mtime < _DAY
+        has_room = len(self._folders) <= _MAX_OLD_WATCHES or (is_main and self._watches < _max_watches())
+        if (is_in_use or has_room) and self._watcher.watch(path, partial(self._on_event, path)):
+            folder.watched_inode = status.st_ino
+            self._watches += 1
+        elif is_main:
+            self._unwatched.add(path)
+
     def _unwatch(self, path: str, folder: _Folder) -> None:
+        self._unwatched.discard(path)
         if folder.watched_inode is not None:
             folder.watched_inode = None
+            self._watches -= 1
             self._watcher.unwatch(path)
 
     def _on_event(self, path: str, name: str) -> bool:
@@ -287,6 +328,15 @@ def walk(root: str, inside: LookInside, problems: dict[str, str]) -> Iterator[st
             continue
         yield from found.files
         stack += [(path, depth + 1) for path in reversed(found.folders)]
+
+
+@cache
+def _max_watches() -> float:
+    try:
+        with open("/proc/sys/fs/inotify/max_user_watches", "rb") as file:
+            return int(file.read()) * _SHARE_OF_WATCHES
+    except OSError:
+        return _MAX_OLD_WATCHES
 
 
 def _status_or_none(path: str) -> os.stat_result | None:

@@ -15,6 +15,7 @@ _MAX_LINKS = 40
 class Entry(NamedTuple):
     name: str
     is_folder: bool  # and not a link to one
+    is_link: bool
 
 
 def lstat(path: str) -> os.stat_result:
@@ -40,7 +41,7 @@ def entries(folder: str) -> list[Entry]:
 
 def _entries(folder: str) -> list[Entry]:
     with os.scandir(folder) as listing:
-        return sorted(Entry(item.name, item.is_dir(follow_symlinks=False)) for item in listing)
+        return sorted(Entry(item.name, item.is_dir(follow_symlinks=False), item.is_symlink()) for item in listing)
 
 
 def lexists(path: str) -> bool:

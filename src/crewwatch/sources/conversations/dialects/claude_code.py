@@ -19,7 +19,7 @@ from crewwatch.sources.conversations.rows import digest, refusal_in, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import readable_error
-from crewwatch.sources.io.files import read_whole
+from crewwatch.sources.io.files import own_folder, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table, whole
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
@@ -419,7 +419,8 @@ class ClaudeCode(Dialect):
 
     def held(self, process: ProcessView, root: str) -> list[Held] | None:
         try:
-            state = parsed(read_whole(f"{root}/sessions/{process.inner_pid}.json", 2**16))
+            folder = own_folder(f"{root}/sessions", root)
+            state = parsed(read_whole(f"{folder}/{process.inner_pid}.json", 2**16))
         except OSError:
             return None
         # A killed agent leaves its file behind, for a later process with the same pid.

@@ -24,7 +24,8 @@ from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _REFUSALS = {"unauthorized": Refusal.LOGIN, "usage_limit_exceeded": Refusal.USAGE_LIMIT}
-_ROLLOUT = re.compile(r"/sessions/[0-9]{4}/[0-9]{2}/[0-9]{2}/rollout-[^/]+\.jsonl$")
+# The kernel shows real paths, in which a linked folder has its target's name.
+_ROLLOUT = re.compile(r"(?<!/archived_sessions)/rollout-[^/]+\.jsonl$")
 _TIME_ORDERED_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f-]{21}")
 # What Codex puts around a command's output, as lines of text or as JSON inside a JSON string.
 _WRAPPER = re.compile(
