@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from crewwatch.history import runs
+from crewwatch.history import reading
 from tests.support.conversations import SECRET, CodexTalk, watch
 from tests.support.crew import started
 from tests.support.programs import program, until
@@ -182,7 +182,7 @@ def test_a_live_run_that_the_daemon_has_sampled_has_a_living_leader(daemon, cli)
 
 def test_a_run_that_ends_while_it_is_read_has_not_lost_its_leader(night, report, monkeypatch):
     run = night.run()
-    look = runs._leader_alive
+    look = reading._look_at_processes
     run.beat(4_000_000)
     assert "leader_died" in report(store=False).out
 
@@ -190,7 +190,7 @@ def test_a_run_that_ends_while_it_is_read_has_not_lost_its_leader(night, report,
         run.set_status("completed")
         return look(*arguments)
 
-    monkeypatch.setattr(runs, "_leader_alive", end_and_look)
+    monkeypatch.setattr(reading, "_look_at_processes", end_and_look)
     assert "leader_died" not in report(store=False).out
 
 

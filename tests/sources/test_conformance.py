@@ -14,7 +14,7 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import run_view
-from crewwatch.history import hindsight
+from crewwatch.history.reading import fold_all
 from crewwatch.sources.base import EvidenceRequest, Excerpts
 from crewwatch.sources.registry import FRAMEWORKS, sources_for
 from crewwatch.system.fs import mounts
@@ -83,7 +83,7 @@ def read_all(reader, budget=ANY_SIZE):
 def state(key, facts):
     """What users see of a run, and what its rules count."""
     wall = float(int(time.time() / 86400 + 2) * 86400)
-    run = hindsight.fold_all(key, [facts], wall)
+    run = fold_all(key, [facts], wall)
     view = run_view(run, Now(wall, wall))
     return view.status, view.tokens, view.cost, [(task.id, task.status, task.tool_calls) for task in view.tasks]
 

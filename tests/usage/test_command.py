@@ -12,7 +12,7 @@ import pytest
 from rich.cells import cell_len
 
 from crewwatch.core.alerting.messages import Tokens
-from crewwatch.history.runs import read_run
+from crewwatch.history.reading import from_files
 from crewwatch.reports.usage_view import table
 from crewwatch.sources.conversations.usage import UsageReader
 from crewwatch.sources.registry import CATALOG, sources_for
@@ -59,7 +59,7 @@ def reply_at(night, talk, moment):
 def as_the_readers_count(*roots):
     """By source and model."""
     kept = [
-        StoredUsage(repr(listed.key), usage_of(read_run(source, listed.key, time.time())[0]))
+        StoredUsage(repr(listed.key), usage_of(from_files(source, listed.key, time.time()).run))
         for source in sources_for([str(root) for root in roots]).values()
         for listed in source.listing()
     ]

@@ -3,14 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.facts import Now, Severity
-from crewwatch.history import player as backtest
-from crewwatch.history.player import Tape
+from crewwatch.core.model.facts import Severity
+from crewwatch.history.reading import pieces
+from crewwatch.history.tapes import Tape, play, record
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.registry import FRAMEWORKS
@@ -63,7 +64,7 @@ def run(
             continue
         if tape:
             tapes.append(tape)
-    result = backtest.play(tapes, settings.policy(), settings.watch.host, since)
+    result = play(tapes, settings.policy(), settings.watch.host, since)
     return Backtest(len(tapes), result.agent_seconds / 3600, result.alerts, unreadable)
 
 
@@ -72,10 +73,9 @@ def _read(source: Source, listed: Listed, unreadable: dict[str, str]) -> Tape | 
     wall = time.time()
     facts: list[f.Fact] = []
     with contextlib.closing(source.open(listed.key, None)) as reader:
-        while reader.dirty:
-            for fact in reader.read(Now(wall, wall), _BUDGET):
-                if not isinstance(fact, f.BlindSpot):
-                    facts.append(fact)
-                elif fact.reason:
-                    unreadable[f"{listed.name}: {fact.where}"] = fact.reason
-    return backtest.record(listed.key, facts, wall, in_order=FRAMEWORKS[listed.key.source].reads_in_order)
+        for fact in chain.from_iterable(pieces(reader, _BUDGET)):
+            if not isinstance(fact, f.BlindSpot):
+                facts.append(fact)
+            elif fact.reason:
+                unreadable[f"{listed.name}: {fact.where}"] = fact.reason
+    return record(listed.key, facts, wall, in_order=FRAMEWORKS[listed.key.source].reads_in_order)

@@ -13,7 +13,7 @@ from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import RunState
 from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
-from crewwatch.history import runs
+from crewwatch.history import reading, runs
 from crewwatch.sources.registry import identity_of
 
 
@@ -31,11 +31,12 @@ def views(settings: Settings, state: Path, seconds: float, shown: Sequence[RunVi
             continue
         known.add(identity_of(listed.key))
         with contextlib.suppress(OSError):
-            run, leader_alive = runs.read_run(sources[listed.key.source], listed.key, wall)
+            read = reading.from_files(sources[listed.key.source], listed.key, wall)
+            run = read.run
             # Files that were copied are newer than the work that they tell of.
             if run.status is not RunState.UNKNOWN and run.written_at >= wall - seconds:
                 view = run_view(run, Now(wall, wall), policy.origin(run.key, run.info.folder))
-                found.append(replace(view, leader_alive=leader_alive))
+                found.append(replace(view, leader_alive=read.leader_alive))
     return found
 
 

@@ -1,171 +1,87 @@
-"""Playing finished or unwatched runs through the engine on their own clock, as if a daemon had been there.
+"""Driving the daemon's own engine through the past, for `report`, `backtest` and `replay`."""
 
-Only the files are known. There are no processes, so nothing can be found dead, and the clock of a
-run stops with its last record.
-"""
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
-from typing import NamedTuple
-
-import msgspec
-from msgspec.structs import replace
-
-from crewwatch.core.alerting.alert import Change
-from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.alert import Alert, Change
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.engine import Engine
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.constants import GRACE
 from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import TASK_ACTIVE, RunState
 from crewwatch.core.rules.outcome import PROBLEM_WAIT
-from crewwatch.system.users import owner_of
 
-# Rules wait this long for a run's other files after something has changed.
-_SETTLING = (GRACE + 0.1, PROBLEM_WAIT + GRACE)
-# Otherwise time passes in steps of this many seconds, which grow to a tenth of a long silence.
-_TICK = 10.0
-# A longer silence is counted as this much work, since the agent was probably waiting for a person.
-_LONGEST_GAP = 900.0
-# These facts change no status, so nothing has to settle after them.
-_RECORDS = (f.SignOfLife, f.Reply, f.ToolStarted, f.ToolEnded, f.ToolResult, f.Logged)
+# Rules that wait for an explanation have stopped waiting after this long.
+_PAST_WAITS = PROBLEM_WAIT + 1.0
 
 
-class Moment(NamedTuple):
-    at: float
-    facts: list[f.Fact]
+class Player:
+    """A run that is put down keeps its state and its alerts, and goes on from them when it is opened again."""
+
+    def __init__(self, policy: Policy, host: str = "") -> None:
+        self.engine = Engine(policy)
+        self.engine.start(host, [], Now(0.0, 0.0))
+        self._put_down: dict[RunKey, tuple[Run, list[Alert]]] = {}
+
+    def open(self, key: RunKey, now: Now) -> Run:
+        if key in self.engine.runs:
+            self.put_down(key)
+        run, alerts = self._put_down.pop(key, (Run(key), []))
+        self.engine.admit(run, alerts, now)
+        return run
+
+    def put_down(self, key: RunKey) -> None:
+        self._put_down[key] = self.engine.release(key)
+
+    def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[Change]:
+        """The daemon survives a bug in a rule. A command raises it, since its answer would be wrong."""
+        changes = self.engine.step(key, facts, now)
+        if self.engine.faults:
+            raise self.engine.faults[0]
+        return changes
+
+    def replay(self, history: Iterable[tuple[RunKey | None, f.Step]]) -> Iterator[Change]:
+        """Take stored steps, opening and closing runs and restarting as the daemon did."""
+        engine = self.engine
+        for key, step in history:
+            kinds = {type(fact): fact for fact in step.facts}
+            if isinstance(started := kinds.get(f.Started), f.Started):
+                for open_key in list(engine.runs):
+                    self.put_down(open_key)
+                engine.start(started.host, engine.lifecycle.alert_sets[None].all(), step.now)
+            if key and f.Opened in kinds:
+                self.open(key, step.now)
+            if key is None or key in engine.runs:
+                # A bug that the daemon survived at the time is part of what is replayed.
+                yield from engine.step(key, step.facts, step.now)
+                if key and f.Closed in kinds:
+                    self.put_down(key)
 
 
-class Tape(NamedTuple):
-    """One run's moments. They are kept encoded until they are played, which takes a tenth of the memory."""
+def judge(
+    run: Run,
+    policy: Policy,
+    wall: float,
+    samples: Iterable[tuple[float, f.Sample]] = (),
+    on_sample: Callable[[float], None] = lambda _: None,
+    leader_alive: bool | None = None,
+) -> list[Alert]:
+    """Play a folded run's samples through the rules on processes, then apply all rules to the result."""
+    now = Now(wall, wall)
+    player = Player(policy.without(name for name, rule in policy.catalog.rules.items() if not rule.tree))
+    player.engine.admit(run, (), now)
+    alerts: dict[str, Alert] = {}
 
-    key: RunKey
-    began_at: float
-    moments: bytes
+    def step(fact: f.Fact, at: float) -> None:
+        changes = player.step(run.key, [fact], Now(at, min(at, wall)))
+        alerts.update((alert.message.id, alert) for alert, _ in changes)
 
-
-class Result(NamedTuple):
-    alerts: list[Message]  # each time that one fired or escalated
-    agent_seconds: float
-
-
-def record(key: RunKey, facts: Sequence[f.Fact], read_at: float, *, in_order: bool) -> Tape | None:
-    """None if no fact has a time. Facts that are not `in_order` came one file after another, and are sorted."""
-    times = [_time_of(fact, read_at) for fact in facts]
-    known = [at for at in times if at is not None]
-    if not known:
-        return None
-    by_time: dict[float, list[f.Fact]] = defaultdict(list)
-    at = known[0]
-    for fact, own_at in zip(facts, times, strict=True):
-        # A fact with no time of its own goes with the one before it.
-        if own_at is not None:
-            at = max(at, own_at) if in_order else own_at
-        by_time[at].append(fact)
-    moments = [Moment(at, by_time[at]) for at in sorted(by_time)]
-    first = moments[0]
-    opened = f.Opened(since=0.0, user=owner_of(key.root))
-    first.facts[:0] = [opened, f.Behind(False), *_status_at_start(facts, first.at)]
-    return Tape(key, first.at, msgspec.msgpack.encode(moments))
-
-
-def _time_of(fact: f.Fact, read_at: float) -> float | None:
-    at: float | None
-    if isinstance(fact, f.TaskStatus):
-        at = fact.started_at if fact.status in TASK_ACTIVE else fact.finished_at
-    else:
-        at = getattr(fact, "at", None)
-    # A reader stamps what has no time with the time of reading.
-    return at if at and at < read_at else None
-
-
-def _status_at_start(facts: Sequence[f.Fact], began_at: float) -> list[f.Fact]:
-    """A status file holds only the last status. Until then the run was running, as far as anybody can tell."""
-    status = next((fact for fact in facts if isinstance(fact, f.RunStatus)), None)
-    if status is None or status.at <= began_at:
-        return []
-    # Its earlier pauses are unknown too, and would look like a deadlock of its graph.
-    return [replace(status, status=RunState.RUNNING, at=began_at, awaits="", asker="", has_graph=False)]
-
-
-def play(tapes: Iterable[Tape], policy: Policy, host: str, since: float) -> Result:
-    """All runs share one engine, so that an outage across runs is one page here too."""
-    return _Player(policy, host, since).play(tapes)
-
-
-class _Player:
-    def __init__(self, policy: Policy, host: str, since: float) -> None:
-        self._engine = Engine(policy)
-        self._engine.start(host, [], Now(0.0, 0.0))
-        self._since = since
-        self._alerts: list[Message] = []
-        self._agent_seconds = 0.0
-
-    def play(self, tapes: Iterable[Tape]) -> Result:
-        numbers = count()
-        due = [(tape.began_at, next(numbers), self._follow(tape)) for tape in tapes]
-        heapq.heapify(due)
-        host_at = 0.0
-        while due:
-            at, _, run = heapq.heappop(due)
-            if at - host_at >= _TICK:
-                host_at = at
-                self._step(None, [f.Tick()], at)
-            if (next_at := next(run, None)) is not None:
-                heapq.heappush(due, (next_at, next(numbers), run))
-            if not due:
-                self._step(None, [f.Tick()], at)
-        if self._engine.faults:
-            raise self._engine.faults[0]
-        return Result(self._alerts, self._agent_seconds)
-
-    def _follow(self, tape: Tape) -> Iterator[float]:
-        """Plays one run. It yields the time of its next step, and goes on when all other runs have got there."""
-        key = tape.key
-        run = Run(tape.key)
-        self._engine.admit(run, (), Now(tape.began_at, tape.began_at))
-        settling: list[float] = []
-        last_at = tick_at = tape.began_at
-        for at, facts in msgspec.msgpack.decode(tape.moments, type=list[Moment]):
-            while True:
-                next_tick = min([*settling[:1], self._next_tick(key, tick_at, last_at, at)])
-                if next_tick >= at:
-                    break
-                yield next_tick
-                tick_at = next_tick
-                settling = [due for due in settling if due > tick_at]
-                self._step(key, [f.Sample()], tick_at)
-            if at > self._since:
-                self._agent_seconds += len(run.active) * min(at - last_at, _LONGEST_GAP)
-            yield at
-            last_at = at
-            self._step(key, facts, at)
-            if not all(isinstance(fact, _RECORDS) for fact in facts):
-                settling = sorted([*settling[:1], *(at + wait for wait in _SETTLING)])
-        for wait in _SETTLING:
-            yield last_at + wait
-            self._step(key, [f.Sample()], last_at + wait)
-        self._engine.release(key)
-
-    def _next_tick(self, key: RunKey, tick_at: float, last_at: float, next_at: float) -> float:
-        if key in self._engine.resting:
-            return next_at
-        due = max(last_at, tick_at + max(_TICK, (tick_at - last_at) / 10))
-        # A silence is looked at just before it ends, when it is longest.
-        just_before = next_at - 0.001
-        if next_at - last_at > _TICK and tick_at < just_before < due:
-            return just_before
-        return due
-
-    def _step(self, key: RunKey | None, facts: Sequence[f.Fact], at: float) -> None:
-        changes = self._engine.step(key, facts, Now(at, at))
-        if at >= self._since:
-            self._alerts += [change.alert.message for change in changes if _fires(change)]
-
-
-def _fires(change: Change) -> bool:
-    return change.announce and change.alert.message.state == "firing"
+    for at, sample in samples:
+        step(sample, at)
+        on_sample(at)
+    alive = run.leader.alive if leader_alive is None else leader_alive
+    player.engine.set_policy(policy)
+    player.engine.admit(run, alerts.values(), now)
+    fold(run, f.Sample(gone=tuple(run.processes.owners), leader_alive=alive), now)
+    step(f.Tick(), wall + _PAST_WAITS)
+    return list(alerts.values())

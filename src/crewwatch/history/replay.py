@@ -8,7 +8,7 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import epoch, iso
-from crewwatch.history import hindsight
+from crewwatch.history.player import Player
 from crewwatch.store.reading import stored
 
 # The host's rules look back in time, so replay starts this long before its period. The daemon stores its
@@ -39,7 +39,7 @@ def compare(folder: Path, policy: Policy, since: float) -> Comparison:
             raise UsageError(f"There is no store in {folder}. Run `crewwatch watch` first, or give --state-dir.")
         stored_alerts = store.alerts(since)
         history = store.history(_start_of(stored_alerts, since) - _LEAD_IN)
-        changes = hindsight.replay(history, policy, store.meta("host", ""))
+        changes = Player(policy, store.meta("host", "")).replay(history)
         replayed = _announced([change.alert for change in changes], since)
     original = _announced(stored_alerts, since)
     both = [Difference(original[name], message) for name, message in replayed.items() if name in original]

@@ -1,32 +1,24 @@
-"""Finding runs for a command, and reading one from its files."""
+"""Finding runs for a command."""
 
 import contextlib
 import difflib
 import os
 import sqlite3
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from crewwatch.config import Settings
 from crewwatch.core.errors import UsageError
-from crewwatch.core.model.facts import Fact, Now, RunKey, Sample
-from crewwatch.core.model.fold import fold
-from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import RUN_ACTIVE
-from crewwatch.history import hindsight
-from crewwatch.procs.kernel import Kernel
-from crewwatch.procs.sampler import Sampler
-from crewwatch.sources.base import Listed, Reader, Source
+from crewwatch.core.model.facts import RunKey
+from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import expand
-from crewwatch.sources.registry import FRAMEWORKS, places, process_traits, sources_for
+from crewwatch.sources.registry import FRAMEWORKS, places, sources_for
 from crewwatch.store.database import Store
 from crewwatch.store.reading import stored
 from crewwatch.system import fs
 
-_CHUNK = 2**19
 _SHOWN = 8
 
 
@@ -132,43 +124,3 @@ def choose(wanted: str, runs: Sequence[Listed], where: str) -> Listed:
 
 def _list(runs: Sequence[Listed]) -> str:
     return "".join(f"\n  {run.name}  in {run.key.root}" for run in runs[:_SHOWN])
-
-
-def _chunks(reader: Reader, later: float = 0.0) -> Iterator[list[Fact]]:
-    while reader.dirty:
-        wall = time.time()
-        yield reader.read(Now(wall + later, wall), _CHUNK)
-
-
-def read_run(
-    source: Source, key: RunKey, wall: float, watch: Callable[[list[Fact]], Sequence[Fact]] = lambda facts: facts
-) -> tuple[Run, bool | None]:
-    """A run as its files tell it, and whether its leader lives. `watch` sees each chunk of facts."""
-    with contextlib.closing(source.open(key, None)) as reader:
-        run = hindsight.fold_all(key, map(watch, _chunks(reader)), wall)
-        alive = _leader_alive(run, wall)
-        if alive is False:
-            # The run may have ended, and its leader with it, while its files were being read. A reader trusts
-            # what it has just seen, so this look counts as a second later.
-            reader.sweep()
-            for facts in _chunks(reader, later=1.0):
-                for fact in watch(facts):
-                    fold(run, fact, Now(wall, wall))
-            alive = _leader_alive(run, wall)
-    return run, alive
-
-
-def _leader_alive(run: Run, wall: float) -> bool | None:
-    """One look at the leader of a run that has not ended."""
-    if run.status not in RUN_ACTIVE:
-        return None
-    sampler = Sampler(lambda _: None, process_traits, Kernel())
-    sample = sampler.sample({run.key: run}, Now(wall, wall))[run.key][-1]
-    sampler.close()
-    return sample.leader_alive if isinstance(sample, Sample) else None
-
-
-def only_the_daemon_saw_it_end(recorded: Run, read: Run) -> bool:
-    """A killed agent writes no ending. Its files count again once it has been resumed or prompted."""
-    has_gone_on = read.life > recorded.life or read.turn.number > recorded.turn.number
-    return recorded.over and not read.over and not has_gone_on and recorded.usage.tokens >= read.usage.tokens

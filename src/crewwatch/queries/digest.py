@@ -11,7 +11,7 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import RunKey
-from crewwatch.history import hindsight, runs
+from crewwatch.history import player, reading, runs
 from crewwatch.reports import errors
 from crewwatch.reports.safe import Folder
 from crewwatch.sources.base import DigestRequest, Judged, Progress, Source
@@ -87,5 +87,5 @@ def _digest(
 
 def _judge(sources: dict[str, Source], policy: Policy, key: RunKey) -> Judged:
     wall = time.time()
-    run, alive = runs.read_run(sources[key.source], key, wall)
-    return Judged(run, hindsight.judge(run, policy, wall, leader_alive=alive))
+    read = reading.from_files(sources[key.source], key, wall)
+    return Judged(read.run, player.judge(read.run, policy, wall, leader_alive=read.leader_alive))

@@ -20,22 +20,22 @@ from crewwatch.core.model.constants import LEADER, NEVER
 from crewwatch.core.model.facts import RANK, Now, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ACTIVE, RunState, TaskState
+from crewwatch.core.model.statuses import TASK_ACTIVE, RunState, TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
 from crewwatch.core.units import epoch
 from crewwatch.daemon import control
-from crewwatch.history import hindsight, runs
+from crewwatch.history import player, runs
+from crewwatch.history.reading import from_files, store_knows_more
 from crewwatch.procs.family import everyone, family
 from crewwatch.procs.kernel import Kernel
-from crewwatch.procs.sampler import Sampler
 from crewwatch.procs.view import ProcessView
 from crewwatch.queries import present
 from crewwatch.queries.calls import last_calls
 from crewwatch.reports.verdict import problems_among
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Source
-from crewwatch.sources.registry import FRAMEWORKS, Choices, process_traits, sources_for
+from crewwatch.sources.registry import FRAMEWORKS, Choices, sources_for
 from crewwatch.store.database import Store
 from crewwatch.store.reading import stored_if_readable
 from crewwatch.store.records import StoredRun
@@ -45,7 +45,6 @@ _LEAST_PREFIX = 4
 _MOST_PROBLEMS = 3
 # A run's totals need all of its files. Past this many bytes, they are left to `crewwatch report`.
 _MOST_READ = 32 * 2**20
-_CHUNK = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,39 +173,31 @@ class Inquiry:
 
     def _problems_in(self, run: Run) -> list[Alert]:
         """What the rules find in the files of a run that no daemon has judged. Judging changes a run."""
-        return problems_among(hindsight.judge(deepcopy(run), self._settings.policy(), time.time()), [])
+        return problems_among(player.judge(deepcopy(run), self._settings.policy(), time.time()), [])
 
     def _state(self, source: Source, key: RunKey, stored: StoredRun | None) -> _State:
         """A running daemon has folded the run already, and knows its processes. Otherwise the files are fresher."""
-        if stored is None or not stored.cursor:
-            return self._state_of_files(source, key)
-        recorded = self._stored_state(stored)
-        if self._has_daemon:
+        recorded = self._stored_state(stored) if stored and stored.cursor else None
+        if recorded and self._has_daemon:
             return recorded
-        read = self._state_of_files(source, key)
-        if read.run.status is RunState.UNKNOWN or not read.is_whole:
-            return recorded._replace(note="No daemon is running, so this is its last record.")
-        return recorded if runs.only_the_daemon_saw_it_end(recorded.run, read.run) else read
+        wall = time.time()
+        now = Now(wall, wall)
+        files = from_files(source, key, wall, most_bytes=_MOST_READ, kernel=self._kernel)
+        if recorded and store_knows_more(files, lambda: recorded.run, is_followed=False):
+            if files.run.status is RunState.UNKNOWN or not files.is_whole:
+                return recorded._replace(note="No daemon is running, so this is its last record.")
+            return recorded
+        if not files.is_whole:
+            note = f"{files.run.name} is too large to add up here. `crewwatch report` has its tasks and totals."
+            return _State(files.run, now, note, is_whole=False)
+        for fact in files.processes:
+            fold(files.run, fact, now)
+        return _State(files.run, now)
 
     def _stored_state(self, stored: StoredRun) -> _State:
         assert self._store
         run = refold(*self._store.latest_state(stored, stored.key))
         return _State(run, Now(self._store.meta("t", 0.0), stored.updated))
-
-    def _state_of_files(self, source: Source, key: RunKey) -> _State:
-        wall = time.time()
-        now = Now(wall, wall)
-        with contextlib.closing(source.open(key, None)) as reader:
-            chunks = (reader.read(now, _CHUNK) for _ in range(_MOST_READ // _CHUNK) if reader.dirty)
-            run = hindsight.fold_all(key, chunks, wall)
-            if reader.dirty:
-                note = f"{run.name} is too large to add up here. `crewwatch report` has its tasks and totals."
-                return _State(run, now, note, is_whole=False)
-        if run.status in RUN_ACTIVE:
-            with contextlib.closing(Sampler(lambda _: None, process_traits, self._kernel)) as sampler:
-                for fact in sampler.sample({key: run}, now)[key]:
-                    fold(run, fact, now)
-        return _State(run, now)
 
     def _live_owners(self, run: Run, views: Mapping[int, ProcessView]) -> dict[int, str]:
         """A pid may have gone to another process since it was recorded, and must then not be offered to `kill`."""

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from crewwatch.config import Settings
@@ -12,10 +12,10 @@ from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
-from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RunState
-from crewwatch.history import hindsight, runs
+from crewwatch.history import player, runs
+from crewwatch.history.reading import fold_all, from_files, store_knows_more
 from crewwatch.reports.inputs import ReportInput
 from crewwatch.reports.observers import Events, Resources
 from crewwatch.sources.base import EvidenceRequest, Source
@@ -52,10 +52,14 @@ def gather(request: Request, settings: Settings, store: Store | None, warn: Call
     source, key = runs.find(request.name, settings, store, only_given=request.roots_are_given)
     stored = store.run(key) if store else None
     wall = time.time()
-    reading = _from_files(request, source, key, wall)
-    unreadable = dict(reading.run.reading.blind)
+    events = Events(keep=request.keep_events)
+    files = from_files(source, key, wall, watch=events.watch)
+    reading = _Reading(files.run, events, "files", files.leader_alive)
+    unreadable = dict(files.run.reading.blind)
     if store and stored and stored.cursor:
-        reading = _fuller(reading, partial(_from_store, request, store, stored, wall), is_closed=not stored.open)
+        from_store = cache(partial(_from_store, request, store, stored, wall))
+        if store_knows_more(files, lambda: from_store().run, is_followed=stored.open):
+            reading = from_store()
     run = reading.run
     if run.status is RunState.UNKNOWN and not run.tasks:
         reasons = "; ".join(f"{where}: {reason}" for where, reason in unreadable.items())
@@ -65,7 +69,7 @@ def gather(request: Request, settings: Settings, store: Store | None, warn: Call
     resources = Resources()
     framework = FRAMEWORKS[key.source]
     policy = Policy(CATALOG, framework.upstream_limits) if request.profile == "upstream" else settings.policy()
-    anomalies = hindsight.judge(run, policy, wall, samples, partial(resources.watch, run), reading.leader_alive)
+    anomalies = player.judge(run, policy, wall, samples, partial(resources.watch, run), reading.leader_alive)
     effect = "The report uses what the daemon stored" if reading.origin == "store" else "The report may be incomplete"
     for where, reason in (unreadable | run.reading.blind).items():
         warn(f"{where} of {run.name}: {reason}. {effect}.")
@@ -98,33 +102,10 @@ def _goal(request: Request, source: Source, run: Run) -> str | None:
     )
 
 
-def _from_files(request: Request, source: Source, key: RunKey, wall: float) -> _Reading:
-    events = Events(keep=request.keep_events)
-    run, leader_alive = runs.read_run(source, key, wall, events.watch)
-    return _Reading(run, events, "files", leader_alive)
-
-
 def _from_store(request: Request, store: Store, stored: StoredRun, wall: float) -> _Reading:
     events = Events(keep=request.keep_events)
-    run = hindsight.fold_all(stored.key, map(events.watch, _stored_facts(store, stored)), wall)
+    run = fold_all(stored.key, map(events.watch, _stored_facts(store, stored)), wall)
     return _Reading(run, events, "store")
-
-
-def _fuller(files: _Reading, read_store: Callable[[], _Reading], *, is_closed: bool) -> _Reading:
-    """The files are fresher, so the store is used only if they lack something and it knows at least as much."""
-    run = files.run
-    if run.status is RunState.UNKNOWN:
-        return read_store()
-    if is_closed and not run.over:
-        stored = read_store()
-        if runs.only_the_daemon_saw_it_end(stored.run, run):
-            return stored
-    # Workers that keep no log, such as a dynamic workflow's, were seen only by the daemon.
-    if not (run.reading.gap or run.reading.blind or run.info.unmetered):
-        return files
-    stored = read_store()
-    knows_as_much = stored.run.status == run.status and stored.run.usage.tokens >= run.usage.tokens
-    return stored if knows_as_much else files
 
 
 def _stored_facts(store: Store, stored: StoredRun) -> Iterator[Sequence[f.Fact]]:

@@ -19,6 +19,7 @@ from crewwatch import __version__
 from crewwatch.config.model import Settings, Watch
 from crewwatch.core.model.facts import RunKey
 from crewwatch.history import runs
+from crewwatch.history.reading import from_files
 from crewwatch.sources.base import Listed, Skimmed, Skims, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price, PriceList, list_version
@@ -136,7 +137,7 @@ class _Reading:
         if skimming := self._skimming.get(key.source):
             read = skimming.skim(key, self._prices, _Counted(self._store, key))
         else:
-            run, _ = runs.read_run(self._sources[key.source], key, time.time())
+            run = from_files(self._sources[key.source], key, time.time()).run
             read = Skimmed(usage_of(run), 0)
             self.unreadable |= {f"{listed.name}: {where}": reason for where, reason in run.reading.blind.items()}
             # A listing's time need not change while the run goes on.

@@ -14,7 +14,7 @@ from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import run_view
-from crewwatch.history.hindsight import judge
+from crewwatch.history.player import judge
 from crewwatch.sources.registry import sources_for
 from tests.support.crew import Crew
 

@@ -6,7 +6,7 @@ import time
 import msgspec
 import pytest
 
-from crewwatch.history.runs import read_run
+from crewwatch.history.reading import from_files
 from crewwatch.sources.registry import sources_for
 from tests.support.conversations import COST, SAMPLES, ClaudeTalk, PiTalk, watch
 
@@ -16,7 +16,7 @@ KINDS = ("input", "output", "cache_read", "cache_write")
 def read_all(*roots):
     """Each conversation under the roots, read with no daemon and no process."""
     return [
-        read_run(source, listed.key, time.time())[0]
+        from_files(source, listed.key, time.time()).run
         for source in sources_for([str(root) for root in roots]).values()
         for listed in source.listing()
     ]

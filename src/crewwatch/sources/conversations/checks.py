@@ -4,9 +4,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from crewwatch.core.model.facts import Billed, Fact, Now, RunKey
+from crewwatch.core.model.facts import Now, Reply, RunKey
 from crewwatch.core.units import plural
-from crewwatch.history.hindsight import fold_all
 from crewwatch.sources.base import Check, Source
 from crewwatch.sources.conversations.dialect import Dialect
 
@@ -22,9 +21,7 @@ def checks(dialect: Dialect, source: Source) -> Iterator[Check]:
         return
     count = plural(len(found), "conversation")
     yield Check(dialect.name, "ok", f"{dialect.title} has {count} here. It does not show {dialect.cannot_show}")
-    wall = time.time()
-    runs = [fold_all(listed.key, _facts(source, listed.key, wall), wall) for listed in found[-_NEWEST:]]
-    for model in sorted({model for run in runs for model in run.unpriced_models() if model}):
+    for model in sorted({model for listed in found[-_NEWEST:] for model in _unpriced_models(source, listed.key)}):
         yield Check(
             dialect.name,
             "warn",
@@ -33,9 +30,15 @@ def checks(dialect: Dialect, source: Source) -> Iterator[Check]:
         )
 
 
-def _facts(source: Source, key: RunKey, wall: float) -> Iterator[list[Fact]]:
-    """Without the agent's own bills, which come only when a conversation ends."""
+def _unpriced_models(source: Source, key: RunKey) -> Iterator[str]:
+    """The agent's own bills do not count, since they come only when a conversation ends."""
+    wall = time.time()
     with contextlib.closing(source.open(key, None)) as reader:
         for _ in range(_MAX_READS):
-            if reader.dirty:
-                yield [fact for fact in reader.read(Now(wall, wall), _BUDGET) if not isinstance(fact, Billed)]
+            for fact in reader.read(Now(wall, wall), _BUDGET) if reader.dirty else ():
+                if isinstance(fact, Reply) and _lacks_a_price(fact):
+                    yield fact.model
+
+
+def _lacks_a_price(reply: Reply) -> bool:
+    return bool(reply.model and reply.tokens.total) and not reply.cost.total and not reply.estimated
