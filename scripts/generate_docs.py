@@ -52,6 +52,8 @@ def _causes() -> Iterator[str]:
         causes, effects = (", ".join(f"`{name}`" for name in names) for names in (row.causes, row.effects))
         action = "mutes" if row.action is Action.MUTE else "lowers to medium"
         same = ", ".join(row.same) or "host"
+        if row.begins_within < math.inf:
+            effects += f", if begun within {duration(row.begins_within)} of its start"
         yield f"| {causes}{_NEEDS[row.needs]}{_lasts(row)} | {action} | {effects} | {same} | {row.reason} |"
 
 

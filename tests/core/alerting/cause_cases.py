@@ -28,6 +28,7 @@ class Case(NamedTuple):
     needs: Needs = Needs.NOTHING_MORE
     after_resolving: float = 10  # how long a condition still explains its effects
     finding_lasts: float = FOR_EVER
+    begins_within: float = FOR_EVER  # how long after the start of a cause that still fires its effects may begin
 
 
 def outage(rules, same, **lasting):
@@ -45,12 +46,17 @@ SUMMARIES = "run_not_completed high_failure_rate false_completion:run run_proble
 PROVIDER = f"api_error_storm stalled:model task_failed {FALSE_SUCCESS}"
 RESTARTS = "model_cascade worker_respawn_churn"
 PAGE = Needs.A_PAGE
+KILLS = "worker_died:kill leader_died:kill"
+SAME_FAULT = "user route service fault"
 
 SHARED = {
-    "memory_shortage": Case("memory_exhaustion", "", mutes=f"{TIMEOUTS} rss_high rss_growth"),
-    "memory_kills": Case("memory_exhaustion", "", lowers="worker_died leader_died"),
+    "memory_shortage": Case("memory_exhaustion:host", "", mutes=f"{TIMEOUTS} rss_high rss_growth", begins_within=600),
+    "memory_kills": Case("memory_exhaustion:host", "", lowers=KILLS),
+    "cgroup_shortage": Case("memory_exhaustion:cgroup", "run", mutes=f"{TIMEOUTS} rss_high rss_growth"),
+    "cgroup_kills": Case("memory_exhaustion:cgroup", "run", lowers=KILLS),
+    "no_space": Case("disk_exhaustion", "mount", mutes="task_failed:disk"),
     "full_disk": Case(
-        "disk_exhaustion", "mount", mutes=f"{TIMEOUTS} task_failed:disk repeated_error rss_high rss_growth"
+        "disk_exhaustion", "mount", mutes=f"{TIMEOUTS} repeated_error rss_high rss_growth", begins_within=600
     ),
     "run_lost": Case(
         "leader_died run_vanished",
@@ -79,9 +85,8 @@ SHARED = {
     ),
     "problem_ends_run": Case("false_completion run_problem", "run", mutes=SUMMARIES, needs=PAGE),
     "many_failures_end_run": Case("high_failure_rate", "run", mutes="run_not_completed"),
-    "provider_outage": outage("api_error_storm stalled:model", "", after_resolving=60),
+    "provider_outage": outage("api_error_storm stalled:model", SAME_FAULT, after_resolving=60, begins_within=600),
     "provider_outage_in_run": outage(PROVIDER, "run provider", after_resolving=600, finding_lasts=600),
-    "common_stall": outage("stalled", "symptom", after_resolving=0),
     "common_stall_in_run": outage("stalled", "run symptom", after_resolving=600),
     "worker_died_burst": burst("worker_died"),
     "task_failed_burst": burst("task_failed"),
@@ -140,11 +145,9 @@ CONVERSATIONS = {
         "worker_died leader_died", "pid", mutes="worker_died leader_died", needs=Needs.A_SENT_PAGE, finding_lasts=10
     ),
     "errors_end_in_refusal": Case("api_error_storm", "run task", lowers="provider_refused"),
-    "account_refused": Case(
-        "provider_refused", "source symptom", lowers="provider_refused", needs=Needs.A_SENT_PAGE, finding_lasts=600
-    ),
+    "account_refused": outage("provider_refused", SAME_FAULT, finding_lasts=600, begins_within=600),
     "outage_ends_jobs": outage(
-        "api_error_storm task_failed", "source provider", after_resolving=600, finding_lasts=600
+        "api_error_storm task_failed", SAME_FAULT, after_resolving=600, finding_lasts=600, begins_within=600
     ),
 }
 

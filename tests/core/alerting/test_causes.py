@@ -47,8 +47,8 @@ def verdict(cause, effect):
     return "announced"
 
 
-def fate(table, cause, effect, *, grades=("high", "high"), differing=(), silenced=False, later=None):
-    """What becomes of the effect. With `later`, it comes so many seconds after the cause, which has ended if it can."""
+def fate(table, cause, effect, *, grades=("high", "high"), differing=(), silenced=False, later=None, ends=True):
+    """What becomes of the effect. With `later`, it comes so many seconds after the cause, which `ends` if it can."""
     host = Host()
     lifecycle = Lifecycle(host, table)
 
@@ -59,7 +59,7 @@ def fate(table, cause, effect, *, grades=("high", "high"), differing=(), silence
         host.silences = (Silence("quiet", until=0.5),)
     (first,) = step(0, found(cause, "cause", grades[0]))
     if later is not None:
-        step(0, resolve=True)
+        step(0, resolve=ends)
     (second,) = step(1 if later is None else later, found(effect, "effect", grades[1], differing))
     return verdict(first.alert, second.alert)
 
@@ -123,6 +123,16 @@ def test_a_cause_counts_for_its_time_and_no_longer(name):
         assert fate(table, cause, effect, later=min(lasts, A_WEEK)) == (hidden(name) if lasts else "announced"), cause
         if lasts != FOR_EVER:
             assert fate(table, cause, effect, later=lasts + 0.5) == "announced", cause
+
+
+@each_row
+def test_a_cause_that_goes_on_firing_explains_only_what_begins_in_its_time(name):
+    within = CASES[name].begins_within
+    for cause, effect in pairs(name):
+        if CATALOG.rules[cause.partition(":")[0]].kind == "condition":
+            assert fate(table_of(name), cause, effect, later=min(within, A_WEEK), ends=False) == hidden(name)
+            if within != FOR_EVER:
+                assert fate(table_of(name), cause, effect, later=within + 1, ends=False) == "announced"
 
 
 @each_row

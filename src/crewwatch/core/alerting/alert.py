@@ -34,6 +34,7 @@ class Alert(Struct, frozen=True):
     muted_by: str | None = None  # an alert's id, `silence:<id>` or HISTORY
     paged: bool = False  # somebody was paged for it or for its cause, or silenced that page
     advice: str = ""  # the hint as a report gives it: with no pointer to the report, and no pid
+    began_at: float = 0.0  # when the trouble began, which may be long before it was raised
 
     @property
     def firing(self) -> bool:

@@ -15,6 +15,8 @@ AFTERMATH = 10.0
 OUTAGE = 600.0
 # When a provider is back, other runs may take this long to try it again.
 _RECOVERY = 60.0
+# Across runs, a cause explains only what began within this long of its own start.
+NEAR = 600.0
 
 
 class Action(Enum):
@@ -44,6 +46,9 @@ class Cause:
     needs: Notice = Notice.LOW  # of the cause, which besides must have had at least as much as the effect would
     after_resolving: float = AFTERMATH  # how long a condition still counts
     finding_lasts: float = math.inf  # how long a finding counts
+    # How soon after the cause's start an effect must have begun. This keeps a condition that fires for days
+    # from hiding everything that follows. With Label.SERVICE, no good reply may lie between the two starts.
+    begins_within: float = math.inf
     # The effects can also explain the causes, by this row or another. Whichever is raised first then
     # explains the other, and this row has no say in the order in which they are raised.
     mutual: bool = False
@@ -51,6 +56,7 @@ class Cause:
 
 SAME_RUN = (Label.RUN,)
 SAME_TASK = (Label.RUN, Label.TASK)
+SAME_FAULT = (Label.USER, Label.ROUTE, Label.SERVICE, Label.FAULT)
 FALSE_SUCCESS = ("false_completion:task", "zero_output_completion")
 # These only say again, for the whole run, that something in it went wrong.
 SUMMARIES = (
@@ -61,6 +67,8 @@ SUMMARIES = (
     "run_problem:recovery",
 )
 _TIMEOUTS = ("stalled", "run_problem:timeout", "task_failed:timeout")
+_SHORT_OF_ROOM = (*_TIMEOUTS, "rss_high", "rss_growth")
+_KILLS = ("worker_died:kill", "leader_died:kill")
 _PROVIDER_DOWN = ("api_error_storm", "stalled:model")
 PROVIDER_FAILURES = (*_PROVIDER_DOWN, "task_failed", *FALSE_SUCCESS)
 
@@ -83,25 +91,49 @@ def repeats_of(rule: str, reason: str) -> Cause:
 SHARED_CAUSES = (
     Cause(
         name="memory_shortage",
-        causes=("memory_exhaustion",),
-        effects=(*_TIMEOUTS, "rss_high", "rss_growth"),
+        causes=("memory_exhaustion:host",),
+        effects=_SHORT_OF_ROOM,
         same=(),
+        begins_within=NEAR,
         reason="A host that is short of memory slows everything, and the page names the task that is growing.",
     ),
     Cause(
         name="memory_kills",
-        causes=("memory_exhaustion",),
-        effects=("worker_died", "leader_died"),
+        causes=("memory_exhaustion:host",),
+        effects=_KILLS,
         same=(),
         action=Action.LOWER,
         reason="The OOM killer probably did it.",
     ),
     Cause(
+        name="cgroup_shortage",
+        causes=("memory_exhaustion:cgroup",),
+        effects=_SHORT_OF_ROOM,
+        same=SAME_RUN,
+        reason="A cgroup that is short of memory slows the run that fills it.",
+    ),
+    Cause(
+        name="cgroup_kills",
+        causes=("memory_exhaustion:cgroup",),
+        effects=_KILLS,
+        same=SAME_RUN,
+        action=Action.LOWER,
+        reason="The cgroup's OOM killer probably did it.",
+    ),
+    Cause(
         name="full_disk",
         causes=("disk_exhaustion",),
-        effects=(*_TIMEOUTS, "task_failed:disk", "repeated_error", "rss_high", "rss_growth"),
+        effects=(*_SHORT_OF_ROOM, "repeated_error"),
         same=(Label.MOUNT,),
-        reason="On a full disk tasks fail, their logs stop, and what they cannot write piles up in memory.",
+        begins_within=NEAR,
+        reason="On a full disk logs stop, and what tasks cannot write piles up in memory.",
+    ),
+    Cause(
+        name="no_space",
+        causes=("disk_exhaustion",),
+        effects=("task_failed:disk",),
+        same=(Label.MOUNT,),
+        reason="The task's own error says that the disk is full.",
     ),
     Cause(
         name="run_lost",
@@ -215,12 +247,13 @@ SHARED_CAUSES = (
         name="provider_outage",
         causes=_PROVIDER_DOWN,
         effects=_PROVIDER_DOWN,
-        same=(),
+        same=SAME_FAULT,
         action=Action.LOWER,
         needs=Notice.OWN_PAGE,
         after_resolving=_RECOVERY,
+        begins_within=NEAR,
         mutual=True,
-        reason="A provider's outage reaches every run on the host.",
+        reason="A provider's outage or limit reaches every run that uses it.",
     ),
     Cause(
         name="provider_outage_in_run",
@@ -233,17 +266,6 @@ SHARED_CAUSES = (
         finding_lasts=OUTAGE,
         mutual=True,
         reason="Failed replies reach a run's tasks one after another, and end them in different ways.",
-    ),
-    Cause(
-        name="common_stall",
-        causes=("stalled",),
-        effects=("stalled",),
-        same=(Label.SYMPTOM,),
-        action=Action.LOWER,
-        needs=Notice.OWN_PAGE,
-        after_resolving=0.0,
-        mutual=True,
-        reason="Tasks that are stalled in the same phase at the same time probably wait for the same thing.",
     ),
     Cause(
         name="common_stall_in_run",

@@ -15,11 +15,16 @@ from typing import NamedTuple
 from crewwatch.core.alerting.alert import HISTORY, Alert
 from crewwatch.core.alerting.causes import Action, Cause, Notice
 from crewwatch.core.model.facts import Severity
+from crewwatch.core.model.providers import GoodRequests
 from crewwatch.core.rules.base import Rule
 from crewwatch.core.rules.breach import Label
 
 _NOTICE_OF: dict[Severity, Notice] = {"low": Notice.LOW, "medium": Notice.MEDIUM, "high": Notice.PAGE}
 _MAX_RETIRED = 256
+# A shortage is noticed only after it has lasted, so its effects may begin this long before its alert does.
+_NOTICED_WITHIN = 60.0
+# The start of a condition is only roughly known, so good replies this soon after it prove nothing.
+_ROUGH_START = 5.0
 _MOST_NOTICE_FIRST = sorted(Notice, reverse=True)
 
 
@@ -143,6 +148,15 @@ class CauseTable:
         return depths
 
 
+class Effect(NamedTuple):
+    """An alert whose causes are looked for."""
+
+    id: str
+    kind: Variety
+    labels: Mapping[Label, str]
+    began_at: float
+
+
 class _Shelf(NamedTuple):
     """Alerts are filed together if one row offers them alike as a cause."""
 
@@ -188,27 +202,25 @@ class CauseIndex:
             if self._shelves.get(shelf, {}).get(alert.message.id) is alert:
                 self._take_off(shelf, alert.message.id)
 
-    def explanations(
-        self, alert_id: str, kind: Variety, labels: Mapping[Label, str], t: float
-    ) -> Iterator[Explanation]:
+    def explanations(self, effect: Effect, good_requests: GoodRequests, t: float) -> Iterator[Explanation]:
         """For each row that applies, the cause of which a person has had the most notice."""
-        for row in self.table.as_effect.get(kind, ()):
-            values = _values(row, labels)
+        for row in self.table.as_effect.get(effect.kind, ()):
+            values = _values(row, effect.labels)
             if values is None:
                 continue
             for notice in _MOST_NOTICE_FIRST:
-                if cause := self._oldest(row, _Shelf(row.name, values, notice), alert_id, t):
+                if cause := self._oldest(row, _Shelf(row.name, values, notice), effect, good_requests, t):
                     yield Explanation(row, cause.message.id, notice)
                     break
 
-    def _oldest(self, row: Cause, shelf: _Shelf, effect_id: str, t: float) -> Alert | None:
+    def _oldest(self, row: Cause, shelf: _Shelf, effect: Effect, good_requests: GoodRequests, t: float) -> Alert | None:
         found = None
         expired = []
         for alert in self._shelves.get(shelf, {}).values():
             if not _still_counts(row, alert, t):
                 expired.append(alert.message.id)
             # No alert explains itself. Nor may two mute each other: that would hide both.
-            elif effect_id not in {alert.message.id, alert.muted_by}:
+            elif effect.id not in {alert.message.id, alert.muted_by} and _reaches(row, alert, effect, good_requests):
                 found = alert
                 break
         for alert_id in expired:
@@ -234,6 +246,21 @@ def _values(row: Cause, labels: Mapping[Label, str]) -> tuple[str, ...] | None:
         return tuple([labels[label] for label in row.same])
     except KeyError:
         return None
+
+
+def _reaches(row: Cause, cause: Alert, effect: Effect, good_requests: GoodRequests) -> bool:
+    """Whether the two began close enough together, with no sign in between that the provider was working."""
+    if row.begins_within == math.inf:
+        return True
+    may_lead_by = row.begins_within if row.mutual else _NOTICED_WITHIN
+    if not -may_lead_by <= effect.began_at - cause.began_at <= row.begins_within:
+        return False
+    if Label.SERVICE not in row.same:
+        return True
+    earlier, later = sorted((cause.began_at, effect.began_at))
+    if cause.message.kind == "condition":
+        earlier += _ROUGH_START
+    return not good_requests.any_between(effect.labels[Label.USER], effect.labels[Label.SERVICE], earlier, later)
 
 
 def _still_counts(row: Cause, alert: Alert, t: float) -> bool:

@@ -31,7 +31,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.alert import Alert, Change, Slot
-from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Variety, decide
+from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Effect, Variety, decide
 from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.alerting.wording import Found, compose, new_id
 from crewwatch.core.model.facts import RANK, Now, RunKey, Severity
@@ -167,11 +167,12 @@ class Lifecycle:
         alert_id = (
             known.message.id if known else new_id(self.host.name, found.run, slot, alert_set.alerts.get(slot), now)
         )
-        labels = self._labels(found)
-        kind = Variety(slot.rule, found.breach.variety)
         origin = self._origin_of(found.about.key)
+        labels = self._labels(found, origin)
+        began_at = known.began_at if known and known.began_at else found.began_at(now)
+        effect = Effect(alert_id, Variety(slot.rule, found.breach.variety), labels, began_at)
         candidate = Candidate(severity, _is_history(found, told), self._silence(found, origin, now))
-        decision = decide(candidate, self._index.explanations(alert_id, kind, labels, now.t))
+        decision = decide(candidate, self._index.explanations(effect, self.host.good_requests, now.t))
         announce = decision.muted_by is None and _is_above(decision.severity, told)
         paged = decision.paged or told == "high"
         if (
@@ -201,6 +202,7 @@ class Lifecycle:
             muted_by=decision.muted_by,
             paged=paged,
             advice=found.breach.lasting_hint or found.advice,
+            began_at=began_at,
         )
         return Change(alert, announce)
 
@@ -225,7 +227,7 @@ class Lifecycle:
         alert_set.alerts[alert.slot] = alert
         self._index.add(alert)
 
-    def _labels(self, found: Found) -> dict[Label, str]:
+    def _labels(self, found: Found, origin: Origin) -> dict[Label, str]:
         labels = {}
         if run := found.run:
             labels[Label.RUN] = run_label(run.key, _life(found), _turn(found))
@@ -233,6 +235,11 @@ class Lifecycle:
                 labels[Label.GROUP] = ascii((run.key.source, run.key.root, run.info.group))
             labels[Label.TASK] = found.about.task or ""
             labels[Label.MOUNT] = self.host.mount_of(run.key.root)
+            labels[Label.USER] = run.user
+            labels[Label.ROUTE] = ascii(sorted(origin.labels.items()))
+        elif found.about.key in self.host.runs:
+            culprit = self.host.runs[found.about.key]
+            labels[Label.RUN] = run_label(culprit.key, culprit.life, culprit.turn.number)
         labels.update(found.breach.labels)
         if Label.MOUNT in labels:
             labels[Label.MOUNT] = label(labels[Label.MOUNT], 4096)

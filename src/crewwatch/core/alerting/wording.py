@@ -38,6 +38,9 @@ class Found(NamedTuple):
             return About(self.run.key, self.run.name, self.subject or None)
         return About()
 
+    def began_at(self, now: Now) -> float:
+        return self.breach.at or now.wall - self.breach.timing.hold
+
     @property
     def advice(self) -> str:
         """The framework's hint if it has one, and else the rule's."""
@@ -90,7 +93,7 @@ def compose(
         limit=float(measure.limit) if measure and measure.limit is not None else None,
         unit=measure.unit if measure else None,
         context=_task_context(found) | _container_context(found) | given,
-        started_at=known.message.started_at if known else iso(breach.at or now.wall - breach.timing.hold),
+        started_at=known.message.started_at if known else iso(found.began_at(now)),
         at=iso(now.wall),
         late=known.message.late if known else _is_late(found, now),
         # Alertmanager knows an alert by its labels, so they stay as they first were.

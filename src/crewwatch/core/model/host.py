@@ -7,9 +7,10 @@ from typing import NamedTuple
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.providers import GoodRequests
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
-from crewwatch.core.model.statuses import TaskState
+from crewwatch.core.model.statuses import Outcome, TaskState
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.patterns import signature
 
@@ -55,6 +56,7 @@ class Host:
     usage_by: dict[Spender, Usage] = field(default_factory=dict)  # the same, split
     spent: f.Spent | None = None
     spending: dict[float, float] = field(default_factory=dict)  # dollars, by the start of each few seconds
+    good_requests: GoodRequests = field(default_factory=GoodRequests)
     failures: deque[Failure] = field(default_factory=lambda: deque(maxlen=200))
     no_space: dict[str, Failure] = field(default_factory=dict)  # by root
 
@@ -79,6 +81,11 @@ class Host:
     def note_reply(self, run: Run, reply: f.Reply, project: str, now: Now) -> None:
         if _is_old_backlog(run, reply.at, now):
             return
+        if not reply.part and (task := run.tasks.get(reply.task)):
+            if reply.outcome is Outcome.OK:
+                self.good_requests.note_reply(run, task)
+            elif reply.outcome is Outcome.ERROR:
+                self.good_requests.note_failure(run, task, reply.at)
         cost = reply.cost.total
         self.usage.add(reply.tokens, cost)
         if cost or reply.tokens.total:

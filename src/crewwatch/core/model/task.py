@@ -81,6 +81,8 @@ class Replies:
     count: int = 0
     errors: int = 0
     model: str = ""
+    provider: str = ""
+    asked_at: float = NEVER  # about when the latest reply's request was sent
     last_outcome: Outcome | None = None
     last_error: str = ""
     last_diagnosis: Diagnosis = UNDIAGNOSED

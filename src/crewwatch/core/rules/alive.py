@@ -7,7 +7,7 @@ from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ENDED, RunState, Stag
 from crewwatch.core.model.task import Task, Worker
 from crewwatch.core.rules.base import Limits, Rule, Signal, duration_limit
 from crewwatch.core.rules.breach import Breach, Identity, Label, Measure, Verdict
-from crewwatch.core.rules.deaths import death_of
+from crewwatch.core.rules.deaths import KILL, death_of
 from crewwatch.core.units import duration, plural
 
 # When the leader has just gone, rules about its tasks wait this long, so that `leader_died` comes first.
@@ -70,6 +70,7 @@ def _dead_leader(run: Run, what: str, status: str, at: float, life: int) -> Brea
         f"{who} {what}{how}{status}{stranded}",
         f"Nothing is driving this run. {advice} Stop any workers left behind, then resume it.",
         context=death.context if death else {},
+        variety=death.variety if death else "",
         labels={Label.PID: str(death.pid)} if death else {},
         at=at,
         identity=Identity(life=life),
@@ -83,6 +84,7 @@ LEADER_DIED = Rule(
     "The leader is gone although the run still says running or queued, or the framework reports it dead.",
     {"after": duration_limit("3s", "how long it must be gone")},
     needs=(Signal.LEADER,),
+    varieties=(KILL,),
     run=_leader_died,
 )
 
@@ -154,6 +156,7 @@ def _killed(run: Run, task: Task, worker: Worker, signal: str) -> Breach:
         f"{advice} {action}",
         context=death.context | {"status": task.status},
         at=worker.exited_at or task.ended_at,
+        variety=death.variety,
         labels={Label.SYMPTOM: signal},
         identity=Identity(life=worker.life),
     )
@@ -166,7 +169,7 @@ WORKER_DIED = Rule(
     "A worker was killed from outside or at its turn limit, or could not be started. "
     "Says so if the task was marked completed anyway.",
     needs=(Signal.WORKERS,),
-    varieties=("spawn",),
+    varieties=("spawn", KILL),
     task=_worker_died,
 )
 

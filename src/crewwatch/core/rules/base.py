@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from crewwatch.core.alerting.messages import Kind
 from crewwatch.core.model.constants import LEADER
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, Proc, Severity
 from crewwatch.core.model.host import Host
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Outcome
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.trees import Tree
+from crewwatch.core.patterns import signature
 from crewwatch.core.rules.breach import Label, Verdict
 
 Limits = Mapping[str, Any]
@@ -104,6 +106,26 @@ def outage_labels(task: Task, symptom: str) -> Mapping[Label, str]:
     if task.replies.last_outcome is Outcome.ERROR:
         return PROVIDER_OUTAGE
     return {Label.SYMPTOM: symptom}
+
+
+_OUTAGES = frozenset({ErrorKind.OUTAGE, ErrorKind.OVERLOADED, ErrorKind.NETWORK})
+
+
+def fault_labels(run: Run, task: Task, kind: ErrorKind, retried: str = "") -> dict[Label, str]:
+    """What lets an error explain another run's. Nothing, unless it is an outage, a limit or a login.
+
+    Agents retry only what they take for the provider's fault. So `retried`, the text of such an error, is compared
+    where the kind is unknown.
+    """
+    if kind in _OUTAGES:
+        fault = ErrorKind.OUTAGE.value
+    elif kind.can_be_shared:
+        fault = kind.value
+    elif kind is ErrorKind.UNKNOWN and retried:
+        fault = signature(retried)
+    else:
+        return {}
+    return {Label.SERVICE: task.replies.provider or run.key.source, Label.FAULT: fault}
 
 
 def named(proc: Proc) -> str:

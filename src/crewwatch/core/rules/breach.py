@@ -12,16 +12,20 @@ from crewwatch.core.model.facts import RunKey, Severity
 class Label(StrEnum):
     """What a cause and its effect can be required to share. The values are stored."""
 
-    # Every alert of a run has these three.
+    # Every alert of a run has these.
     RUN = "run"  # the same life, and turn, of the same run
     TASK = "task"
     MOUNT = "mount"  # the file system
+    USER = "user"
+    ROUTE = "route"  # the user's own labels, which decide who hears of it
     # An alert has this if its run does one job together with others.
     GROUP = "group"
     # A rule adds these where they apply.
     PROVIDER = "provider"  # it follows from failed model replies
+    SERVICE = "service"  # which provider those requests went to
+    FAULT = "fault"  # what is wrong there, if other runs can meet it too: an outage, a limit or a login
     PID = "pid"  # the process that died, as the daemon sees it
-    SOURCE = "source"  # the framework, which stands for the account that it uses
+    SOURCE = "source"  # no row uses it, but stored alerts have it
     SYMPTOM = "symptom"  # how it showed: the signal, the phase or the error
 
 

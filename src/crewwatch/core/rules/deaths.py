@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 from crewwatch.core.alerting.messages import Context
 from crewwatch.core.model.run import Run
+from crewwatch.core.text import signal_of
+
+# The variety of a death that a shortage of memory could have caused.
+KILL = "kill"
 
 
 class Death(NamedTuple):
@@ -19,6 +23,13 @@ class Death(NamedTuple):
         if self.container is None:
             return f"pid {self.pid}"
         return f"pid {self.pid} in {self.container or 'a container'}"
+
+    @property
+    def variety(self) -> str:
+        """An OOM killer uses SIGKILL. A process whose end is unknown may have had one too."""
+        is_unknown = not self.signal and self.code is None
+        was_killed = "SIGKILL" in {self.signal, signal_of(self.code)}
+        return KILL if self.oom or was_killed or is_unknown else ""
 
     @property
     def how(self) -> str:

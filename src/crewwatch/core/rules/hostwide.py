@@ -130,6 +130,7 @@ def _memory_exhaustion(host: Host, limits: Limits, now: Now) -> Verdict:
         Measure(soonest_left, limits["within"], "seconds"),
         {"free_bytes": soonest.free},
         about=culprit.about,
+        variety="host" if soonest is host.sample.memory[0] else "cgroup",
     )
 
 
@@ -154,6 +155,7 @@ MEMORY_EXHAUSTION = Rule(
     "high",
     "At the recent rate the host or the agents' cgroup will run out of memory. Names the fastest-growing task.",
     {"within": duration_limit("3m", "time left")},
+    varieties=("host", "cgroup"),
     calm=20,
     host=_memory_exhaustion,
 )

@@ -4,12 +4,13 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from crewwatch.core.model import graph
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ENDED, Outcome, Phase, RunState, Stage
 from crewwatch.core.model.task import Task
 from crewwatch.core.rules.alive import leader_just_went
-from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, duration_limit, named
+from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, duration_limit, fault_labels, named
 from crewwatch.core.rules.breach import UNKNOWN, Breach, Label, Measure, Timing, Verdict
 from crewwatch.core.units import duration
 
@@ -56,7 +57,9 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
     variety = Phase.MODEL.value if stall.kind in {_Kind.FAILING, _Kind.ALONE} else stall.kind.value
     labels = {Label.SYMPTOM: variety}
     if variety == Phase.MODEL:
-        labels.update(PROVIDER_OUTAGE)
+        # A provider that says nothing is having an outage, as far as anybody can tell.
+        kind = task.replies.last_diagnosis.kind if stall.kind is _Kind.FAILING else ErrorKind.OUTAGE
+        labels.update({**PROVIDER_OUTAGE, **fault_labels(run, task, kind)})
     return Breach(
         f"{summary} (limit {duration(stall.limit)})",
         hint,

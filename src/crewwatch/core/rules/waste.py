@@ -3,7 +3,7 @@
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.task import Task
-from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, above, number_limit
+from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, above, fault_labels, number_limit
 from crewwatch.core.rules.breach import Breach, Identity, Measure, Verdict
 from crewwatch.core.rules.loops import streak_identity, streak_timing
 from crewwatch.core.units import compact, money
@@ -19,7 +19,7 @@ def api_error_storm(run: Run, task: Task, limits: Limits, _: Now) -> list[Breach
             {"model": storm.model},
             severity="high" if storm.count >= limits["high"] else "medium",
             at=storm.started_at,
-            labels=PROVIDER_OUTAGE,
+            labels={**PROVIDER_OUTAGE, **fault_labels(run, task, storm.diagnosis.kind, storm.error)},
             identity=streak_identity(run, storm),
             timing=streak_timing(run, task, storm),
         )

@@ -1,11 +1,11 @@
 """How conversations are judged. A turn's end says what happened, and who was there says how much it matters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from crewwatch.core.alerting.catalog import Judging
-from crewwatch.core.alerting.causes import AFTERMATH, OUTAGE, SAME_TASK, Action, Cause, Notice
+from crewwatch.core.alerting.causes import AFTERMATH, NEAR, OUTAGE, SAME_FAULT, SAME_TASK, Action, Cause, Notice
 from crewwatch.core.model.diagnosis import REFUSALS, ErrorKind
 from crewwatch.core.model.facts import Now, Severity, TurnEnded
 from crewwatch.core.model.run import Run
@@ -13,7 +13,7 @@ from crewwatch.core.model.statuses import TaskState, TurnOutcome
 from crewwatch.core.model.task import Task
 from crewwatch.core.patterns import signature
 from crewwatch.core.rules.alive import WORKER_DIED
-from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, outage_labels
+from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, fault_labels, outage_labels
 from crewwatch.core.rules.breach import Breach, Identity, Label, Verdict
 from crewwatch.core.rules.deaths import death_of
 from crewwatch.core.rules.outcome import FALSE_COMPLETION, TASK_FAILED
@@ -44,6 +44,20 @@ def _severity(task: Task, ended: TurnEnded) -> Severity:
     return "high" if ended.attended is False else "medium"
 
 
+def _for_this_login(run: Run, labels: Mapping[Label, str]) -> Mapping[Label, str]:
+    """An agent keeps its login in its root, so a limit or a refusal says nothing about the runs of other roots."""
+    fault = labels.get(Label.FAULT)
+    if fault is None or fault == ErrorKind.OUTAGE:
+        return labels
+    return {**labels, Label.FAULT: ascii((fault, run.key.root))}
+
+
+def _failure_labels(run: Run, task: Task, ended: TurnEnded) -> Mapping[Label, str]:
+    if shared := fault_labels(run, task, ended.diagnosis.kind):
+        return _for_this_login(run, {**PROVIDER_OUTAGE, **shared})
+    return outage_labels(task, signature(ended.error))
+
+
 def _worker_died(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     if task.activity.recorded_at is None:
         go_on = "It left no transcript, so start it again."
@@ -67,6 +81,7 @@ def _death(go_on: str, run: Run, ended: TurnEnded) -> Breach:
         f"{advice} {go_on.format(run=run.name)}",
         context=death.context | {"pid": ended.pid},
         at=ended.at,
+        variety=death.variety,
         labels=labels,
         identity=_identity(run, ended),
     )
@@ -84,7 +99,7 @@ def _task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
                 context={"exit_code": ended.code},
                 severity=_severity(task, ended),
                 at=ended.at,
-                labels={**outage_labels(task, signature(ended.error)), Label.SOURCE: run.key.source},
+                labels=_failure_labels(run, task, ended),
                 identity=_identity(run, ended),
             )
             breaches.append(breach)
@@ -107,7 +122,7 @@ def _provider_refused(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
                 severity=_severity(task, ended),
                 at=ended.at,
                 variety=kind,
-                labels={**PROVIDER_OUTAGE, Label.SOURCE: run.key.source, Label.SYMPTOM: kind},
+                labels=_failure_labels(run, task, ended),
                 identity=_identity(run, ended),
             )
             breaches.append(breach)
@@ -135,17 +150,19 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
     """With no process to look at, silence may also be a slow stream or an agent that has gone, so it never pages."""
     verdict = STALLED.task(run, task, limits, now) if STALLED.task else None
     worker = run.tasks.get(task.parent, task).worker
-    if isinstance(verdict, Breach) and (worker is None or worker.exited_at is not None):
+    if not isinstance(verdict, Breach):
+        return verdict
+    verdict.labels = _for_this_login(run, verdict.labels)
+    if worker is None or worker.exited_at is not None:
         verdict.severity = "medium"
         verdict.summary += "; its process is unknown"
     return verdict
 
 
 def _api_error_storm(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
-    """An outage outlasts a turn, and reaches the agent's other conversations, so its page is shared by the source."""
     storms = api_error_storm(run, task, limits, now)
     for storm in storms:
-        storm.labels = {**storm.labels, Label.SOURCE: run.key.source}
+        storm.labels = _for_this_login(run, storm.labels)
     return storms
 
 
@@ -203,7 +220,8 @@ _CAUSES = (
         name="account_refused",
         causes=("provider_refused",),
         effects=("provider_refused",),
-        same=(Label.SOURCE, Label.SYMPTOM),
+        same=SAME_FAULT,
+        begins_within=NEAR,
         action=Action.LOWER,
         needs=Notice.OWN_PAGE,
         finding_lasts=OUTAGE,
@@ -214,7 +232,8 @@ _CAUSES = (
         name="outage_ends_jobs",
         causes=("api_error_storm", "task_failed"),
         effects=("api_error_storm", "task_failed"),
-        same=(Label.SOURCE, Label.PROVIDER),
+        same=SAME_FAULT,
+        begins_within=NEAR,
         action=Action.LOWER,
         needs=Notice.OWN_PAGE,
         after_resolving=OUTAGE,

@@ -46,14 +46,16 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
         task.calls.requested += fact.tool_calls
         _add_usage(run, task, fact)
         return
-    _recorded(run, task, fact.at, now, succeeded=fact.outcome not in _UNSUCCESSFUL)
     replies = task.replies
+    replies.asked_at = max(task.activity.recorded_at or NEVER, task.started_at or NEVER)
+    _recorded(run, task, fact.at, now, succeeded=fact.outcome not in _UNSUCCESSFUL)
     calls = task.calls
     calls.open = 0
     calls.repeats.replied()
     calls.requested += fact.tool_calls
     replies.count += 1
     replies.model = fact.model or replies.model
+    replies.provider = fact.provider or replies.provider
     _add_usage(run, task, fact)
     if fact.outcome is Outcome.ABORTED:
         return
