@@ -21,9 +21,10 @@ from crewwatch.core.alerting.messages import RunView, notice
 from crewwatch.core.units import iso
 from crewwatch.delivery.base import SinkError
 from crewwatch.delivery.outbox import Queue
-from crewwatch.fleet import refusals, sink
-from crewwatch.fleet.link import Connector, Link, Login, LostError, Publication
-from crewwatch.fleet.sink import MqttSink
+from crewwatch.fleet import output, refusals
+from crewwatch.fleet.connector import Connector, Login
+from crewwatch.fleet.link import Link, LostError, Publication
+from crewwatch.fleet.output import MqttOutput
 from tests.support.broker import certificate
 from tests.support.programs import free_port, listening, until
 
@@ -32,15 +33,15 @@ from tests.support.programs import free_port, listening, until
 def short_pauses(monkeypatch):
     monkeypatch.setattr(refusals, "_FIRST_PAUSE", 0.3)
     monkeypatch.setattr(refusals, "_PAUSE_AFTER_DENIAL", 0.3)
-    monkeypatch.setattr(sink, "_LONGEST_ALERT_PAUSE", 0.3)
-    monkeypatch.setattr(sink, "_LONGEST_STATE_PAUSE", 0.3)
+    monkeypatch.setattr(output, "_LONGEST_ALERT_PAUSE", 0.3)
+    monkeypatch.setattr(output, "_LONGEST_STATE_PAUSE", 0.3)
 
 
 class Host:
     """What a daemon gives its MQTT output."""
 
     def __init__(self, url, **settings):
-        self.sink = MqttSink(Mqtt(url=values.broker(url), **settings), "devbox", "test")
+        self.sink = MqttOutput(Mqtt(url=values.broker(url), **settings), "devbox", "test")
         self.queue = Queue("mqtt", 100, {}, lambda *_: None)
         self.queue.kept = Queue("recent:mqtt", 100, {}, lambda *_: None)
         self.runs = []
@@ -192,7 +193,7 @@ def test_retained_state_is_published_many_at_a_time_and_within_the_brokers_limit
 
 
 def test_findings_are_retained_for_a_day_and_online_is_repeated(broker, monkeypatch):
-    monkeypatch.setattr(sink, "REPEAT_ONLINE", 1)
+    monkeypatch.setattr(output, "REPEAT_ONLINE", 1)
     client = broker.start().listen()
     host = Host(broker.url)
     fresh = host.announce("test", "fresh")
@@ -215,7 +216,7 @@ def test_a_broker_with_no_retained_messages_or_no_qos_1_gets_pages_and_the_will(
     assert (summaries(client, 1), host.queue.view().error) == (["a"], None)
     assert bool(broker.retained()) == ("retain" not in lack)
 
-    connect(broker.url, login=sink.daemon_login(Mqtt(), "crashes", "test"))
+    connect(broker.url, login=output.daemon_login(Mqtt(), "crashes", "test"))
     assert until(lambda: client.on("+/crashes/status"))[0].payload == b"offline"
 
 
@@ -230,7 +231,7 @@ def test_at_qos_0_a_page_waits_until_the_broker_is_known_to_have_it(broker):
 
 
 def test_with_nothing_retained_firing_conditions_are_repeated(broker, monkeypatch):
-    monkeypatch.setattr(sink, "REPEAT_ONLINE", 0)
+    monkeypatch.setattr(output, "REPEAT_ONLINE", 0)
     client = broker.start("allow_anonymous true\nretain_available false").listen()
     host = Host(broker.url)
     firing = host.announce("test", "lasts", kind="condition")

@@ -8,10 +8,10 @@ from crewwatch.config.model import HostOffline
 from crewwatch.core.alerting.messages import notice
 from crewwatch.core.model.facts import Now
 from crewwatch.core.units import iso
-from crewwatch.fleet.incoming import Incoming, UnreadableError
-from crewwatch.fleet.news import News
+from crewwatch.fleet.incoming import BadMessageError, Incoming
+from crewwatch.fleet.news import FleetNews
 from crewwatch.fleet.subscriber_store import SubscriberStore
-from crewwatch.fleet.topics import Kind
+from crewwatch.fleet.topics import TopicKind
 
 START = 1.8e9
 
@@ -19,16 +19,16 @@ START = 1.8e9
 class Listener:
     def __init__(self):
         self.store = SubscriberStore(None)
-        self.news = News(self.store, START, keepalive=30)
+        self.news = FleetNews(self.store, START, keepalive=30)
         self.news.connected(first_ever=True)
 
     def restart(self):
         self.store.commit()
-        self.news = News(self.store, START, keepalive=30)
+        self.news = FleetNews(self.store, START, keepalive=30)
         self.news.connected(first_ever=False)
 
     def status(self, t, payload, **details):
-        return self.news.receive(Incoming("devbox", Kind.STATUS, "", payload, **details), Now(t, START + t))
+        return self.news.receive(Incoming("devbox", TopicKind.STATUS, "", payload, **details), Now(t, START + t))
 
     def alert(self, kind, message):
         return self.news.receive(Incoming("devbox", kind, message.id, msgspec.json.encode(message)), Now(0, START))
@@ -49,32 +49,32 @@ def finding(second=10, **changes):
 
 
 def test_a_finding_is_announced_once_however_and_whenever_it_comes(listener):
-    assert listener.alert(Kind.FINDINGS, finding()) == [finding()]
-    assert listener.alert(Kind.ALERTS, finding()) == []
+    assert listener.alert(TopicKind.FINDINGS, finding()) == [finding()]
+    assert listener.alert(TopicKind.ALERTS, finding()) == []
     listener.restart()
-    assert listener.alert(Kind.FINDINGS, finding()) == []
+    assert listener.alert(TopicKind.FINDINGS, finding()) == []
 
 
 def test_the_day_before_the_first_start_is_not_news_unless_the_host_only_now_sends_it(listener):
-    assert listener.alert(Kind.FINDINGS, finding(-5)) == []
-    assert listener.alert(Kind.ALERTS, finding(-5)) == [finding(-5)]
+    assert listener.alert(TopicKind.FINDINGS, finding(-5)) == []
+    assert listener.alert(TopicKind.ALERTS, finding(-5)) == [finding(-5)]
 
 
 def test_a_condition_that_came_and_went_unheard_is_announced_late(listener):
     ended = finding(kind="condition", state="resolved", revision=2)
-    assert listener.alert(Kind.RESOLVED, ended) == [replace(ended, state="firing", revision=1, late=True), ended]
-    assert listener.alert(Kind.ACTIVE, finding(kind="condition")) == []
+    assert listener.alert(TopicKind.RESOLVED, ended) == [replace(ended, state="firing", revision=1, late=True), ended]
+    assert listener.alert(TopicKind.ACTIVE, finding(kind="condition")) == []
     assert listener.news.firing() == []
 
 
 def test_a_condition_is_still_firing_after_a_restart_and_is_not_announced_again(listener):
     condition = finding(kind="condition")
-    assert listener.alert(Kind.ACTIVE, condition) == [condition]
+    assert listener.alert(TopicKind.ACTIVE, condition) == [condition]
     listener.restart()
-    assert listener.alert(Kind.ACTIVE, condition) == []
+    assert listener.alert(TopicKind.ACTIVE, condition) == []
     assert listener.news.firing() == [condition]
     ended = replace(condition, state="resolved", revision=2)
-    assert listener.alert(Kind.RESOLVED, ended) == [ended]
+    assert listener.alert(TopicKind.RESOLVED, ended) == [ended]
     assert listener.news.firing() == []
 
 
@@ -131,31 +131,31 @@ def test_a_retired_host_is_forgotten(listener):
 
 def test_bad_times_and_huge_texts_are_repaired(listener):
     odd = finding(started_at="12/25/2026 05:29", at="soon", summary="x" * 100_000, context={"a": "y" * 100_000})
-    (alert,) = listener.alert(Kind.ALERTS, odd)
+    (alert,) = listener.alert(TopicKind.ALERTS, odd)
     assert (alert.started_at, alert.at, len(alert.summary), alert.context) == (iso(START), iso(START), 1001, {})
 
 
 @pytest.mark.parametrize("changes", [{"revision": 2**63}, {"id": ""}, {"severity": "loud"}, {"hint": "x" * 10**6}])
 def test_what_cannot_be_repaired_is_refused(listener, changes):
-    with pytest.raises(UnreadableError):
-        listener.alert(Kind.ALERTS, finding(**changes))
+    with pytest.raises(BadMessageError):
+        listener.alert(TopicKind.ALERTS, finding(**changes))
 
 
 def test_a_reminder_passes_once_and_stands_in_for_an_alert_that_was_missed(listener):
     page = notice("test", "high", "devbox", "Trouble", "None.", START + 1)
-    heard = [listener.alert(Kind.ALERTS, replace(page, reminder=number)) for number in (1, 2, 2, 0, 3)]
+    heard = [listener.alert(TopicKind.ALERTS, replace(page, reminder=number)) for number in (1, 2, 2, 0, 3)]
     assert [[message.reminder for message in messages] for messages in heard] == [[0], [2], [], [], [3]]
 
 
 def test_labels_that_would_break_an_output_are_left_out(listener):
     page = notice("test", "high", "devbox", "Trouble", "None.", START + 1)
-    (heard,) = listener.alert(Kind.ALERTS, replace(page, labels={"team": "shop", "severity": "low", "a\nb": "c"}))
+    (heard,) = listener.alert(TopicKind.ALERTS, replace(page, labels={"team": "shop", "severity": "low", "a\nb": "c"}))
     assert heard.labels == {"team": "shop"}
 
 
 @pytest.mark.parametrize(("enabled", "expected"), [(True, ["medium"]), (False, [])])
 def test_host_offline_can_be_tuned(listener, enabled, expected):
-    listener.news = News(listener.store, START, 30, HostOffline(enabled, "medium", after=300))
+    listener.news = FleetNews(listener.store, START, 30, HostOffline(enabled, "medium", after=300))
     listener.status(0, b"offline")
     assert listener.offline(299) == []
     assert listener.offline(300) == expected

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.units import iso
 from crewwatch.fleet.control import read_request
-from crewwatch.fleet.incoming import Incoming, UnreadableError
+from crewwatch.fleet.incoming import BadMessageError, Incoming
 from crewwatch.fleet.requests import RequestHandler
-from crewwatch.fleet.topics import Kind
+from crewwatch.fleet.topics import TopicKind
 from crewwatch.queries import respond
 from crewwatch.store import marks
 from tests.support.programs import until
@@ -31,7 +31,7 @@ def silence(seconds=600, **fields):
 
 
 def read(payload, *, retained=False):
-    return read_request(Incoming("devbox", Kind.CONTROL, "", payload, retained), time.time())
+    return read_request(Incoming("devbox", TopicKind.CONTROL, "", payload, retained), time.time())
 
 
 @pytest.fixture
@@ -71,12 +71,12 @@ def stored(tmp_path):
     ids=lambda fields: next(iter(fields)),
 )
 def test_a_bad_request_is_not_read(fields):
-    with pytest.raises(UnreadableError):
+    with pytest.raises(BadMessageError):
         read(request(**fields))
 
 
 def test_a_retained_request_is_not_read():
-    with pytest.raises(UnreadableError, match="retained"):
+    with pytest.raises(BadMessageError, match="retained"):
         read(request(ack_all=True), retained=True)
 
 

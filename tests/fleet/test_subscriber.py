@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from crewwatch.config import loader
 from crewwatch.core.alerting.messages import notice
 from crewwatch.core.errors import UsageError
-from crewwatch.fleet.subscriber_state import SubscriberState
+from crewwatch.fleet.subscriber_store import SubscriberState
 from tests.support.crew import started
 from tests.support.programs import CREWWATCH, REPOSITORY, SCRIPT, program, until
 from tests.support.systemd import booted

@@ -13,7 +13,7 @@ from crewwatch.fleet.incoming import Incoming
 from crewwatch.fleet.news import outage
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
 from crewwatch.fleet.subscriber_store import SubscriberStore
-from crewwatch.fleet.topics import Kind
+from crewwatch.fleet.topics import TopicKind
 from crewwatch.queries import respond
 from crewwatch.store import schema
 from tests.support.receiver import alert
@@ -37,7 +37,7 @@ def offline(host):
 
 
 def published(host, silence):
-    return Incoming(host, Kind.SILENCES, silence.id, msgspec.json.encode(silence_view(silence)))
+    return Incoming(host, TopicKind.SILENCES, silence.id, msgspec.json.encode(silence_view(silence)))
 
 
 def test_a_reboot_that_outlasts_its_silence_pages_then(marks, now):

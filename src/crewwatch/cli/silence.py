@@ -98,16 +98,18 @@ def _list(silences: list[Silence], args: argparse.Namespace) -> None:
 
 
 def _through_broker(settings: Settings, args: argparse.Namespace) -> int:
+    from crewwatch.fleet import remote
+
     if args.remove is None:
         silence = _new(args)
-        answers = asyncio.run(respond.silence_in_fleet(settings, silence))
+        answers = asyncio.run(remote.set_silence(settings, silence))
     else:
-        answers = asyncio.run(respond.end_silence_in_fleet(settings, args.remove, args.host))
+        answers = asyncio.run(remote.end_silence(settings, args.remove, args.host))
     for problem in answers.problems:
         warn(problem)
     if answers.silence is None:
         if args.remove is None:
-            warn(f"nobody took the silence {silence.id}. For each host, {respond.NO_ANSWER}")
+            warn(f"nobody took the silence {silence.id}. For each host, {remote.NO_ANSWER}")
         elif not answers.problems:
             warn(f"nobody who answers has a silence {args.remove}. `crewwatch silence --list --fleet` shows them.")
         return 1
@@ -116,17 +118,14 @@ def _through_broker(settings: Settings, args: argparse.Namespace) -> int:
         takers = [*answers.hosts, *(f"the subscriber on {host}" for host in answers.subscribers)]
         print(f"Done by {', '.join(takers)}.")
     if args.remove is None:
-        _warn_of_those_left_out(settings, silence, answers)
+        expected = [silence.host] if silence.host else _hosts_of_fleet(settings)
+        if missing := ", ".join(host for host in expected if host not in answers.answered):
+            warn(f"no answer from {missing}, whose own outputs are not silenced. For each, {remote.NO_ANSWER}")
     return 1 if answers.problems else 0
 
 
-def _warn_of_those_left_out(settings: Settings, silence: Silence, answers: respond.Answers) -> None:
-    if silence.host:
-        expected = [silence.host]
-    else:
-        expected = [host.host for host in asyncio.run(present.fleet_status(settings)).hosts]
-    if missing := [host for host in expected if host not in answers.answered]:
-        warn(f"no answer from {', '.join(missing)}, whose own outputs are not silenced. For each, {respond.NO_ANSWER}")
+def _hosts_of_fleet(settings: Settings) -> list[str]:
+    return [host.host for host in asyncio.run(present.fleet_status(settings)).hosts]
 
 
 def _print(silence: Silence, args: argparse.Namespace) -> None:

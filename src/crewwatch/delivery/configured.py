@@ -24,12 +24,12 @@ def configured(settings: Settings, folder: str) -> list[Output]:
     """The daemon's outputs, but for its log. `folder` is its state folder. Raises UsageError."""
     outputs = relays(settings)
     if settings.mqtt.url:
+        from crewwatch.fleet.output import MqttOutput
         from crewwatch.fleet.requests import RequestHandler
-        from crewwatch.fleet.sink import MqttSink
 
         host = settings.watch.host
         handler = RequestHandler(Path(folder), host, "daemon") if settings.mqtt.accept_control else None
-        sink = MqttSink(settings.mqtt, host, folder, handler)
+        sink = MqttOutput(settings.mqtt, host, folder, handler)
         outputs.append(Output(sink, (settings.mqtt, host), keeps_recent=True, leaves_host=True, pages_people=True))
     return outputs
 

@@ -3,7 +3,7 @@
 Any client may have published one, so each field is bounded, and a field that is not known makes it unreadable.
 """
 
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from crewwatch.core.alerting.messages import Message, SilenceView
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch, iso
-from crewwatch.fleet.incoming import Incoming, UnreadableError, decode
-from crewwatch.fleet.topics import EVERY_HOST, Kind, topic_filter
+from crewwatch.fleet.incoming import BadMessageError, Incoming, decode
+from crewwatch.fleet.topics import EVERY_HOST, TopicKind, topic_filter
 
 LONGEST_SILENCE = 7 * 86400.0
 # How far apart the clocks of two machines may be.
@@ -21,7 +21,7 @@ MOST_ALERTS = 500
 _LARGEST_REQUEST = 100_000
 _LARGEST_RECEIPT = 8_000_000
 
-Role = Literal["daemon", "subscriber"]
+ReceiverRole = Literal["daemon", "subscriber"]
 # `$` alone would allow a line feed at the end.
 Token = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{4,64}$(?!\n)", max_length=64)]
 
@@ -48,25 +48,20 @@ class Receipt(Struct, frozen=True, kw_only=True):
 
     request: str
     by: str
-    role: Role
+    role: ReceiverRole
     acked: list[Message] = []
     silence: SilenceView | None = None  # as it now stands
     problem: str | None = None
 
 
-class HandlesRequests(Protocol):
-    async def handle(self, request: Request, host: str | None, alerts: list[Message]) -> Receipt | None:
-        """`alerts` are those that could be acknowledged. Returns None if the request has been obeyed before."""
-
-
 def read_request(received: Incoming, wall: float) -> Request:
-    """Raises UnreadableError."""
+    """Raises BadMessageError."""
     if received.retained:
-        raise UnreadableError("it was retained, so it is not a new request")
+        raise BadMessageError("it was retained, so it is not a new request")
     request = decode(received.payload, Request, _LARGEST_REQUEST)
     sent_at = epoch(request.sent_at)
     if sent_at is None or not wall - LONGEST_SILENCE <= sent_at <= wall + CLOCK_SLACK:
-        raise UnreadableError("its time is over a week ago, or in the future")
+        raise BadMessageError("its time is over a week ago, or in the future")
     if request.silence:
         _check(request.silence)
     return request
@@ -74,18 +69,18 @@ def read_request(received: Incoming, wall: float) -> Request:
 
 def request_filters(prefix: str, host: str) -> list[str]:
     """Where requests for a host come."""
-    return [topic_filter(prefix, name, Kind.CONTROL) for name in (host, EVERY_HOST)]
+    return [topic_filter(prefix, name, TopicKind.CONTROL) for name in (host, EVERY_HOST)]
 
 
 def read_receipt(received: Incoming) -> Receipt:
-    """Raises UnreadableError."""
+    """Raises BadMessageError."""
     receipt = decode(received.payload, Receipt, _LARGEST_RECEIPT)
     # An ACL vouches for the host in the topic, not for the one in the payload.
     return msgspec.structs.replace(receipt, by=received.host) if receipt.role == "daemon" else receipt
 
 
 def read_silence(received: Incoming) -> SilenceView:
-    """A silence that a host says it has. It applies to that host alone. Raises UnreadableError."""
+    """A silence that a host says it has. It applies to that host alone. Raises BadMessageError."""
     silence = decode(received.payload, SilenceView, _LARGEST_REQUEST)
     _check(silence)
     until = iso(epoch(silence.until) or 0.0)
@@ -96,9 +91,9 @@ def _check(silence: SilenceView) -> None:
     try:
         msgspec.convert(silence.id, Token)
     except msgspec.ValidationError:
-        raise UnreadableError("its silence has no valid id") from None
+        raise BadMessageError("its silence has no valid id") from None
     if epoch(silence.until) is None:
-        raise UnreadableError("its silence has no valid end")
+        raise BadMessageError("its silence has no valid end")
     for text in msgspec.structs.astuple(silence):
         if text is not None and not (text.strip() and text.isprintable() and len(text) <= 256):
-            raise UnreadableError("its silence has a text that is empty, too long or not printable")
+            raise BadMessageError("its silence has a text that is empty, too long or not printable")

@@ -14,7 +14,7 @@ from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import epoch, iso
-from crewwatch.fleet.topics import REPEAT_PROPERTY, Kind
+from crewwatch.fleet.topics import REPEAT_PROPERTY, TopicKind
 from crewwatch.sources.registry import CATALOG
 
 T = TypeVar("T")
@@ -30,14 +30,14 @@ log = structlog.get_logger()
 
 class Incoming(NamedTuple):
     host: str
-    kind: Kind
+    kind: TopicKind
     item: str  # the topic's level after the kind
     payload: bytes
     retained: bool = False  # the broker replayed it when we subscribed
     repeat: float | None = None  # for `online`: the host will say it again within this many seconds
 
 
-class UnreadableError(Exception):
+class BadMessageError(Exception):
     """Says why a message was skipped."""
 
 
@@ -48,7 +48,7 @@ class SkipLog:
         self._count = 0
         self._logged_t = NEVER
 
-    def note(self, message: aiomqtt.Message, error: UnreadableError) -> None:
+    def note(self, message: aiomqtt.Message, error: BadMessageError) -> None:
         self._count += 1
         if time.monotonic() - self._logged_t >= _LOG_SKIPS_EVERY:
             self._logged_t = time.monotonic()
@@ -56,27 +56,27 @@ class SkipLog:
 
 
 def incoming(prefix: str, message: aiomqtt.Message) -> Incoming:
-    """Raises UnreadableError."""
+    """Raises BadMessageError."""
     host, _, rest = message.topic.value.removeprefix(f"{prefix}/").partition("/")
     kind, _, item = rest.partition("/")
-    if not host or kind not in set(Kind):
-        raise UnreadableError("its topic is not one of crewwatch's")
+    if not host or kind not in set(TopicKind):
+        raise BadMessageError("its topic is not one of crewwatch's")
     repeat = dict(getattr(message.properties, "UserProperty", [])).get(REPEAT_PROPERTY, "")
     seconds = float(repeat) if re.fullmatch(r"[1-9][0-9]{0,5}", repeat) else None
-    return Incoming(label(host), Kind(kind), item, message.payload, message.retain, seconds)
+    return Incoming(label(host), TopicKind(kind), item, message.payload, message.retain, seconds)
 
 
 def read_run(received: Incoming) -> RunView:
-    """Raises UnreadableError."""
+    """Raises BadMessageError."""
     run = decode(received.payload, RunView, _LARGEST_RUN)
     return replace(run, project=_project(run))
 
 
 def read_alert(received: Incoming, wall: float) -> Message:
-    """An alert with bad times or overlong text is repaired, since it may be a real page. Raises UnreadableError."""
+    """An alert with bad times or overlong text is repaired, since it may be a real page. Raises BadMessageError."""
     message = decode(received.payload, Message, _LARGEST_ALERT)
     if not message.id or not message.rule or not 0 < message.revision < 2**31:
-        raise UnreadableError("it has no valid id, rule or revision")
+        raise BadMessageError("it has no valid id, rule or revision")
     at = epoch(message.at) or wall
     started_at = min(at, epoch(message.started_at) or at)
     message = replace(
@@ -115,10 +115,10 @@ def _shortened(message: Message) -> Message:
 
 
 def decode(payload: bytes, kind: type[T], limit: int) -> T:
-    """Raises UnreadableError."""
+    """Raises BadMessageError."""
     if len(payload) > limit:
-        raise UnreadableError(f"it has {len(payload):,} bytes, and the limit is {limit:,}")
+        raise BadMessageError(f"it has {len(payload):,} bytes, and the limit is {limit:,}")
     try:
         return msgspec.json.decode(payload, type=kind)
     except (ValueError, RecursionError):
-        raise UnreadableError("it is not a crewwatch message") from None
+        raise BadMessageError("it is not a crewwatch message") from None

@@ -4,35 +4,21 @@ This is the only module that uses private names of aiomqtt and paho. pyproject.t
 """
 
 import asyncio
-import contextlib
-import dataclasses
 import select
-import socket
-from collections.abc import AsyncIterator, Awaitable
-from pathlib import Path
+from collections.abc import Awaitable
 from typing import Any, NamedTuple, TypeVar
 
 import aiomqtt
-from aiomqtt.exceptions import MqttConnectError
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from crewwatch.config.model import Mqtt as Settings
-from crewwatch.core.errors import UsageError
-from crewwatch.core.text import saved_text
 from crewwatch.delivery.base import SinkError
-from crewwatch.fleet import tls
 
 T = TypeVar("T")
 
-_UNSUPPORTED_VERSION = 132
 _PACKET_TOO_LARGE = 149
-_RETAIN_NOT_SUPPORTED = 154
-_QOS_NOT_SUPPORTED = 155
-_BAD_LOGIN = {134, 135}
-_SESSION_LASTS = 7 * 86400
 # The most publishes that wait for an answer at once. paho's own limit is 20.
 _WINDOW = 20
 
@@ -45,7 +31,7 @@ class Publication(NamedTuple):
     user_property: tuple[str, str] | None = None  # MQTT 5 only
 
 
-class Refusal(NamedTuple):
+class BrokerRefusal(NamedTuple):
     """Why the broker did not take a publication."""
 
     reason: str
@@ -138,14 +124,14 @@ class Link(aiomqtt.Client):
         if self._client.socket() is None:
             raise aiomqtt.MqttError("it hung up")
 
-    async def send(self, publication: Publication) -> Refusal | None:
+    async def send(self, publication: Publication) -> BrokerRefusal | None:
         """Returns None once the broker has taken it. Raises MqttError if no answer comes.
 
         It goes at QoS 0, or is not retained, if the broker offers no better.
         """
         properties = self._properties_of(publication)
         if self._largest_packet is not None and _packet_size(publication, properties) > self._largest_packet:
-            return Refusal(f"its packets are limited to {self._largest_packet} bytes", too_large=True)
+            return BrokerRefusal(f"its packets are limited to {self._largest_packet} bytes", too_large=True)
         retain = publication.retain and self.retains
         sent = self._client.publish(publication.topic, publication.payload, self.qos, retain, properties)
         if self.qos == 0:
@@ -156,7 +142,7 @@ class Link(aiomqtt.Client):
         self._answers[sent.mid] = answer
         code = await self._wait_for(answer, None)
         if code.is_failure:
-            return Refusal(str(code).lower(), too_large=code.value == _PACKET_TOO_LARGE)
+            return BrokerRefusal(str(code).lower(), too_large=code.value == _PACKET_TOO_LARGE)
         return None
 
     async def _round_trip(self) -> None:
@@ -253,115 +239,6 @@ def _packet_size(publication: Publication, properties: Properties | None) -> int
         body += len(properties.pack())  # type: ignore[no-untyped-call]
     length_bytes = (body.bit_length() + 6) // 7
     return 1 + length_bytes + body
-
-
-class Login(NamedTuple):
-    """How one kind of client connects."""
-
-    identifier: str
-    will: aiomqtt.Will | None = None
-    lasting: bool = False  # the broker keeps our messages while we are away, and until we acknowledge them
-
-
-class Connector:
-    """Makes links. Bad files are found at once, and the password is read again at each connect."""
-
-    def __init__(self, settings: Settings) -> None:
-        if settings.url is None:
-            raise UsageError("No broker is set. Give --mqtt URL, or set url under [mqtt] in the settings.")
-        self.settings = settings
-        self.broker = settings.url
-        self.keepalive = int(3 * settings.timeout)
-        self._tls = tls.context_for(settings)
-        self._username = self.broker.username or settings.username
-        if self._password() and not self._username:
-            raise UsageError("mqtt.username is missing: a password needs one.")
-
-    @contextlib.asynccontextmanager
-    async def connect(self, login: Login) -> AsyncIterator[Link]:
-        """Raises SinkError if it cannot connect, and LostError if the link fails inside the block."""
-        try:
-            link = await self._negotiate(login)
-        except MqttConnectError as error:
-            refused = "login" if _code_of(error) in _BAD_LOGIN else "connection"
-            raise SinkError(f"{self.broker} refused the {refused}: {str(error.rc).lower()}") from None
-        except (aiomqtt.MqttError, UsageError) as error:
-            reason = tls.strict_rejection(error.__context__, self._tls) or error
-            raise SinkError(f"cannot connect to {self.broker}: {reason}") from None
-        try:
-            yield link
-        except aiomqtt.MqttError as error:
-            raise LostError(f"lost the connection to {self.broker}: {str(error).lower()}") from None
-        finally:
-            link.abort()
-
-    async def _negotiate(self, login: Login) -> Link:
-        """Ask for MQTT 5 and the login's own will, and for less each time that the broker says what it lacks."""
-        version = aiomqtt.ProtocolVersion.V5
-        while True:
-            try:
-                return await self._open(login, version)
-            except MqttConnectError as error:
-                code = _code_of(error)
-                will = login.will
-                if code == _UNSUPPORTED_VERSION and version is aiomqtt.ProtocolVersion.V5:
-                    version = aiomqtt.ProtocolVersion.V311
-                elif code == _RETAIN_NOT_SUPPORTED and will and will.retain:
-                    login = login._replace(will=dataclasses.replace(will, retain=False))
-                elif code == _QOS_NOT_SUPPORTED and will and will.qos:
-                    login = login._replace(will=dataclasses.replace(will, qos=0))
-                else:
-                    raise
-
-    async def _open(self, login: Login, version: aiomqtt.ProtocolVersion) -> Link:
-        link = Link(
-            self.broker.host,
-            self.broker.port,
-            transport="tcp" if self.broker.websocket_path is None else "websockets",
-            websocket_path=self.broker.websocket_path,
-            username=self._username,
-            password=self._password(),
-            identifier=login.identifier,
-            protocol=version,
-            will=login.will,
-            timeout=self.settings.timeout,
-            keepalive=self.keepalive,
-            tls_context=self._tls,
-            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
-            **_session_options(login, version),
-        )
-        if login.lasting:
-            link.acknowledge_by_hand()
-        try:
-            await link.open()
-        except BaseException:
-            link.abort()
-            raise
-        return link
-
-    def _password(self) -> str | None:
-        path = self.settings.password_file
-        if path is None:
-            return self.broker.password or self.settings.password
-        try:
-            return saved_text(Path(path).read_bytes()).strip("\r\n")
-        except OSError as error:
-            raise UsageError(f"mqtt.password_file: cannot read {path}: {error.strerror}. Check the path.") from None
-        except UnicodeDecodeError:
-            raise UsageError(f"mqtt.password_file: {path} is not UTF-8. Save it as UTF-8.") from None
-
-
-def _code_of(error: MqttConnectError) -> int | None:
-    return error.rc.value if isinstance(error.rc, ReasonCode) else error.rc
-
-
-def _session_options(login: Login, version: aiomqtt.ProtocolVersion) -> dict[str, Any]:
-    if version is not aiomqtt.ProtocolVersion.V5:
-        return {"clean_session": not login.lasting}
-    properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-    properties.SessionExpiryInterval = _SESSION_LASTS if login.lasting else 0
-    # Do not set MaximumPacketSize. mosquitto 2.0.11 stops sending to a client after withholding 20 such packets.
-    return {"clean_start": not login.lasting, "properties": properties}
 
 
 async def until_one_ends(*jobs: "asyncio.Task[Any]") -> None:

@@ -7,7 +7,6 @@ revision. Everything here is decided from the messages and the time that the cal
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -16,8 +15,9 @@ from crewwatch.core.alerting.messages import Message, notice, resolved
 from crewwatch.core.alerting.notices import HOST_OFFLINE
 from crewwatch.core.model.facts import Now, Severity
 from crewwatch.core.units import epoch
-from crewwatch.fleet.incoming import Incoming, UnreadableError, read_alert
-from crewwatch.fleet.topics import OFFLINE, ONLINE, Kind
+from crewwatch.fleet.incoming import BadMessageError, Incoming, read_alert
+from crewwatch.fleet.subscriber_store import SubscriberStore
+from crewwatch.fleet.topics import OFFLINE, ONLINE, TopicKind
 
 _REMEMBERED = 100_000
 # A host that promised to repeat `online` may be at least this late.
@@ -25,26 +25,8 @@ _LEAST_SLACK = 90.0
 _OFFLINE_HINT = "Check that the host is up and can reach the broker, then `systemctl status crewwatch` there."
 
 
-class Memory(Protocol):
-    """What outlasts a restart of the subscriber."""
-
-    def revisions(self) -> dict[tuple[str, str], int]:
-        """The latest announced, by host and alert id. Oldest first."""
-
-    def remember_alert(self, host: str, alert_id: str, revision: int) -> None: ...
-
-    def forget_alert(self, host: str, alert_id: str) -> None: ...
-
-    def hosts(self) -> dict[str, Message | None]:
-        """Each with its `host_offline`, if that is firing."""
-
-    def remember_host(self, name: str, outage: Message | None) -> None: ...
-
-    def forget_host(self, name: str) -> None: ...
-
-
 @dataclass(slots=True)
-class _Host:
+class _KnownHost:
     outage: Message | None = None
     heard: bool = False  # whether its status has come on this connection
     offline_t: float | None = None  # when it counts as offline, unless it says `online` first
@@ -52,12 +34,14 @@ class _Host:
     offline_before_us: bool = False
 
 
-class News:
-    def __init__(self, memory: Memory, since: float, keepalive: float, offline: HostOffline | None = None) -> None:
+class FleetNews:
+    def __init__(
+        self, store: SubscriberStore, since: float, keepalive: float, offline: HostOffline | None = None
+    ) -> None:
         """`since` is when this subscriber first started. Retained alerts that were over by then are not news."""
-        self._memory = memory
-        self._revisions = OrderedDict(memory.revisions())
-        self._hosts = {name: _Host(outage=alert) for name, alert in memory.hosts().items()}
+        self._store = store
+        self._revisions = OrderedDict(store.revisions())
+        self._hosts = {name: _KnownHost(outage=alert) for name, alert in store.hosts().items()}
         self._firing: dict[tuple[str, str], Message] = {}
         self._reminders: dict[tuple[str, str], int] = {}  # the last that was passed on
         self._since = since
@@ -71,8 +55,8 @@ class News:
 
     def retire(self, name: str, now: Now) -> list[Message]:
         """Expect nothing more of a host. Returns the end of its `host_offline`, if that was firing."""
-        self._memory.forget_host(name)
-        return _end_outage(self._hosts.pop(name, _Host()), now)
+        self._store.forget_host(name)
+        return _end_outage(self._hosts.pop(name, _KnownHost()), now)
 
     def hosts(self) -> list[str]:
         return list(self._hosts)
@@ -90,7 +74,7 @@ class News:
         """The broker will now replay the present. It will not tell us what was cleared meanwhile."""
         self._first_connection = first_ever
         self._firing = {}
-        self._hosts = {name: _Host(outage=host.outage) for name, host in self._hosts.items()}
+        self._hosts = {name: _KnownHost(outage=host.outage) for name, host in self._hosts.items()}
 
     def expect_hosts(self, by_t: float) -> None:
         """A broker that has restarted knows nothing of a host that died meanwhile, but we do."""
@@ -99,20 +83,20 @@ class News:
                 host.offline_t = by_t
 
     def receive(self, received: Incoming, now: Now) -> list[Message]:
-        """Returns what to announce. Raises UnreadableError."""
-        if received.kind is Kind.STATUS:
+        """Returns what to announce. Raises BadMessageError."""
+        if received.kind is TopicKind.STATUS:
             return self._receive_status(received, now)
         if not received.payload:
-            if received.kind is Kind.ACTIVE:
+            if received.kind is TopicKind.ACTIVE:
                 self._firing.pop((received.host, received.item), None)
             return []
         sent = read_alert(received, now.wall)
         # A reminder of an alert that we have missed is the alert itself.
         message = replace(sent, reminder=0, silenced_by=None)
-        if received.kind is Kind.ACTIVE:
+        if received.kind is TopicKind.ACTIVE:
             if message.kind != "condition":
-                raise UnreadableError("only conditions belong under active/")
-        elif received.kind is not Kind.ALERTS and self._was_before_us(message.at):
+                raise BadMessageError("only conditions belong under active/")
+        elif received.kind is not TopicKind.ALERTS and self._was_before_us(message.at):
             return []
         key = message.key
         known = self._revisions.get(key, 0)
@@ -145,13 +129,13 @@ class News:
                     severity = "medium"
                 alert = outage(HOST_OFFLINE.name, severity, name, summary, _OFFLINE_HINT, now.wall)
                 host.outage = replace(alert, late=host.offline_before_us)
-                self._memory.remember_host(name, host.outage)
+                self._store.remember_host(name, host.outage)
                 alerts.append(host.outage)
         return alerts
 
     def _is_new_reminder(self, message: Message, received: Incoming) -> bool:
         key = message.key
-        if received.kind is not Kind.ALERTS or message.state != "firing":
+        if received.kind is not TopicKind.ALERTS or message.state != "firing":
             return False
         if message.reminder <= 0 or message.reminder == self._reminders.get(key):
             return False
@@ -165,22 +149,22 @@ class News:
         key = message.key
         if message.revision > known:
             self._revisions[key] = message.revision
-            self._memory.remember_alert(*key, message.revision)
+            self._store.remember_alert(*key, message.revision)
         self._revisions.move_to_end(key)
         if len(self._revisions) > _REMEMBERED:
             oldest, _ = self._revisions.popitem(last=False)
             self._reminders.pop(oldest, None)
-            self._memory.forget_alert(*oldest)
+            self._store.forget_alert(*oldest)
 
     def _receive_status(self, received: Incoming, now: Now) -> list[Message]:
         name = received.host
         if not received.payload:
             return self.retire(name, now)
         if received.payload not in {ONLINE, OFFLINE}:
-            raise UnreadableError("a status is online or offline")
+            raise BadMessageError("a status is online or offline")
         if name not in self._hosts:
-            self._hosts[name] = _Host(offline_before_us=received.retained and self._first_connection)
-            self._memory.remember_host(name, None)
+            self._hosts[name] = _KnownHost(offline_before_us=received.retained and self._first_connection)
+            self._store.remember_host(name, None)
         host = self._hosts[name]
         host.heard = True
         if received.payload == OFFLINE:
@@ -198,11 +182,11 @@ class News:
                 # So only the repeat itself ends an outage.
                 return []
         if host.outage:
-            self._memory.remember_host(name, None)
+            self._store.remember_host(name, None)
         return _end_outage(host, now)
 
 
-def _end_outage(host: _Host, now: Now) -> list[Message]:
+def _end_outage(host: _KnownHost, now: Now) -> list[Message]:
     if host.outage is None:
         return []
     ended = resolved(host.outage, now.wall)

@@ -4,6 +4,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import aiomqtt
 import msgspec
 import structlog
 from msgspec import Struct
@@ -14,7 +15,19 @@ from crewwatch.core.alerting.messages import Message, SilenceView
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.units import epoch, iso
-from crewwatch.fleet.control import CLOCK_SLACK, LONGEST_SILENCE, Receipt, Request, Role
+from crewwatch.delivery.base import Feed, Present, SinkError
+from crewwatch.fleet.control import (
+    CLOCK_SLACK,
+    LONGEST_SILENCE,
+    Receipt,
+    ReceiverRole,
+    Request,
+    read_request,
+    request_filters,
+)
+from crewwatch.fleet.incoming import BadMessageError, SkipLog, incoming
+from crewwatch.fleet.link import Link, Publication
+from crewwatch.fleet.topics import TopicKind, topic_filter
 from crewwatch.store import marks
 from crewwatch.system.threads import in_thread
 
@@ -34,12 +47,12 @@ class _Handled(Struct, frozen=True):
 _HANDLED = marks.ListFile("requests", list[_Handled])
 
 
-class _RefusedError(Exception):
+class _RequestRefusedError(Exception):
     pass
 
 
 class RequestHandler:
-    def __init__(self, folder: Path, name: str, role: Role) -> None:
+    def __init__(self, folder: Path, name: str, role: ReceiverRole) -> None:
         """`name` is our own host's."""
         self._folder = folder
         self._name = name
@@ -51,7 +64,7 @@ class RequestHandler:
         try:
             # On a thread, since a command may be holding a file's lock.
             done = await in_thread(partial(self._carry_out, request, host, alerts, receipt, time.time()))
-        except (_RefusedError, UsageError, OSError) as error:
+        except (_RequestRefusedError, UsageError, OSError) as error:
             log.warning("request_refused", request=request.id, reason=str(error))
             return replace(receipt, problem=str(error))
         if done and (done.acked or done.silence):
@@ -66,7 +79,7 @@ class RequestHandler:
             if any(each.id == request.id for each in earlier):
                 return None
             if len(earlier) >= _MOST_REQUESTS:
-                raise _RefusedError(f"it has had {_MOST_REQUESTS:,} requests within a week, and takes no more")
+                raise _RequestRefusedError(f"it has had {_MOST_REQUESTS:,} requests within a week, and takes no more")
             silence = None
             if request.silence:
                 silence = self._silence(silence_from(request.silence), host, earlier, wall)
@@ -79,7 +92,7 @@ class RequestHandler:
     def _silence(self, asked: Silence, host: str | None, earlier: list[_Handled], wall: float) -> SilenceView | None:
         """Returns the silence as it now stands, or None if nothing was done."""
         if asked.until > wall + LONGEST_SILENCE + CLOCK_SLACK:
-            raise _RefusedError("a silence from the broker may last a week at most")
+            raise _RequestRefusedError("a silence from the broker may last a week at most")
         if host is not None:
             if asked.host not in {None, host}:
                 return None
@@ -91,11 +104,11 @@ class RequestHandler:
                 if asked.id in came_by_broker or asked.until <= wall:
                     return None
                 if sum(silence.id in came_by_broker for silence in silences) >= _MOST_SILENCES:
-                    raise _RefusedError(f"it already has {_MOST_SILENCES} silences from the broker")
+                    raise _RequestRefusedError(f"it already has {_MOST_SILENCES} silences from the broker")
                 silences.append(asked)
                 return silence_view(asked)
             if known.id not in came_by_broker:
-                raise _RefusedError(f"the silence {known.id} was set on that host, so remove it there")
+                raise _RequestRefusedError(f"the silence {known.id} was set on that host, so remove it there")
             if host not in {None, known.host}:
                 return None
             # A silence can be ended early, but never widened or prolonged.
@@ -121,3 +134,42 @@ def _seen(request: Request, alerts: list[Message], wall: float) -> list[Message]
                 if len(matching) == 1:
                     found += matching
     return list({alert.key: alert for alert in found}.values())
+
+
+class RequestListener:
+    """The daemon's end of the control topics."""
+
+    def __init__(self, prefix: str, host: str, handler: RequestHandler) -> None:
+        self.topics = request_filters(prefix, host)
+        self._prefix = prefix
+        self._host = host
+        self._handler = handler
+        self._receipts: list[Publication] = []
+        self._skips = SkipLog()
+
+    async def subscribe(self, link: Link) -> None:
+        for topic in self.topics:
+            try:
+                await link.listen(topic)
+            except SinkError:
+                log.warning("subscription_refused", fix=f"allow reading {topic} in the broker's ACL")
+
+    async def receive(self, message: aiomqtt.Message, feed: Feed, present: Present) -> None:
+        wall = time.time()
+        try:
+            request = read_request(incoming(self._prefix, message), wall)
+        except BadMessageError as error:
+            self._skips.note(message, error)
+            return
+        marks = present.marks()
+        alerts = [marks.mark(alert, wall) for alert in (*feed.recent(), *present.firing())]
+        if receipt := await self._handler.handle(request, self._host, alerts):
+            topic = topic_filter(self._prefix, self._host, TopicKind.RECEIPTS)
+            self._receipts.append(Publication(topic, msgspec.json.encode(receipt)))
+            feed.wake()
+
+    def take_receipts(self) -> list[Publication]:
+        """Each is offered once. Its sender waits only a few seconds for it."""
+        receipts = self._receipts
+        self._receipts = []
+        return receipts

@@ -24,21 +24,22 @@ from crewwatch.delivery.configured import Output, relays
 from crewwatch.delivery.outbox import Queue
 from crewwatch.delivery.outputs.log import Log
 from crewwatch.delivery.runner import Delivery, Memory
+from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_request
-from crewwatch.fleet.incoming import Incoming, SkipLog, UnreadableError, incoming, read_alert
-from crewwatch.fleet.link import Connector, Link, Login, Publication, until_one_ends
-from crewwatch.fleet.news import News, outage
+from crewwatch.fleet.incoming import BadMessageError, Incoming, SkipLog, incoming, read_alert
+from crewwatch.fleet.link import Link, Publication, until_one_ends
+from crewwatch.fleet.news import FleetNews, outage
 from crewwatch.fleet.requests import RequestHandler
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
-from crewwatch.fleet.subscriber_state import SubscriberState
-from crewwatch.fleet.topics import EVERY_HOST, REPEAT_ONLINE, Kind, topic_filter
+from crewwatch.fleet.subscriber_store import SubscriberState
+from crewwatch.fleet.topics import EVERY_HOST, REPEAT_ONLINE, TopicKind, topic_filter
 from crewwatch.system.systemd import Notifier
 
 _RECONNECT = 1.0
 _TICK = 0.5
 _DRAIN_ON_EXIT = 3.0
-_PAST_ALERTS = (Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED)
-_RETAINED_ALERTS = (Kind.ACTIVE, *_PAST_ALERTS)
+_PAST_ALERTS = (TopicKind.FINDINGS, TopicKind.ACKED, TopicKind.RESOLVED)
+_RETAINED_ALERTS = (TopicKind.ACTIVE, *_PAST_ALERTS)
 # AWS IoT allows 8 filters in one request.
 _HOSTS_AT_ONCE = 8
 _REPLAY_WAIT = 0.25
@@ -83,7 +84,7 @@ class _Subscriber(NoRuns):
             store.set_meta("session", secrets.token_hex(4))
         state.commit()
         self._reconnect = asyncio.Event()
-        self._news = News(store, store.meta("since"), setup.connector.keepalive, settings.host_offline)
+        self._news = FleetNews(store, store.meta("since"), setup.connector.keepalive, settings.host_offline)
         self._marks = SubscriberMarks(store, state.folder, state.own_folder)
         self._handler = RequestHandler(state.own_folder, settings.watch.host, "subscriber")
         self._login = Login(
@@ -199,7 +200,7 @@ class _Subscriber(NoRuns):
     async def _subscribe(self, link: Link, fleet_name: str) -> None:
         """Ends only if it fails."""
         prefix = self._settings.mqtt.prefix
-        await link.listen(topic_filter(prefix, "+", Kind.ALERTS))
+        await link.listen(topic_filter(prefix, "+", TopicKind.ALERTS))
         await self._subscribe_to_marks(link)
         # Retained topics are asked for at each connect, so the broker need not queue them for us. A whole fleet's
         # past alerts would overflow its queue, so those are asked for host by host.
@@ -211,7 +212,9 @@ class _Subscriber(NoRuns):
             log.warning("subscription_refused", effect=effect, fix=f"allow reading {prefix}/# in the broker's ACL")
         if not link.is_version_5:
             await link.wait_for_replay(_REPLAY_WAIT)
-        await link.listen(topic_filter(prefix, "+", Kind.STATUS), topic_filter(prefix, "+", Kind.ACTIVE), qos=0)
+        await link.listen(
+            topic_filter(prefix, "+", TopicKind.STATUS), topic_filter(prefix, "+", TopicKind.ACTIVE), qos=0
+        )
         self._down_t = None
         self._store.set_meta("fleet", fleet_name)
         self._state.commit()
@@ -234,9 +237,9 @@ class _Subscriber(NoRuns):
         await asyncio.Event().wait()
 
     async def _subscribe_to_marks(self, link: Link) -> None:
-        kinds = [Kind.SILENCES]
+        kinds = [TopicKind.SILENCES]
         if self._settings.mqtt.accept_control:
-            kinds.append(Kind.CONTROL)
+            kinds.append(TopicKind.CONTROL)
         for kind in kinds:
             topic = topic_filter(self._settings.mqtt.prefix, "+", kind)
             try:
@@ -247,7 +250,7 @@ class _Subscriber(NoRuns):
     async def _ask_for_missing_statuses(self, link: Link) -> None:
         """Some brokers replay a retained message only to a filter with no wildcard, and only after a moment."""
         prefix = self._settings.mqtt.prefix
-        missing = [topic_filter(prefix, name, Kind.STATUS) for name in self._news.unheard_hosts()]
+        missing = [topic_filter(prefix, name, TopicKind.STATUS) for name in self._news.unheard_hosts()]
         for first in range(0, len(missing), _HOSTS_AT_ONCE):
             some = missing[first : first + _HOSTS_AT_ONCE]
             await link.subscribe([(topic, 0) for topic in some])
@@ -258,22 +261,22 @@ class _Subscriber(NoRuns):
         async for message in link.messages:
             try:
                 await self._receive(link, incoming(self._settings.mqtt.prefix, message))
-            except UnreadableError as error:
+            except BadMessageError as error:
                 self._skips.note(message, error)
             # Only now that it is stored may the broker forget it.
             if self._login.lasting:
                 link.acknowledge(message)
 
     async def _receive(self, link: Link, received: Incoming) -> None:
-        """Raises UnreadableError."""
+        """Raises BadMessageError."""
         now = _now()
-        if received.kind is Kind.CONTROL:
+        if received.kind is TopicKind.CONTROL:
             await self._handle_request(link, received)
-        elif received.kind is Kind.SILENCES:
+        elif received.kind is TopicKind.SILENCES:
             self._marks.hear_silence(received, now.wall)
             self._state.commit()
         else:
-            if received.payload and received.kind in {Kind.ACTIVE, Kind.ACKED}:
+            if received.payload and received.kind in {TopicKind.ACTIVE, TopicKind.ACKED}:
                 self._marks.hear_ack(read_alert(received, now.wall), now.wall)
             news = self._news.receive(received, now)
             if self._settings.notify.repeat:
@@ -291,7 +294,7 @@ class _Subscriber(NoRuns):
         announced = [*self._delivery.recent_findings(), *self.firing(), *self._delivery.firing()]
         host = None if received.host == EVERY_HOST else received.host
         if receipt := await self._handler.handle(request, host, [marks.mark(alert, wall) for alert in announced]):
-            topic = topic_filter(self._settings.mqtt.prefix, EVERY_HOST, Kind.RECEIPTS)
+            topic = topic_filter(self._settings.mqtt.prefix, EVERY_HOST, TopicKind.RECEIPTS)
             if refusal := await link.send(Publication(topic, msgspec.json.encode(receipt))):
                 log.warning("receipt_refused", reason=refusal.reason, fix=f"allow writing {topic} in the broker's ACL")
 

@@ -72,7 +72,7 @@ class SubscriberMarks:
             self._save(wall)
 
     def hear_silence(self, received: Incoming, wall: float) -> None:
-        """Raises UnreadableError."""
+        """Raises BadMessageError."""
         key = f"{received.host} {received.item}"
         self._unheard.discard(key)
         silence = silence_from(read_silence(received)) if received.payload else None

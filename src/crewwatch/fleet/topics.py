@@ -13,7 +13,7 @@ REPEAT_ONLINE = 60
 EVERY_HOST = "@all"
 
 
-class Kind(StrEnum):
+class TopicKind(StrEnum):
     STATUS = "status"
     ALERTS = "alerts"
     ACTIVE = "active"
@@ -27,24 +27,24 @@ class Kind(StrEnum):
     RECEIPTS = "receipts"
 
 
-def topic_filter(prefix: str, host: str, kind: Kind) -> str:
+def topic_filter(prefix: str, host: str, kind: TopicKind) -> str:
     """Matches every topic of one kind. `host` may be `+`."""
     base = f"{prefix}/{host}/{kind}"
-    if kind in {Kind.STATUS, Kind.CONTROL, Kind.RECEIPTS}:
+    if kind in {TopicKind.STATUS, TopicKind.CONTROL, TopicKind.RECEIPTS}:
         return base
-    if kind is Kind.ALERTS:
+    if kind is TopicKind.ALERTS:
         return f"{base}/#"
     return f"{base}/+"
 
 
 def alert_topic(base: str, message: Message) -> str:
-    return f"{base}/{Kind.ALERTS}/{message.severity}/{message.rule}"
+    return f"{base}/{TopicKind.ALERTS}/{message.severity}/{message.rule}"
 
 
-def retained_kind(message: Message) -> Kind:
+def retained_kind(message: Message) -> TopicKind:
     """Where an alert's latest message is retained."""
     if message.state == "resolved":
-        return Kind.RESOLVED
+        return TopicKind.RESOLVED
     if message.kind == "finding":
-        return Kind.ACKED if message.acked_at else Kind.FINDINGS
-    return Kind.ACTIVE
+        return TopicKind.ACKED if message.acked_at else TopicKind.FINDINGS
+    return TopicKind.ACTIVE

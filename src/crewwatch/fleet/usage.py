@@ -6,11 +6,12 @@ from datetime import date
 
 import aiomqtt
 
-from crewwatch.config.model import Mqtt as Settings
+from crewwatch.config.model import Mqtt
 from crewwatch.core.units import plural
-from crewwatch.fleet.incoming import Incoming, UnreadableError, decode, incoming
-from crewwatch.fleet.link import Connector, Link, Login
-from crewwatch.fleet.topics import Kind, topic_filter
+from crewwatch.fleet.connector import Connector, Login
+from crewwatch.fleet.incoming import BadMessageError, Incoming, decode, incoming
+from crewwatch.fleet.link import Link
+from crewwatch.fleet.topics import TopicKind, topic_filter
 from crewwatch.usage.totals import DayUsage
 
 _LARGEST_DAY = 8_000_000
@@ -32,22 +33,24 @@ class _Replay:
                 received = incoming(self._prefix, message)
                 if received.payload:
                     self.hosts.add(received.host)
-                if received.payload and received.kind is Kind.USAGE:
+                if received.payload and received.kind is TopicKind.USAGE:
                     self.days[received.host, received.item] = _read_day(received)
-            except UnreadableError:
+            except BadMessageError:
                 self.unreadable.add(message.topic.value)
 
     async def gather(self, link: Link) -> None:
         """A broker drops what overflows a client's queue, so each host's days are asked for once more by themselves."""
-        await link.listen(*(topic_filter(self._prefix, "+", kind) for kind in (Kind.STATUS, Kind.USAGE)), qos=0)
+        await link.listen(
+            *(topic_filter(self._prefix, "+", kind) for kind in (TopicKind.STATUS, TopicKind.USAGE)), qos=0
+        )
         await link.wait_for_replay(_QUIET)
         if len(self.hosts) > 1:
             for host in sorted(self.hosts):
-                await link.ask_for_replay([topic_filter(self._prefix, host, Kind.USAGE)])
+                await link.ask_for_replay([topic_filter(self._prefix, host, TopicKind.USAGE)])
             await link.wait_for_replay(_QUIET)
 
 
-async def fleet_usage(settings: Settings) -> tuple[list[tuple[str, DayUsage]], list[str]]:
+async def fleet_usage(settings: Mqtt) -> tuple[list[tuple[str, DayUsage]], list[str]]:
     """Each day with its host, and why some may be missing. Raises SinkError."""
     replay = _Replay(settings.prefix)
     doubts = []
@@ -69,13 +72,13 @@ async def fleet_usage(settings: Settings) -> tuple[list[tuple[str, DayUsage]], l
 
 
 def _read_day(received: Incoming) -> DayUsage:
-    """Raises UnreadableError."""
+    """Raises BadMessageError."""
     usage = decode(received.payload, DayUsage, _LARGEST_DAY)
     if usage.day != received.item or not _is_date(usage.day):
-        raise UnreadableError("it has no valid day")
+        raise BadMessageError("it has no valid day")
     for row in usage.rows:
         if not all(abs(figure) < _LARGEST_FIGURE for figure in (row.all_tokens, row.cost, row.estimated_cost)):
-            raise UnreadableError("a figure is out of range")
+            raise BadMessageError("a figure is out of range")
     return usage
 
 

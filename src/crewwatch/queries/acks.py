@@ -9,7 +9,6 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.queries import present, respond
-from crewwatch.queries.respond import NO_ANSWER
 
 
 def on_host(folder: Path, prefixes: list[str]) -> list[Message]:
@@ -35,6 +34,8 @@ async def in_fleet(
     settings: Settings, prefixes: list[str], warn: Callable[[str], None]
 ) -> tuple[list[Message], list[str]]:
     """Returns what is now acknowledged, and why anything else is not."""
+    from crewwatch.fleet import remote
+
     fleet = await present.fleet_status(settings, everything=True)
     present.warn_if_incomplete(fleet, warn)
     listed = [alert for host in fleet.hosts for alert in host.alerts]
@@ -54,27 +55,5 @@ async def in_fleet(
     acked = [alert for alert in chosen if alert.acked_at]
     if prefixes and not wanted and not unlisted:
         return acked, []
-    answers = await respond.acknowledge_in_fleet(settings, wanted, prefixes=unlisted, everything=not prefixes)
-    return acked + answers.acked, answers.problems + _shortfalls(answers, wanted, unlisted)
-
-
-def _shortfalls(answers: respond.Answers, wanted: list[Message], unlisted: list[str]) -> list[str]:
-    acked = {alert.id for alert in answers.acked}
-    problems = []
-    for host in sorted({alert.host for alert in wanted}):
-        own = [alert for alert in wanted if alert.host == host]
-        left = [alert for alert in own if alert.id not in acked or host not in answers.hosts]
-        if not left:
-            continue
-        names = ", ".join(alert.short_id for alert in left)
-        if host in answers.answered:
-            problems.append(f"{host} did not acknowledge {names}, which has just escalated or ended. Look again.")
-        elif all(alert.id in acked for alert in left):
-            problems.append(f"Only a subscriber acknowledged {names}. {host} did not answer: {NO_ANSWER}")
-        else:
-            problems.append(f"{host} did not answer, so {names} stays active: {NO_ANSWER}")
-    for prefix in unlisted:
-        if not any(each.startswith(prefix) for each in acked):
-            raise_it = "If a subscriber raised it, that subscriber needs mqtt.accept_control."
-            problems.append(f"Nobody knows an alert {prefix}. {raise_it}")
-    return problems
+    answers = await remote.acknowledge(settings, wanted, prefixes=unlisted, everything=not prefixes)
+    return acked + answers.acked, answers.problems + remote.shortfalls(answers, wanted, unlisted)

@@ -14,11 +14,12 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import Message, notice
 from crewwatch.core.errors import UsageError
+from crewwatch.daemon import control
 from crewwatch.delivery.base import NoRuns, Sink
 from crewwatch.delivery.configured import relays
 from crewwatch.delivery.outbox import Queue
 from crewwatch.delivery.outputs import journal
-from crewwatch.queries.broker_check import broker_check
+from crewwatch.fleet.check import broker_check
 from crewwatch.sources.base import Check
 
 _PATIENCE = 15.0
@@ -44,12 +45,19 @@ async def output_checks(settings: Settings, folder: Path, *, send: bool) -> list
     # High, so that it passes every output's minimum severity.
     test = notice("test", "high", settings.watch.host, summary, "Nothing to do: delivery works.", time.time())
     message = test if send else None
-    checks = [_journal(message), await broker_check(settings, folder, message)]
+    may_run = _daemon_may_run(folder)
+    broker = await broker_check(settings, folder, message, daemon_may_run=may_run, daemon=control.ask(folder))
+    checks = [_journal(message), broker]
     try:
         outputs = relays(replace(settings, notify=replace(settings.notify, group_wait=0.0)))
     except UsageError as error:
         return [*checks, Check("outputs", "fail", str(error))]
     return checks + await asyncio.gather(*(_relay(output.sink, message) for output in outputs))
+
+
+def _daemon_may_run(folder: Path) -> bool:
+    cannot_tell = os.path.lexists(folder) and not os.access(folder, os.R_OK)
+    return cannot_tell or control.is_running(folder)
 
 
 def _journal(message: Message | None) -> Check:

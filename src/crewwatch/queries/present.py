@@ -28,7 +28,7 @@ from crewwatch.store.reading import stored
 from crewwatch.store.records import StoredRun
 
 if TYPE_CHECKING:
-    from crewwatch.fleet.fleet import Fleet
+    from crewwatch.fleet.view import Fleet
 
 DAY = 86400.0
 
@@ -118,7 +118,7 @@ async def fleet_of(settings: Settings) -> AsyncIterator[tuple["Fleet", asyncio.T
 
     Raises SinkError if the broker cannot be reached. The task raises if it is lost later.
     """
-    from crewwatch.fleet.fleet import followed_fleet
+    from crewwatch.fleet.view import followed_fleet
 
     async with followed_fleet(settings.mqtt) as followed:
         yield followed

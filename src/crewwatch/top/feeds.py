@@ -6,7 +6,7 @@ import shlex
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from rich.text import Text
 
@@ -21,6 +21,9 @@ from crewwatch.queries.evidence import inquiry
 from crewwatch.reports import status_view
 from crewwatch.reports.terminal import plain
 from crewwatch.system.threads import in_thread
+
+if TYPE_CHECKING:
+    from crewwatch.fleet.remote import Answers
 
 _RECONNECT_AFTER = 2.0
 # What a feed may raise when it is asked for something.
@@ -139,11 +142,15 @@ class FleetFeed:
         return _as_published(subject, where)
 
     async def acknowledge(self, alerts: Sequence[Message]) -> None:
-        answers = await respond.acknowledge_in_fleet(self._settings, alerts)
+        from crewwatch.fleet import remote
+
+        answers = await remote.acknowledge(self._settings, alerts)
         _check(answers, is_done=len(answers.acked) >= len(alerts))
 
     async def silence(self, silence: Silence) -> None:
-        answers = await respond.silence_in_fleet(self._settings, silence)
+        from crewwatch.fleet import remote
+
+        answers = await remote.set_silence(self._settings, silence)
         _check(answers, is_done=answers.obeyed)
 
 
@@ -152,7 +159,7 @@ def fleet_picture(fleet: FleetStatus) -> Picture:
     return Picture(fleet.hosts, health)
 
 
-def _check(answers: respond.Answers, *, is_done: bool) -> None:
+def _check(answers: "Answers", *, is_done: bool) -> None:
     if not is_done:
         raise UsageError(" ".join(answers.problems) or "No answer. The host is down, or lacks mqtt.accept_control.")
 

@@ -11,21 +11,29 @@ import aiomqtt
 import msgspec
 import structlog
 
-from crewwatch.config.model import Mqtt as Settings
+from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import Message
 from crewwatch.delivery.base import RECENT_FOR, Feed, Present, SinkError
-from crewwatch.fleet.control import HandlesRequests
-from crewwatch.fleet.link import Connector, Link, Login, LostError, Publication, Refusal, until_one_ends
-from crewwatch.fleet.listener import RequestListener
+from crewwatch.fleet.connector import Connector, Login
+from crewwatch.fleet.link import BrokerRefusal, Link, LostError, Publication, until_one_ends
 from crewwatch.fleet.refusals import Refusals
+from crewwatch.fleet.requests import RequestHandler, RequestListener
 from crewwatch.fleet.retained import RetainedState
-from crewwatch.fleet.topics import OFFLINE, ONLINE, REPEAT_ONLINE, REPEAT_PROPERTY, Kind, alert_topic, topic_filter
+from crewwatch.fleet.topics import OFFLINE, ONLINE, REPEAT_ONLINE, REPEAT_PROPERTY, TopicKind, alert_topic, topic_filter
 
 # The broker replays our own retained topics right after we subscribe. After that it would only echo what we publish.
 _LISTEN_FOR = 3.0
 _SUBSCRIBE_AGAIN = 600.0
-_OWN_KINDS = (Kind.ACTIVE, Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED, Kind.RUNS, Kind.USAGE, Kind.SILENCES)
-_PAST_KINDS = (Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED)
+_OWN_KINDS = (
+    TopicKind.ACTIVE,
+    TopicKind.FINDINGS,
+    TopicKind.ACKED,
+    TopicKind.RESOLVED,
+    TopicKind.RUNS,
+    TopicKind.USAGE,
+    TopicKind.SILENCES,
+)
+_PAST_KINDS = (TopicKind.FINDINGS, TopicKind.ACKED, TopicKind.RESOLVED)
 # A subscriber that was away for longer should get a fresh reminder, or none.
 _REMINDER_LASTS = 600
 _RECONNECT_AFTER_REFUSAL = 0.1
@@ -35,29 +43,29 @@ _LONGEST_STATE_PAUSE = 60.0
 log = structlog.get_logger()
 
 
-def daemon_login(settings: Settings, host: str, instance: str) -> Login:
+def daemon_login(settings: Mqtt, host: str, instance: str) -> Login:
     """`instance` tells apart daemons on one host, which must not take over each other's connection."""
     digest = hashlib.sha256(os.fsencode(instance)).hexdigest()
-    will = aiomqtt.Will(topic_filter(settings.prefix, host, Kind.STATUS), OFFLINE, qos=1, retain=True)
+    will = aiomqtt.Will(topic_filter(settings.prefix, host, TopicKind.STATUS), OFFLINE, qos=1, retain=True)
     return Login(f"crewwatch-{host}-{digest[:6]}", will)
 
 
-class _Outcome(NamedTuple):
+class _OfferResult(NamedTuple):
     sent: bool = False
     hopeless: str | None = None  # why the broker will never take it
 
 
-class MqttSink:
+class MqttOutput:
     name = "mqtt"
 
-    def __init__(self, settings: Settings, host: str, instance: str, handler: HandlesRequests | None = None) -> None:
+    def __init__(self, settings: Mqtt, host: str, instance: str, handler: RequestHandler | None = None) -> None:
         """With no `handler` it does not even listen for requests."""
         self._requests = RequestListener(settings.prefix, host, handler) if handler else None
         self.min_severity = settings.min_severity
         self._connector = Connector(settings)
         self._login = daemon_login(settings, host, instance)
         self._base = f"{settings.prefix}/{host}"
-        self._status_topic = topic_filter(settings.prefix, host, Kind.STATUS)
+        self._status_topic = topic_filter(settings.prefix, host, TopicKind.STATUS)
         self._own_filters = [topic_filter(settings.prefix, host, kind) for kind in _OWN_KINDS]
         self._state = RetainedState(settings, host)
         # What the broker retains for us, by topic. None means that we do not know.
@@ -160,7 +168,7 @@ class MqttSink:
 
     def _repeat_present(self) -> None:
         """With nothing retained, a subscriber that was away learns of conditions and silences only from a repeat."""
-        groups = {f"{self._base}/{Kind.ACTIVE}", f"{self._base}/{Kind.SILENCES}"}
+        groups = {f"{self._base}/{TopicKind.ACTIVE}", f"{self._base}/{TopicKind.SILENCES}"}
         for topic in self._held:
             if _group_of(topic) in groups:
                 self._held[topic] = None
@@ -217,7 +225,7 @@ class MqttSink:
         elif outcome.sent:
             feed.sent(number)
             if message.state == "resolved":
-                self._held.setdefault(f"{self._base}/{Kind.ACTIVE}/{message.id}", None)
+                self._held.setdefault(f"{self._base}/{TopicKind.ACTIVE}/{message.id}", None)
 
     async def _mirror(self, link: Link, feed: Feed, live: Present) -> None:
         """Make the retained topics equal the present. An empty payload clears a topic."""
@@ -266,7 +274,7 @@ class MqttSink:
         self._held[topic] = None
         self._note(publication, await self._offer(link, self._state_refusals, _group_of(topic), topic, publication))
 
-    def _note(self, publication: Publication, outcome: _Outcome) -> None:
+    def _note(self, publication: Publication, outcome: _OfferResult) -> None:
         topic = publication.topic
         if outcome.hopeless:
             self._too_large[topic] = len(publication.payload)
@@ -277,14 +285,14 @@ class MqttSink:
             del self._held[topic]
             self._too_large.pop(topic, None)
 
-    async def _offer(self, link: Link, refusals: Refusals, group: str, key: object, offer: Publication) -> _Outcome:
+    async def _offer(self, link: Link, refusals: Refusals, group: str, key: object, offer: Publication) -> _OfferResult:
         """Publish one message, unless the broker has lately refused its like."""
         size = len(offer.payload)
         if refusals.is_too_large(group, key):
             refusals.forget(group, key)
-            return _Outcome(hopeless=f"the broker takes smaller messages, and hangs up on this one of {size} bytes")
+            return _OfferResult(hopeless=f"the broker takes smaller messages, and hangs up on this one of {size} bytes")
         if refusals.is_paused(group, size, time.monotonic()):
-            return _Outcome()
+            return _OfferResult()
         try:
             refusal = await link.send(offer)
         except aiomqtt.MqttError as error:
@@ -298,19 +306,19 @@ class MqttSink:
         return self._judge(refusals, group, key, offer, refusal)
 
     def _judge(
-        self, refusals: Refusals, group: str, key: object, offer: Publication, refusal: Refusal | None
-    ) -> _Outcome:
+        self, refusals: Refusals, group: str, key: object, offer: Publication, refusal: BrokerRefusal | None
+    ) -> _OfferResult:
         size = len(offer.payload)
         if refusal is None:
             refusals.accepted(group, key, size)
-            return _Outcome(sent=True)
+            return _OfferResult(sent=True)
         self._refused_on_this_link = True
         if refusal.too_large:
             refusals.forget(group, key)
-            return _Outcome(hopeless=f"the broker refuses it ({size} bytes): {refusal.reason}")
+            return _OfferResult(hopeless=f"the broker refuses it ({size} bytes): {refusal.reason}")
         problem = f"{self._connector.broker} refuses our messages: {refusal.reason}. Check its ACL for {group}."
         refusals.denied(group, problem, time.monotonic())
-        return _Outcome()
+        return _OfferResult()
 
 
 def _group_of(retained_topic: str) -> str:

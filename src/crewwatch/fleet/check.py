@@ -2,33 +2,37 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
 from pathlib import Path
 
 import msgspec
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.messages import Message, Status
 from crewwatch.core.errors import UsageError
-from crewwatch.daemon import control
 from crewwatch.delivery.base import SinkError
-from crewwatch.fleet.link import Connector, Login, LostError, Publication
-from crewwatch.fleet.sink import MqttSink, daemon_login
+from crewwatch.fleet.connector import Connector, Login
+from crewwatch.fleet.link import LostError, Publication
+from crewwatch.fleet.output import MqttOutput, daemon_login
 from crewwatch.fleet.topics import alert_topic
 from crewwatch.sources.base import Check
 
 _ECHO_WAIT = 3.0
 
 
-async def broker_check(settings: Settings, folder: Path, test: Message | None) -> Check:
+async def broker_check(
+    settings: Settings, folder: Path, test: Message | None, *, daemon_may_run: bool, daemon: Status | None
+) -> Check:
     """Connect as the daemon of this state folder does, and publish `test` if there is one."""
     if settings.mqtt.url is None:
         if settings.notify.urls:
             return Check("broker", "ok", "none is set; one is needed only for a fleet or a subscriber")
         return Check("broker", "warn", "none is set, so no subscriber hears of alerts", "Set url under [mqtt].")
     base = f"{settings.mqtt.prefix}/{settings.watch.host}"
-    login = _login(settings, folder)
+    login = daemon_login(settings.mqtt, settings.watch.host, str(folder))
+    if daemon_may_run:
+        # Taking the client id of a running daemon would disconnect it.
+        login = login._replace(identifier=f"{login.identifier}-{secrets.token_hex(2)}")
     try:
         connector = Connector(settings.mqtt)
         async with connector.connect(login) as link:
@@ -38,7 +42,7 @@ async def broker_check(settings: Settings, folder: Path, test: Message | None) -
         fix = f"Check that it runs, mqtt.url, the login, the TLS files, and that it allows a will on {base}/status."
         return Check("broker", "fail", str(error), fix)
     if test is None:
-        check = _ask_daemon(connector, folder)
+        check = _as_the_daemon_sees_it(connector, daemon)
     else:
         # With no will, because a broker that hangs up on the test would publish it.
         check = await _send_test(connector, login._replace(will=None), base, test)
@@ -48,22 +52,12 @@ async def broker_check(settings: Settings, folder: Path, test: Message | None) -
     return check
 
 
-def _ask_daemon(connector: Connector, folder: Path) -> Check:
-    status = control.ask(folder)
-    output = status.daemon.outputs.get(MqttSink.name) if status else None
+def _as_the_daemon_sees_it(connector: Connector, status: Status | None) -> Check:
+    output = status.daemon.outputs.get(MqttOutput.name) if status else None
     if output and output.error:
         detail = f"{connector.broker} accepts the connection, but the running daemon says: {output.error}"
         return Check("broker", "warn", detail, "If you have changed the settings, reload the daemon.")
     return Check("broker", "ok", f"{connector.broker} accepts the connection")
-
-
-def _login(settings: Settings, folder: Path) -> Login:
-    """The daemon's own, except that taking the client id of a running daemon would disconnect it."""
-    login = daemon_login(settings.mqtt, settings.watch.host, str(folder))
-    cannot_tell = os.path.lexists(folder) and not os.access(folder, os.R_OK)
-    if cannot_tell or control.is_running(folder):
-        return login._replace(identifier=f"{login.identifier}-{secrets.token_hex(2)}")
-    return login
 
 
 async def _send_test(connector: Connector, login: Login, base: str, test: Message) -> Check:

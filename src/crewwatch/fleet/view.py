@@ -10,18 +10,19 @@ from dataclasses import dataclass, field
 
 import aiomqtt
 
-from crewwatch.config.model import Mqtt as Settings
+from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import FleetStatus, HostView, Message, RunView, SilenceView
 from crewwatch.core.units import iso, plural
 from crewwatch.delivery.base import RECENT_FOR, SinkError
+from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_silence
-from crewwatch.fleet.incoming import Incoming, UnreadableError, incoming, read_alert, read_run
-from crewwatch.fleet.link import Connector, Link, Login
-from crewwatch.fleet.topics import OFFLINE, ONLINE, Kind, topic_filter
+from crewwatch.fleet.incoming import BadMessageError, Incoming, incoming, read_alert, read_run
+from crewwatch.fleet.link import Link
+from crewwatch.fleet.topics import OFFLINE, ONLINE, TopicKind, topic_filter
 
-_FIRST_KINDS = (Kind.STATUS, Kind.ACTIVE, Kind.RUNS)
+_FIRST_KINDS = (TopicKind.STATUS, TopicKind.ACTIVE, TopicKind.RUNS)
 # An ACL that was written for the first release may refuse these.
-_LATER_KINDS = (Kind.FINDINGS, Kind.ACKED, Kind.RESOLVED, Kind.SILENCES)
+_LATER_KINDS = (TopicKind.FINDINGS, TopicKind.ACKED, TopicKind.RESOLVED, TopicKind.SILENCES)
 _QUIET = 0.5
 _LONGEST_GATHER = 15.0
 # Brokers drop what overflows a client's queue, which may hold as few as this. A larger replay is checked.
@@ -30,10 +31,10 @@ _HOSTS_AT_ONCE = 5
 
 
 @dataclass(slots=True)
-class _Host:
+class _RetainedHost:
     online: bool | None = None
     runs: dict[str, RunView] = field(default_factory=dict)
-    alerts: dict[tuple[Kind, str], Message] = field(default_factory=dict)  # by topic
+    alerts: dict[tuple[TopicKind, str], Message] = field(default_factory=dict)  # by topic
     silences: dict[str, SilenceView] = field(default_factory=dict)
 
     def listed_alerts(self, since: str, *, everything: bool) -> list[Message]:
@@ -54,7 +55,7 @@ class _Host:
 class Fleet:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._hosts: dict[str, _Host] = defaultdict(_Host)
+        self._hosts: dict[str, _RetainedHost] = defaultdict(_RetainedHost)
         self._replayed: set[str] = set()
         self._changed: set[str] = set()  # topics published during the replay
         self._unreadable: set[str] = set()
@@ -62,7 +63,7 @@ class Fleet:
         self._gathering = True
         self._timed_out = False
         self._retains = True
-        self._kinds: tuple[Kind, ...] = _FIRST_KINDS
+        self._kinds: tuple[TopicKind, ...] = _FIRST_KINDS
 
     def status(self, since: float = RECENT_FOR, *, everything: bool = False) -> FleetStatus:
         """Findings are shown for `since` seconds. `everything` adds low ones, and what is acknowledged or resolved."""
@@ -124,21 +125,21 @@ class Fleet:
             self._changed.add(topic)
         try:
             self._update(incoming(self._prefix, message))
-        except UnreadableError:
+        except BadMessageError:
             self._unreadable.add(topic)
         else:
             self._unreadable.discard(topic)
 
     def _update(self, received: Incoming) -> None:
         host = self._hosts[received.host]
-        if received.kind is Kind.STATUS:
+        if received.kind is TopicKind.STATUS:
             host.online = {ONLINE: True, OFFLINE: False}.get(received.payload)
-        elif received.kind is Kind.RUNS:
+        elif received.kind is TopicKind.RUNS:
             if received.payload:
                 host.runs[received.item] = read_run(received)
             else:
                 host.runs.pop(received.item, None)
-        elif received.kind is Kind.SILENCES:
+        elif received.kind is TopicKind.SILENCES:
             if received.payload:
                 host.silences[received.item] = read_silence(received)
             else:
@@ -159,7 +160,7 @@ class Fleet:
                 "the broker sent no retained messages. No daemon has connected since it started, its ACL hides them, "
                 "or it sends none to a wildcard subscription"
             )
-        if Kind.FINDINGS not in self._kinds:
+        if TopicKind.FINDINGS not in self._kinds:
             return f"the broker's ACL hides findings and silences; allow reading {self._prefix}/#"
         if self._missed_at_first:
             missed = plural(self._missed_at_first, "retained message")
@@ -173,7 +174,7 @@ class Fleet:
 
 
 @contextlib.asynccontextmanager
-async def followed_fleet(settings: Settings) -> AsyncIterator[tuple[Fleet, asyncio.Task[None]]]:
+async def followed_fleet(settings: Mqtt) -> AsyncIterator[tuple[Fleet, asyncio.Task[None]]]:
     """The fleet, once its retained topics have arrived, and the task that keeps it current.
 
     Raises SinkError if the broker cannot be reached. The task raises if it is lost later.
