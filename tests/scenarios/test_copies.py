@@ -41,11 +41,11 @@ def followed(night):
 
 @pytest.mark.parametrize("copy_file", [shutil.copy2, shutil.copy], ids=["times kept", "new times"])
 def test_a_frozen_copy_of_a_live_run(night, work, run, copy_file):
-    cost = night.monitor.cost_today()
+    cost = night.cost_today()
     assert cost > 0
     shutil.copytree(work / "shop", work / "shop.bak", copy_function=copy_file)
     night.wait(5)
-    assert (followed(night), night.monitor.cost_today()) == (["shop"], cost)
+    assert (followed(night), night.cost_today()) == (["shop"], cost)
     complete(night, run)
     night.stop()
     shutil.rmtree(work / "shop")
@@ -54,12 +54,12 @@ def test_a_frozen_copy_of_a_live_run(night, work, run, copy_file):
 
 
 def test_a_copy_that_is_met_before_its_manifest_arrives(night, work, run):
-    cost = night.monitor.cost_today()
+    cost = night.cost_today()
     (work / "shop.bak/.crew/state/runs" / run.name).mkdir(parents=True)
     night.wait(4)
     shutil.copytree(work / "shop", work / "shop.bak", dirs_exist_ok=True)
     night.wait(4)
-    assert (followed(night), night.monitor.cost_today()) == (["shop"], cost)
+    assert (followed(night), night.cost_today()) == (["shop"], cost)
     complete(night, run)
     assert night.told() == []
 
@@ -81,7 +81,7 @@ def test_a_copy_of_a_run_that_has_just_failed(night, work, run):
 def test_a_live_run_that_is_moved_goes_on_from_where_it_was(night, work, run, how):
     run.complete_after_sigkill("docs")
     night.wait(5)
-    cost = night.monitor.cost_today()
+    cost = night.cost_today()
     if how == "copy and delete":
         shutil.copytree(work / "shop", work / "store")
         night.wait(5)
@@ -92,7 +92,7 @@ def test_a_live_run_that_is_moved_goes_on_from_where_it_was(night, work, run, ho
         (work / "shop").rename(work / "store")
     go_on_in(run, work / "store")
     night.wait(10)
-    assert (followed(night), night.monitor.cost_today()) == (["store"], cost)
+    assert (followed(night), night.cost_today()) == (["store"], cost)
     night.stop()
     run.complete_after_sigkill("build")
     night.wait(5)
@@ -127,10 +127,10 @@ def test_a_frozen_copy_of_a_live_rummy_database(night, work):
     run = server.run()
     run.turn()
     night.wait(3)
-    cost = night.monitor.cost_today()
+    cost = night.cost_today()
     shutil.copytree(work / "shop", work / "shop.bak")
     night.wait(5)
-    assert (len(night.monitor.run_views()), night.monitor.cost_today()) == (1, cost)
+    assert (len(night.monitor.run_views()), night.cost_today()) == (1, cost)
     run.turn(finish=True)
     run.end()
     night.wait(10)

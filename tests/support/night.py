@@ -158,6 +158,10 @@ class Night:
     def view(self, run):
         return next(view for view in self.monitor.run_views() if view.run == run.name)
 
+    def cost_today(self):
+        self.monitor.ledger.save(self.now)
+        return self.monitor.ledger.cost_today
+
     def task(self, run, name):
         return next(task for task in self.view(run).tasks if task.id == name)
 
@@ -166,6 +170,9 @@ class Night:
         self.monitor.turn(self.now)
         while self.monitor.busy:
             self.monitor.turn(self.now)
+        # Saving usage takes no injected time. Only a budget's alerts depend on when it ends.
+        if self.monitor.ledger.budgets:
+            self.monitor.ledger.wait()
         queue = self.monitor.queues["test"]
         for number, message in list(queue.waiting.items()):
             self.heard.append(Announcement(self.second, message))

@@ -51,14 +51,14 @@ def test_it_warns_and_pages_once_a_day_across_restarts(night):
     night.wait(3)
     night.stop()
     night.wait(3)
-    assert night.monitor.cost_today() == pytest.approx(1)
+    assert night.cost_today() == pytest.approx(1)
     spend(night, talk, 5)
     assert budget(night) == [("firing", "medium", 4), ("firing", "high", 5)]
 
     night.heard.clear()
     night.pass_time(13 * 3600)
     night.wait(2)
-    assert night.monitor.cost_today() == 0
+    assert night.cost_today() == 0
     spend(night, talk, 6)
     assert budget(night) == [("resolved", "high", 5), ("firing", "high", 6)]
 
@@ -91,9 +91,9 @@ def test_a_run_that_is_read_again_from_its_start_costs_no_more(night):
     night.stop()
     (night.state / "crewwatch.db").unlink()
     night.wait(1)
-    assert night.monitor.cost_today() == pytest.approx(3)
+    assert night.cost_today() == pytest.approx(3)
     spend(night, talk, 1)
-    assert (night.view(talk).cost, night.monitor.cost_today()) == pytest.approx((4, 4))
+    assert (night.view(talk).cost, night.cost_today()) == pytest.approx((4, 4))
 
 
 def test_an_open_run_that_the_usage_store_lags_behind_counts_whole_after_a_crash(night):
@@ -102,7 +102,7 @@ def test_an_open_run_that_the_usage_store_lags_behind_counts_whole_after_a_crash
     night.stop()
     (night.state / "usage.db").unlink()
     night.wait(2)
-    assert night.monitor.cost_today() == pytest.approx(3)
+    assert night.cost_today() == pytest.approx(3)
 
 
 def test_the_split_for_metrics_is_bounded_and_adds_up(night):
@@ -127,7 +127,7 @@ def test_a_run_that_has_lost_old_files_still_counts_today(night):
     night.pass_time(86400)
     night.wait(1)
     spend(night, talk, 2)
-    assert night.monitor.cost_today() == pytest.approx(2)
+    assert night.cost_today() == pytest.approx(2)
 
 
 def test_a_budget_holds_while_the_usage_store_cannot_be_written(night):
@@ -138,7 +138,7 @@ def test_a_budget_holds_while_the_usage_store_cannot_be_written(night):
     shutil.rmtree(night.state / "usage.db")
     night.stop()
     night.wait(1)
-    assert night.monitor.cost_today() == pytest.approx(2)
+    assert night.cost_today() == pytest.approx(2)
 
 
 def test_what_was_spent_before_the_daemon_started_counts_and_the_fleet_adds_up(daemons, broker):

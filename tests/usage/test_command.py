@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 from rich.cells import cell_len
 
-from crewwatch.core.alerting.messages import Tokens
+from crewwatch.core.model.usage import TokenSum
 from crewwatch.history.reading import from_files
 from crewwatch.reports.usage_view import table
 from crewwatch.sources.conversations.usage import UsageReader
@@ -119,7 +119,7 @@ def test_the_first_screen(night, usage, zone):
 
 
 def test_long_names_give_way_on_a_narrow_screen():
-    row = Row(day="2026-12-24", project="店" * 40, model="m" * 60, tokens=Tokens(10**9), cost=1234.5)
+    row = Row(day="2026-12-24", project="店" * 40, model="m" * 60, tokens=TokenSum(10**9), cost=1234.5)
     lines = table([row], row, ["day", "project", "model"], 80)
     assert {cell_len(line) for line in lines} == {80}
     assert lines[1].startswith("Thu 2026-12-24  店店")

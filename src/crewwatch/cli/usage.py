@@ -20,9 +20,8 @@ from crewwatch.cli.common import (
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import iso
-from crewwatch.queries import usage
-from crewwatch.queries.usage import Period, Usage
-from crewwatch.usage.totals import Row
+from crewwatch.usage import ledger
+from crewwatch.usage.totals import Period, Row, Totals, period_of
 
 _GROUPS = ("day", "project", "model", "source", "run", "host")
 
@@ -44,13 +43,15 @@ def run(args: argparse.Namespace) -> None:
     _check(args, by, fleet=fleet)
     settings = settings_of(args)
     wall = time.time()
-    period = usage.period_of(args.since, wall, whole_days=fleet)
+    period = period_of(args.since, wall, whole_days=fleet)
     if fleet:
         import asyncio
 
-        result = asyncio.run(usage.in_fleet(settings, period, by))
+        from crewwatch.queries.usage import in_fleet
+
+        result = asyncio.run(in_fleet(settings, period, by))
     else:
-        result = usage.on_host(
+        result = ledger.totals(
             settings, state_of(args), period, by, only_given=bool(args.root), progress=progress, warn=warn
         )
     for doubt in result.doubts:
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     elif result.rows:
         from crewwatch.reports import usage_view
 
-        span = usage_view.Span(period.days, args.since, wall)
+        span = usage_view.ShownPeriod(period.days, args.since, wall)
         usage_view.show(result.rows, result.total, result.before, by, span)
     elif fleet:
         print("No host has published usage for that period.")
@@ -79,7 +80,7 @@ def _check(args: argparse.Namespace, by: list[str], *, fleet: bool) -> None:
         raise UsageError("--by host needs --fleet.")
 
 
-def _as_json(result: Usage, period: Period, by: list[str]) -> dict[str, Any]:
+def _as_json(result: Totals, period: Period, by: list[str]) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "since": None if period.is_endless else iso(period.start),

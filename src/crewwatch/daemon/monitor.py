@@ -1,5 +1,7 @@
 """One turn of the daemon: find, read, sample, judge and record. Time comes from the caller."""
 
+import msgspec
+
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.engine import Engine
@@ -21,7 +23,7 @@ from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import why
 from crewwatch.sources.registry import FRAMEWORKS
 from crewwatch.system import fs
-from crewwatch.usage.tally import Tally
+from crewwatch.usage.live import LiveLedger
 
 # The host's headroom is followed for this long after the last sign of work.
 _AT_REST_AFTER = 30.0
@@ -51,8 +53,8 @@ class Monitor:
         self._host = host
         self._processes = ProcessWatch(self.engine, self._claim, kernel)
         self._sampler = self._processes.sampler
-        self._tally = Tally(recorder, settings, now)
-        self._steps = Steps(self.engine, recorder, self._tally)
+        self.ledger = LiveLedger(recorder.folder, settings, recorder.meta("spent", b""), now)
+        self._steps = Steps(self.engine, recorder, self.ledger)
         self.queues = self._steps.queues
         self.announced = self._steps.announced
         self.runs = OpenRuns(self.sources, self.engine, recorder, self._steps, self._sampler.forget, slept)
@@ -71,7 +73,7 @@ class Monitor:
         self._resting_views: dict[int | None, RunView] = {}
         self.recorder.limits = settings.store
         self.engine.set_policy(settings.policy())
-        self._tally.configure(settings)
+        self.ledger.configure(settings, self.now)
         for queue in self.queues.values():
             queue.limit = settings.store.outbox
         for source in self.sources.values():
@@ -113,14 +115,15 @@ class Monitor:
         if is_tick:
             self._tick_runs()
             self.runs.close_finished(now)
-            if spent := self._tally.tick(now):
-                self._steps.take(None, spent, now, LATER)
+            if spent := self.ledger.tick(now):
+                self.recorder.batch.meta["spent"] = msgspec.json.encode(spent)
+                self._steps.take(None, [spent], now, LATER)
         self._commit()
         if is_tick or self._pruning:
             self._pruning = not self.runs.recalling and self.recorder.prune()
 
     def close(self) -> None:
-        self._tally.close(self.now)
+        self.ledger.close(self.now)
         self.runs.save_cursors()
         self.recorder.flush(last_chance=True)
         for reader in self.runs.readers.values():
@@ -148,10 +151,10 @@ class Monitor:
         return views
 
     def cost_today(self) -> float:
-        return self._tally.cost_today(self.now)
+        return self.ledger.cost_today
 
     def usage_by_day(self) -> dict[str, bytes]:
-        return self._tally.days
+        return self.ledger.published_days
 
     def lag(self) -> float:
         """How late the last tick was, or how long a run has been catching up."""

@@ -42,7 +42,7 @@ class OpenRuns:
         slept: float,
     ) -> None:
         self.readers: dict[RunKey, GuardedReader] = {}
-        self.tally = steps.tally
+        self.skipped_lines = 0
         self._sources = sources
         self._engine = engine
         self._recorder = recorder
@@ -194,10 +194,10 @@ class OpenRuns:
         skipped_before = run.reading.skipped
         self._steps.take(run.key, facts, now, SOON)
         if run.reading.skipped > skipped_before:
-            self.tally.skipped_lines += run.reading.skipped - skipped_before
+            self.skipped_lines += run.reading.skipped - skipped_before
             if not skipped_before:
                 log.warning("lines_skipped", run=run.name, reason="malformed or too long; `status` counts them")
-        self.tally.note(run)
+        self._steps.ledger.record(run)
 
     def save_cursors(self) -> None:
         """Put in the batch where each of its runs has been read to."""
@@ -243,7 +243,7 @@ class OpenRuns:
         self._save_cursor(key)
         self.readers.pop(key).close()
         run, _ = self._engine.release(key)
-        self.tally.note_last(run)
+        self._steps.ledger.record(run, is_leaving=True)
         self._unidentified.discard(key)
         self._behind_since.pop(key, None)
         if key in self._catching_up:

@@ -38,6 +38,7 @@ from crewwatch.store.mark_files import MarkFiles
 from crewwatch.system import fs
 from crewwatch.system.inotify import Inotify
 from crewwatch.system.systemd import Notifier, status_line
+from crewwatch.usage.catch_up import CatchUp
 
 if TYPE_CHECKING:
     from crewwatch.delivery.outputs.metrics import Figures
@@ -100,6 +101,7 @@ class _Service:
         self._systemd = Notifier()
         host = HostWatch(folder, Headroom(kernel).sample)
         self._monitor = Monitor(settings, recorder, self._inotify, host, self._now(), kernel, self._clock.slept)
+        self._monitor.ledger.catch_up = CatchUp(folder, self._monitor.now)
         self._monitor.queues.update((name, self._monitor.new_queue(name)) for name in recorder.sinks())
         memory = Memory(recorder.meta("delivery", ""), self._remember_delivery)
         self._delivery = Delivery(
@@ -226,7 +228,7 @@ class _Service:
             age_s=round(self._now().t - monitor.now.t, 2),
             pid=os.getpid(),
             lag_s=round(monitor.lag(), 3),
-            skipped_lines=monitor.runs.tally.skipped_lines,
+            skipped_lines=monitor.runs.skipped_lines,
             outputs={name: copy(queue.view()) for name, queue in monitor.queues.items()},
         )
         return Status(daemon=daemon, alerts=[*monitor.firing(), *self._delivery.firing()], runs=monitor.run_views())

@@ -10,14 +10,14 @@ from crewwatch.core.engine import Engine
 from crewwatch.core.model.facts import Fact, Now, RunKey
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.delivery.outbox import Queue
-from crewwatch.usage.tally import Tally
+from crewwatch.usage.live import LiveLedger
 
 log = structlog.get_logger()
 
 
 class Steps:
-    def __init__(self, engine: Engine, recorder: Recorder, tally: Tally) -> None:
-        self.tally = tally
+    def __init__(self, engine: Engine, recorder: Recorder, ledger: LiveLedger) -> None:
+        self.ledger = ledger
         self.queues: dict[str, Queue] = {}
         self.announced: Counter[tuple[str, str]] = Counter()  # by rule and severity
         self._engine = engine
@@ -35,7 +35,7 @@ class Steps:
             if announce:
                 self._announce(alert.message)
                 if alert.message.state == "firing" and alert.message.severity == "high":
-                    self.tally.note_page(key, alert.message, now)
+                    self.ledger.record_page(key, alert.message.id, now)
         while self._engine.faults:
             log.error("internal_error", run=key.run if key else None, exc_info=self._engine.faults.pop())
 

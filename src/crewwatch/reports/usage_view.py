@@ -26,13 +26,13 @@ _MOST_DAYS_FILLED = 31
 _DETAILS = ("INPUT", "OUTPUT", "CACHE")
 
 
-class Span(NamedTuple):
+class ShownPeriod(NamedTuple):
     days: int | None  # if it is made of whole days
     seconds: float
     ends_at: float
 
 
-def show(rows: list[Row], total: Row, before: Row | None, by: Sequence[str], span: Span) -> None:
+def show(rows: list[Row], total: Row, before: Row | None, by: Sequence[str], span: ShownPeriod) -> None:
     if list(by) == ["day"]:
         rows = _with_empty_days(rows, span)
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDTH_OF_A_PIPE
@@ -120,7 +120,7 @@ def _bars(rows: list[Row], width: int) -> list[str]:
     return [("█" * (eighths // 8) + _EIGHTHS[eighths % 8]).rstrip() for eighths in lengths]
 
 
-def _with_empty_days(rows: list[Row], span: Span) -> list[Row]:
+def _with_empty_days(rows: list[Row], span: ShownPeriod) -> list[Row]:
     if span.days is None or span.days > _MOST_DAYS_FILLED:
         return rows
     days = (day_of(midnight(span.ends_at, -back)) for back in range(span.days))
@@ -128,7 +128,7 @@ def _with_empty_days(rows: list[Row], span: Span) -> list[Row]:
     return [by_day[day] for day in sorted(by_day)]
 
 
-def _comparison(total: Row, before: Row | None, span: Span) -> Iterator[str]:
+def _comparison(total: Row, before: Row | None, span: ShownPeriod) -> Iterator[str]:
     if before is None:
         return
     length = plural(span.days, "day") if span.days else duration(span.seconds)

@@ -5,12 +5,11 @@ The daemon runs this module as a program, to learn what was used while it was no
 
 import contextlib
 import os
-import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from zlib import crc32
 
 import msgspec
@@ -24,13 +23,9 @@ from crewwatch.sources.base import Listed, Skimmed, Skims, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price, PriceList, list_version
 from crewwatch.sources.registry import identity_of
-from crewwatch.store.sqlite import is_corruption, set_aside
-from crewwatch.usage import store as usage
-from crewwatch.usage.catch_up import Request
+from crewwatch.usage.catch_up import CatchUpRequest
 from crewwatch.usage.store import UsageStore
 from crewwatch.usage.totals import usage_of
-
-T = TypeVar("T")
 
 # Others wait for the store while it is being written.
 _COMMIT_EVERY = 0.5
@@ -44,28 +39,9 @@ class _ListPrices(msgspec.Struct):
     by_model: dict[str, Price | None]
 
 
-class Found(NamedTuple):
+class RunsOnDisk(NamedTuple):
     identities: set[str]  # of the runs that are on disk
     unreadable: dict[str, str]  # the reason for each
-
-
-def with_usage_store(folder: Path, work: Callable[[UsageStore], T], warn: Callable[[str], None]) -> T:
-    """Do the work on the folder's store. If that cannot be written, do it on a copy in memory."""
-    try:
-        with contextlib.closing(UsageStore.for_writing(folder)) as store:
-            return work(store)
-    except (sqlite3.Error, OSError) as error:
-        problem = why(error) if isinstance(error, OSError) else str(error)
-        if is_corruption(error):
-            with contextlib.suppress(OSError):
-                problem += f"; it is now {set_aside(folder / usage.FILE, time.time()).name}"
-    with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.in_memory(folder)) as store:
-        result = work(store)
-        warn(f"{folder / usage.FILE} cannot be written ({problem}), so new totals are not kept.")
-        return result
-    warn(f"{folder / usage.FILE} cannot be used ({problem}), so only runs whose files are still there are counted.")
-    with contextlib.closing(UsageStore.in_memory()) as store:
-        return work(store)
 
 
 def refresh(
@@ -76,12 +52,12 @@ def refresh(
     progress: Callable[[Sequence[Listed]], Iterable[Listed]] = lambda runs: runs,
     *,
     as_guests: bool = False,
-) -> Found:
+) -> RunsOnDisk:
     """Read the runs that were written since then. Guests do not become part of the host's totals."""
     listing = [listed for source in sources.values() for listed in source.listing()]
     unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
     listing = [listed for listed in listing if not listed.problem]
-    reading = _Reading(store, sources, given_prices)
+    reading = _FileReading(store, sources, given_prices)
     recent = [listed for listed in listing if listed.written_at >= since - _LONGEST_SPELL]
     if changed := reading.changed(recent):
         reading.read(progress(changed))
@@ -92,10 +68,10 @@ def refresh(
     if not as_guests:
         store.adopt(identities & store.guests())
     store.commit()
-    return Found(identities, unreadable | reading.unreadable)
+    return RunsOnDisk(identities, unreadable | reading.unreadable)
 
 
-class _Reading:
+class _FileReading:
     def __init__(self, store: UsageStore, sources: Mapping[str, Source], given_prices: Mapping[str, Price]) -> None:
         self.unreadable: dict[str, str] = {}
         self._unsettled: set[RunKey] = set()  # those that get no stamp, and are read again next time
@@ -135,7 +111,7 @@ class _Reading:
         key = listed.key
         identity = identity_of(key)
         if skimming := self._skimming.get(key.source):
-            read = skimming.skim(key, self._prices, _Counted(self._store, key))
+            read = skimming.skim(key, self._prices, _CountedElsewhere(self._store, key))
         else:
             run = from_files(self._sources[key.source], key, time.time()).run
             read = Skimmed(usage_of(run), 0)
@@ -159,7 +135,7 @@ class _Reading:
         return {}
 
 
-class _Counted(NamedTuple):
+class _CountedElsewhere(NamedTuple):
     store: UsageStore
     key: RunKey
 
@@ -170,7 +146,7 @@ class _Counted(NamedTuple):
         return self.store.claim(identity_of(self.key), replies)
 
 
-def _catch_up(request: Request) -> None:
+def _catch_up(request: CatchUpRequest) -> None:
     folder = Path(os.fsdecode(request.folder))
     watch = Watch(tuple(map(os.fsdecode, request.roots)), request.discover, request.sources)
     sources = runs.sources_on_disk(Settings(watch=watch, prices=request.prices), folder, only_given=False)
@@ -179,4 +155,4 @@ def _catch_up(request: Request) -> None:
 
 
 if __name__ == "__main__":
-    _catch_up(msgspec.json.decode(sys.stdin.buffer.read(), type=Request))
+    _catch_up(msgspec.json.decode(sys.stdin.buffer.read(), type=CatchUpRequest))

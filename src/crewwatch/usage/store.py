@@ -7,20 +7,24 @@ replaced whole and never added to, so it does no harm to read a run again. Every
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.timesheet import QUARTER, RunUsage
+from crewwatch.sources.io.files import why
 from crewwatch.store import sqlite
 from crewwatch.store.marks import give_to_owner_of
 from crewwatch.store.sqlite import CorruptError
-from crewwatch.usage.totals import StoredUsage
+from crewwatch.usage.totals import StoredUsage, fullest_entries
+
+T = TypeVar("T")
 
 FILE = "usage.db"
 _MIGRATIONS = (
@@ -45,6 +49,7 @@ _MIGRATIONS = (
     """,
 )
 _USAGE = msgspec.msgpack.Decoder(RunUsage)
+_REVISION = "revision"
 _HOST = RunUsage("", "", "", "", [], [])
 
 
@@ -59,6 +64,8 @@ class UsageStore:
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+        self._before: dict[str, StoredUsage] = {}  # the host's runs as this transaction found them
+        self._rows_changed = 0  # by this connection, when the transaction began
 
     @classmethod
     def for_writing(cls, folder: Path) -> Self:
@@ -99,8 +106,24 @@ class UsageStore:
         """What has not been committed is lost."""
         self._db.close()
 
-    def commit(self) -> None:
+    def begin(self) -> bytes:
+        """Take the lock for writing. Returns the store's revision, which every commit of a change replaces."""
+        self._begin()
+        return self.note(_REVISION) or b""
+
+    def changes(self) -> list[tuple[StoredUsage, StoredUsage]]:
+        """The host's runs that this transaction has changed, as they were and as they are."""
+        return [(before, self._of_host(identity)) for identity, before in self._before.items()]
+
+    def commit(self) -> bytes:
+        """Returns the new revision."""
+        if self._db.total_changes != self._rows_changed:
+            self.set_note(_REVISION, os.urandom(8))
+        revision = self.note(_REVISION) or b""
         self._db.commit()
+        self._before = {}
+        self._rows_changed = self._db.total_changes
+        return revision
 
     # Reading
 
@@ -146,12 +169,16 @@ class UsageStore:
     def put_followed(self, identity: str, usage: RunUsage) -> None:
         """Keep a run as the daemon has seen it."""
         self._begin()
+        self._keep_before(identity)
         known = self.get(identity)
         if known and known.tokens:
             # A run does not gain an earlier past. That is a fork's copy of a parent whose files have since gone.
             began_at = min(entry.at for entry in known.entries)
             usage = replace(usage, entries=[entry for entry in usage.entries if entry.at >= began_at])
-        if known is None or (usage.tokens >= known.tokens and usage != known):
+            if usage.tokens < known.tokens:
+                # It has lost old files, and may still have spent more since.
+                usage = replace(usage, entries=fullest_entries(known.entries, usage.entries))
+        if usage != known:
             self._put(identity, usage, known)
             self._db.execute("DELETE FROM stamps WHERE identity = ?", (identity,))
         self.adopt([identity])
@@ -188,7 +215,9 @@ class UsageStore:
 
     def add_pages(self, pages: Iterable[Page]) -> None:
         self._begin()
-        self._db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", pages)
+        for page in pages:
+            self._keep_before(page.identity)
+            self._db.execute("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", page)
 
     def set_note(self, name: str, data: bytes) -> None:
         self._begin()
@@ -205,9 +234,36 @@ class UsageStore:
             (identity, last_at, msgspec.msgpack.encode(usage)),
         )
 
+    def _keep_before(self, identity: str) -> None:
+        if identity not in self._before:
+            self._before[identity] = self._of_host(identity)
+
+    def _of_host(self, identity: str) -> StoredUsage:
+        query = "SELECT data FROM runs WHERE identity = ? AND data NOTNULL AND NOT guest"
+        row = self._db.execute(query, (identity,)).fetchone()
+        pages = [at for (at,) in self._db.execute("SELECT at FROM pages WHERE identity = ?", (identity,))]
+        return StoredUsage(identity, _unpack(row[0]) if row else _HOST, pages)
+
     def _begin(self) -> None:
         if not self._db.in_transaction:
             self._db.execute("BEGIN IMMEDIATE")
+
+
+def with_usage_store(folder: Path, work: Callable[[UsageStore], T]) -> tuple[T, str]:
+    """Do the work on the folder's store. If that cannot be written, do it on a copy in memory, and say why."""
+    try:
+        with contextlib.closing(UsageStore.for_writing(folder)) as store:
+            return work(store), ""
+    except (sqlite3.Error, OSError) as error:
+        problem = why(error) if isinstance(error, OSError) else str(error)
+        if sqlite.is_corruption(error):
+            with contextlib.suppress(OSError):
+                problem += f"; it is now {sqlite.set_aside(folder / FILE, time.time()).name}"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.in_memory(folder)) as store:
+        return work(store), f"{folder / FILE} cannot be written ({problem}), so new totals are not kept."
+    effect = "only runs whose files are still there are counted"
+    with contextlib.closing(UsageStore.in_memory()) as store:
+        return work(store), f"{folder / FILE} cannot be used ({problem}), so {effect}."
 
 
 def _connect_reading(folder: Path) -> sqlite3.Connection:

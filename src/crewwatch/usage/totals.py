@@ -2,25 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 from zlib import crc32
 
 from msgspec import Struct, field
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from crewwatch.core.alerting.messages import SCHEMA, Tokens
-from crewwatch.core.days import day_of
+from crewwatch.core.alerting.messages import SCHEMA
+from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import CostBasis, RunState
 from crewwatch.core.model.timesheet import Entry, RunUsage, quarter_of
+from crewwatch.core.model.usage import TokenSum
 from crewwatch.core.text import encodable
 
 UNKNOWN_MODEL = "unknown"
+_DAY = 86400
+# Nothing that an agent wrote is older.
+_LONGEST = 50 * 365 * _DAY
 
 
-class Rate(Protocol):
+class TokenPrice(Protocol):
     def of(self, tokens: f.TokenCount) -> f.Cost: ...
 
 
@@ -41,7 +47,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
     source: str = ""
     run: str = ""
     host: str = ""
-    tokens: Tokens = Tokens()
+    tokens: TokenSum = field(default_factory=TokenSum)
     cost: float = 0.0
     estimated_cost: float = 0.0  # the part of `cost` that is from prices
     unpriced_models: set[str] = field(default_factory=set)
@@ -51,25 +57,21 @@ class Row(Struct, kw_only=True, omit_defaults=True):
     pages: int = 0
 
     def add(self, other: "Row") -> None:
-        mine = self.tokens
-        theirs = other.tokens
-        self.tokens = Tokens(
-            mine.input + theirs.input,
-            mine.output + theirs.output,
-            mine.cache_read + theirs.cache_read,
-            mine.cache_write + theirs.cache_write,
-        )
-        self.cost += other.cost
-        self.estimated_cost += other.estimated_cost
+        self.add_figures(other)
         self.unpriced_models |= other.unpriced_models
         self.incomplete = self.incomplete or other.incomplete
         self.run_ids |= other.run_ids
-        self.failures += other.failures
-        self.pages += other.pages
+
+    def add_figures(self, other: "Row", sign: int = 1) -> None:
+        self.tokens.add_tokens(other.tokens, sign)
+        self.cost += sign * other.cost
+        self.estimated_cost += sign * other.estimated_cost
+        self.failures += sign * other.failures
+        self.pages += sign * other.pages
 
     @property
     def all_tokens(self) -> int:
-        return self.tokens.input + self.tokens.output + self.tokens.cache_read + self.tokens.cache_write
+        return self.tokens.tokens
 
     @property
     def basis(self) -> CostBasis:
@@ -100,6 +102,35 @@ class DayUsage(Struct, kw_only=True):
     rows: list[Row]
 
 
+class Period(NamedTuple):
+    """From `start` until now. The period before it, of the same length, begins at `earlier`."""
+
+    start: float
+    earlier: float
+    days: int | None = None  # if it is made of whole days
+
+    @property
+    def is_endless(self) -> bool:
+        return self.start == NEVER
+
+
+class Totals(NamedTuple):
+    rows: list[Row]
+    total: Row
+    before: Row | None  # the total of the period before, if it had any use
+    doubts: list[str]  # why something may be missing
+
+
+def period_of(seconds: float, wall: float, *, whole_days: bool = False) -> Period:
+    """Two days or more are whole local days, of which today is the last. A shorter time is counted back from now."""
+    if seconds > _LONGEST:
+        return Period(NEVER, NEVER)
+    if whole_days or (seconds >= 2 * _DAY and seconds % _DAY == 0):
+        days = max(1, math.ceil(seconds / _DAY))
+        return Period(midnight(wall, 1 - days), midnight(wall, 1 - 2 * days), days)
+    return Period(quarter_of(wall - seconds), quarter_of(wall - 2 * seconds))
+
+
 def usage_of(run: Run) -> RunUsage:
     """A copy, which later facts leave alone."""
     entries = [replace(entry) for entry in run.timesheet.entries.values()]
@@ -116,22 +147,27 @@ def usage_of(run: Run) -> RunUsage:
     )
 
 
-def estimate_of(entry: Entry, prices: Mapping[str, Rate]) -> float | None:
+def fullest_entries(earlier: Iterable[Entry], later: Iterable[Entry]) -> list[Entry]:
+    """Of two accounts of one run, whichever has more tokens for each quarter and model."""
+    fullest = {(entry.at, entry.model): entry for entry in earlier}
+    for entry in later:
+        known = fullest.get((entry.at, entry.model))
+        if known is None or entry.tokens.total >= known.tokens.total:
+            fullest[entry.at, entry.model] = entry
+    return list(fullest.values())
+
+
+def estimate_of(entry: Entry, prices: Mapping[str, TokenPrice]) -> float | None:
     """The user's prices of today count, whatever was known when the run was read."""
     if entry.model in prices:
         return prices[entry.model].of(entry.unreported).total
     return entry.estimate
 
 
-def cost_between(usage: RunUsage, start: float, end: float, prices: Mapping[str, Rate]) -> float:
-    entries = (entry for entry in usage.entries if start <= entry.at < end)
-    return sum(entry.reported + (estimate_of(entry, prices) or 0.0) for entry in entries)
-
-
 class Splitter:
     """Splits runs into rows of one day and model each."""
 
-    def __init__(self, prices: Mapping[str, Rate], project_of: Callable[[str, str, str], str | None]) -> None:
+    def __init__(self, prices: Mapping[str, TokenPrice], project_of: Callable[[str, str, str], str | None]) -> None:
         """`project_of` is given a run's source, root and working folder."""
         self._prices = prices
         self._project_of = project_of
@@ -172,15 +208,13 @@ class Splitter:
 
     def _sum(self, entries: list[Entry]) -> Row:
         row = Row()
-        tokens = f.TokenCount()
         for entry in entries:
-            tokens += entry.tokens
+            row.tokens.add_tokens(entry.tokens)
             estimate = estimate_of(entry, self._prices)
             if estimate is None and entry.unreported.total:
                 row.unpriced_models.add(entry.model or UNKNOWN_MODEL)
             row.estimated_cost += estimate or 0.0
             row.cost += entry.reported + (estimate or 0.0)
-        row.tokens = Tokens(tokens.input, tokens.output, tokens.cache_read, tokens.cache_write)
         return row
 
 
@@ -201,3 +235,11 @@ def total_of(rows: Iterable[Row]) -> Row:
     for row in rows:
         total.add(row)
     return total
+
+
+def totals_of(rows: Iterable[Row], rows_before: Iterable[Row], by: Sequence[str], doubts: list[str]) -> Totals:
+    groups = grouped(rows, by)
+    total = total_of(groups)
+    total.incomplete = total.incomplete or bool(doubts)
+    before = total_of(rows_before)
+    return Totals(groups, total, before if before.all_tokens or before.run_ids else None, doubts)

@@ -70,7 +70,7 @@ def test_the_agents_bill_replaces_the_estimate(night):
     talk.write(type="cost-state", modelUsage={talk.model: {"costUSD": 40, "inputTokens": 4340}})
     night.wait(5)
     assert (night.view(talk).cost, night.view(talk).cost_basis) == (40, "reported")
-    assert night.monitor.cost_today() == pytest.approx(40)
+    assert night.cost_today() == pytest.approx(40)
     assert night.told() == []
 
 

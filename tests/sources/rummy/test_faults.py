@@ -100,7 +100,7 @@ def test_a_backup_makes_no_history_news(night):
     shutil.copy(server.path, server.path.with_name("backup.db"))
     os.utime(server.path.with_name("backup.db"), (night.wall, night.wall))
     night.wait(20)
-    assert (loud(night), night.monitor.cost_today()) == ([], 0)
+    assert (loud(night), night.cost_today()) == ([], 0)
 
 
 def test_a_renamed_sweep_is_not_judged_again(night, tmp_path):

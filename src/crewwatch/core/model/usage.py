@@ -7,18 +7,30 @@ from crewwatch.core.model.statuses import CostBasis
 
 
 @dataclass(slots=True)
-class Usage:
+class TokenSum:
+    """Sums of tokens. `input` never includes cached ones."""
+
     input: int = 0
     output: int = 0
     cache_read: int = 0
     cache_write: int = 0
-    cost: float = 0.0
-    partial: bool = False  # there were also model calls whose usage is in no file
-    estimated: float = 0.0  # the part of the cost that is from list prices
 
     @property
     def tokens(self) -> int:
         return self.input + self.output + self.cache_read + self.cache_write
+
+    def add_tokens(self, tokens: "TokenCount | TokenSum", sign: int = 1) -> None:
+        self.input += sign * tokens.input
+        self.output += sign * tokens.output
+        self.cache_read += sign * tokens.cache_read
+        self.cache_write += sign * tokens.cache_write
+
+
+@dataclass(slots=True)
+class Usage(TokenSum):
+    cost: float = 0.0
+    partial: bool = False  # there were also model calls whose usage is in no file
+    estimated: float = 0.0  # the part of the cost that is from list prices
 
     @property
     def is_unknown(self) -> bool:
@@ -43,9 +55,6 @@ class Usage:
         return CostBasis.ESTIMATED if round(self.estimated, 8) else CostBasis.REPORTED
 
     def add(self, tokens: TokenCount, cost: float, estimated: float = 0.0) -> None:
-        self.input += tokens.input
-        self.output += tokens.output
-        self.cache_read += tokens.cache_read
-        self.cache_write += tokens.cache_write
+        self.add_tokens(tokens)
         self.cost += cost
         self.estimated += estimated

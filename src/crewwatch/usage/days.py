@@ -1,0 +1,126 @@
+"""The daemon's sums: today's cost, each budget's share of it, and the days that a fleet is sent.
+
+A changed run's old rows are taken off and its new ones added, so the cost of a change does not grow with the day.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import msgspec
+
+from crewwatch.core.alerting.policy import holds
+from crewwatch.core.days import day_of, midnight
+from crewwatch.sources.prices import Price
+from crewwatch.sources.registry import CATALOG
+from crewwatch.usage.store import UsageStore
+from crewwatch.usage.totals import DayUsage, Row, Splitter, StoredUsage, grouped
+
+# Five weeks, so that a fleet's last 30 days are whole.
+PUBLISHED_DAYS = 35
+_PUBLISHED_BY = ("day", "project", "source", "model")
+
+
+class DayTerms(NamedTuple):
+    """What the sums depend on besides the store. If it changes, they begin again."""
+
+    began_at: float
+    ends_at: float
+    prices: Mapping[str, Price]
+    budgets: Sequence[str]  # their folders and patterns; the empty one is the host
+    publishes: bool
+
+
+class _Group:
+    """Today's rows of one project, source and model. Its marks are counted, so that a row can be taken off."""
+
+    def __init__(self, like: Row) -> None:
+        self.row = Row(day=like.day, project=like.project, source=like.source, model=like.model)
+        self.rows = 0
+        self._incomplete = 0
+        self._unpriced: Counter[str] = Counter()
+
+    def add(self, row: Row, sign: int) -> None:
+        self.rows += sign
+        self._incomplete += sign * row.incomplete
+        self._unpriced.update(dict.fromkeys(row.unpriced_models, sign))
+        self.row.add_figures(row, sign)
+        self.row.incomplete = self._incomplete > 0
+        self.row.unpriced_models = set(+self._unpriced)
+        if sign > 0:
+            self.row.run_ids |= row.run_ids
+        else:
+            self.row.run_ids -= row.run_ids
+
+
+class DaySums:
+    def __init__(self, terms: DayTerms) -> None:
+        self.terms = terms
+        self.spent = dict.fromkeys(terms.budgets, 0.0)
+        self.revision: bytes | None = None  # of the store, when these sums last agreed with it
+        self._splitter = Splitter(terms.prices, CATALOG.project)
+        self._first_at = midnight(terms.began_at, 1 - PUBLISHED_DAYS) if terms.publishes else terms.began_at
+        self._groups: dict[tuple[str, str, str], _Group] = {}
+        self._past: dict[str, bytes] = {}
+        self._past_changed_at = self._first_at
+
+    @property
+    def cost(self) -> float:
+        return max(0.0, sum(group.row.cost for group in self._groups.values()))
+
+    def start_over(self, store: UsageStore) -> None:
+        self.spent = dict.fromkeys(self.terms.budgets, 0.0)
+        self._groups = {}
+        self._past_changed_at = self._first_at
+        for run in store.runs(self.terms.began_at):
+            self._add(run, 1)
+
+    def replace(self, before: StoredUsage, after: StoredUsage) -> None:
+        self._add(before, -1)
+        self._add(after, 1)
+        old, new = (list(self._splitter.rows([run], self._first_at, self.terms.began_at)) for run in (before, after))
+        if old != new:
+            starts = (entry.at for run in (before, after) for entry in run.usage.entries)
+            changed_at = midnight(max(self._first_at, min(starts, default=0)))
+            self._past_changed_at = min(self._past_changed_at, changed_at)
+
+    def add_up_past(self, store: UsageStore) -> None:
+        """Earlier days seldom change, so only their payloads are kept."""
+        since = self._past_changed_at
+        if since < self.terms.began_at:
+            emptied = {day: _payload(day, []) for day in self._past if day >= day_of(since)}
+            self._past |= emptied | _payloads(self._splitter.rows(store.runs(since), since, self.terms.began_at))
+        self._past_changed_at = math.inf
+
+    def published(self) -> dict[str, bytes]:
+        if not self.terms.publishes:
+            return {}
+        return self._past | _payloads(group.row for group in self._groups.values())
+
+    def _add(self, run: StoredUsage, sign: int) -> None:
+        usage = run.usage
+        for row in self._splitter.rows([run], self.terms.began_at, self.terms.ends_at):
+            key = (row.project, row.source, row.model)
+            if key not in self._groups:
+                self._groups[key] = _Group(row)
+            self._groups[key].add(row, sign)
+            if not self._groups[key].rows:
+                del self._groups[key]
+            for budget in budgets_of(usage.root, usage.folder, self.terms.budgets):
+                self.spent[budget] += sign * row.cost
+
+
+def budgets_of(root: str, folder: str, budgets: Iterable[str]) -> list[str]:
+    """Those that a run counts against."""
+    return [budget for budget in budgets if not budget or holds(budget, root) or holds(budget, folder)]
+
+
+def _payloads(rows: Iterable[Row]) -> dict[str, bytes]:
+    by_day = groupby(grouped(rows, _PUBLISHED_BY), lambda row: row.day)
+    return {day: _payload(day, list(its_rows)) for day, its_rows in by_day}
+
+
+def _payload(day: str, rows: list[Row]) -> bytes:
+    return msgspec.json.encode(DayUsage(day=day, rows=rows), order="deterministic")
