@@ -12,7 +12,7 @@ FAULTS = [OSError(errno.EIO, "Input/output error"), KeyError("bug")]
 
 
 def break_call(monkeypatch, owner, name, fault, only=lambda *_: True):
-    real = vars(owner)[name]
+    real = getattr(owner, name)
     call = real.fget if isinstance(real, property) else real
 
     def broken(*arguments, **options):

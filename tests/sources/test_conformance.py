@@ -204,8 +204,8 @@ def test_the_evidence_has_the_prompt_and_the_calls_until_the_files_are_gone(stag
     key = staged.key()
     staged.run.close()
     shutil.rmtree(staged.folder)
-    request = EvidenceRequest(source=staged.source(), run=Run(key), task=found["task"])
-    assert FRAMEWORKS[staged.name].evidence(request) == Excerpts()
+    request = EvidenceRequest(run=Run(key), task=found["task"])
+    assert staged.source().evidence(request) == Excerpts()
 
 
 def test_on_a_mount_that_can_hang_nothing_is_touched_from_the_loop(staged, monkeypatch):
@@ -257,7 +257,7 @@ def test_any_folder_name_works_from_the_first_read_to_the_report(name, night, cl
         ["alerts"],
         ["replay"],
         ["report", "latest", "--root", staged.folder, "--out", ODD_NAME],
-        *([["digest", staged.folder, "--out", ODD_NAME]] if FRAMEWORKS[name].digest else []),
+        ["digest", staged.folder, "--out", ODD_NAME],
     ):
         assert cli(*command, *night.options).out
         assert cli(*command, *night.options, "--json").json

@@ -2,8 +2,8 @@
 
 import pytest
 
-from crewwatch.sources.base import NoWatcher
 from crewwatch.sources.registry import FRAMEWORKS, ReadOnlyMemory
+from crewwatch.system.watching import NoWatcher
 from tests.sources.builders import ConversationRun
 from tests.sources.test_conformance import now, read_all, scan, state
 from tests.support.conversations import TALKS

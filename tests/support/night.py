@@ -10,8 +10,8 @@ from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.delivery.outbox import Queue
-from crewwatch.sources.base import NoWatcher
 from crewwatch.store.database import Store
+from crewwatch.system.watching import NoWatcher
 from tests.support.crew import Crew
 from tests.support.disk import Disk
 from tests.support.proc import FakeProc

@@ -15,7 +15,7 @@ from crewwatch.config.loader import Flag, system_state_is_closed
 from crewwatch.core.encoding import encode
 from crewwatch.core.text import flat
 from crewwatch.core.units import parse_duration
-from crewwatch.sources.registry import FRAMEWORKS, places
+from crewwatch.sources.registry import PLACES
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def add_roots(parser: argparse.ArgumentParser, *aliases: str) -> None:
         *aliases,
         metavar="PATH",
         action="append",
-        help=f"{places(FRAMEWORKS.values())}; may be repeated",
+        help=f"{PLACES}; may be repeated",
     )
 
 

@@ -4,16 +4,19 @@ import argparse
 import os
 
 from crewwatch.cli.common import add_json, print_json, progress, settings_of, warn, warn_if_given
+from crewwatch.core.errors import UsageError
 from crewwatch.core.text import flat
 from crewwatch.core.units import plural
 from crewwatch.queries import digest
-from crewwatch.sources.registry import FRAMEWORKS, places
+from crewwatch.reports.digest import write
+from crewwatch.reports.safe import Folder
+from crewwatch.sources.registry import PLACES
 
 _TOP = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help=places(each for each in FRAMEWORKS.values() if each.digest))
+    parser.add_argument("path", metavar="PATH", help=PLACES)
     parser.add_argument("name", metavar="RUN", nargs="?", help="only this run: its name or a unique part of it")
     parser.add_argument("--out", metavar="DIR", type=os.path.expanduser, required=True, help="the folder to write to")
     add_json(parser)
@@ -21,7 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     warn_if_given("--state-dir", args.state_dir, "a digest is made from the runs' own files")
-    result = digest.write(args.path, args.name, settings_of(args), args.out, progress, warn)
+    if os.path.exists(args.path) and os.path.realpath(args.out) == os.path.realpath(args.path):
+        raise UsageError("--out is the folder being read, which a digest leaves untouched. Give another.")
+    scope, found = digest.read(args.path, args.name, settings_of(args), progress, warn)
+    result = write(Folder(args.out), scope, found)
     for name, reason in result.unreadable.items():
         warn(f"{name}: {reason}")
     if args.json:

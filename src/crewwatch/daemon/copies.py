@@ -1,8 +1,8 @@
 """Telling a run from its copies, when a project is copied, backed up or moved.
 
-Of the runs that share an identity one is the *original*, and only that one is followed. Another takes its place
-only if it has come further, or if the original is gone and it has come as far. It then goes on from the original's
-cursor and alerts, so nothing is announced or counted twice.
+Of the runs that share an identity and its details, one is the *original*, and only that one is followed. Another takes
+its place only if it has come further, or if the original is gone and it has come as far. It then goes on from the
+original's cursor and alerts, so nothing is announced or counted twice.
 """
 
 import enum
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from crewwatch.core.model.facts import RunKey
 from crewwatch.daemon.guard import GuardedSource
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.sources.base import Origin
+from crewwatch.sources.base import RunOrigin
 from crewwatch.store.records import Original
 
 
@@ -40,13 +40,13 @@ class Copies:
         origin = self._sources[key.source].origin(key)
         if origin is None:
             return Relation(Kind.UNKNOWN)
-        known = self._recorder.original(key.source, origin.identity)
+        known = self._recorder.original(key.source, self._stored_name(key, origin))
         if known is None or known.key == key:
             self._remember(key, origin, known)
             return Relation(Kind.OWN)
         # The original is looked at second, so a backup that keeps up with it never seems to be ahead.
         original = self._sources[key.source].origin(known.key)
-        if original and original.identity == origin.identity:
+        if original and original.details == origin.details:
             self._remember(known.key, original, known)
             kind = _beside_original(origin, original)
         else:
@@ -71,16 +71,19 @@ class Copies:
     def note_progress(self, key: RunKey) -> None:
         """Store how far a run has come, so that an older backup does not succeed it once it is deleted."""
         if origin := self._sources[key.source].origin(key):
-            known = self._recorder.original(key.source, origin.identity)
+            known = self._recorder.original(key.source, self._stored_name(key, origin))
             if known and known.key == key:
                 self._remember(key, origin, known)
 
-    def _remember(self, key: RunKey, origin: Origin, known: Original | None) -> None:
+    def _remember(self, key: RunKey, origin: RunOrigin, known: Original | None) -> None:
         if (original := Original(key, origin.progress)) != known:
-            self._recorder.set_original(origin.identity, original)
+            self._recorder.set_original(self._stored_name(key, origin), original)
+
+    def _stored_name(self, key: RunKey, origin: RunOrigin) -> str:
+        return self._sources[key.source].identity(key) + origin.details
 
 
-def _beside_original(origin: Origin, original: Origin) -> Kind:
+def _beside_original(origin: RunOrigin, original: RunOrigin) -> Kind:
     is_ahead = origin.progress > original.progress
     if origin.is_unique:
         return Kind.SUCCESSOR if is_ahead else Kind.COPY

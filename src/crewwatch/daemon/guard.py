@@ -17,9 +17,10 @@ from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Framework, HasOrigins, Memory, OnChange, Origin, Reader, Source, Watcher
+from crewwatch.sources.base import Memory, Reader, RunOrigin, Source
 from crewwatch.sources.io.files import why
-from crewwatch.sources.registry import Choices, configure
+from crewwatch.sources.registry import Choices, Framework, configure
+from crewwatch.system.watching import OnChange, Watcher
 
 T = TypeVar("T")
 
@@ -73,7 +74,6 @@ class GuardedSource:
         self._call_fault = _Fault("source_failed", source=self.name)
         self._configure: Callable[[], None] | None = None
         self.inner = framework.source(memory, _GuardedWatcher(watcher, self._note))
-        self._origin = self.inner.origin if isinstance(self.inner, HasOrigins) else None
 
     def attempt(self, call: Callable[[], T], fallback: T) -> T:
         return self._call_fault.attempt(call, fallback, self._clock())
@@ -121,8 +121,11 @@ class GuardedSource:
     def adopt(self, key: RunKey) -> bool:
         return self.attempt(lambda: self.inner.adopt(key), False)
 
-    def origin(self, key: RunKey) -> Origin | None:
-        return self.attempt(partial(self._origin, key), None) if self._origin else None
+    def identity(self, key: RunKey) -> str:
+        return self.attempt(lambda: self.inner.identity(key), key.run)
+
+    def origin(self, key: RunKey) -> RunOrigin | None:
+        return self.attempt(lambda: self.inner.origin(key), None)
 
     def problems(self) -> dict[str, str]:
         found = self.attempt(lambda: dict(self.inner.problems()), dict[str, str]())

@@ -19,10 +19,10 @@ from crewwatch.delivery.outbox import Queue
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import why
 from crewwatch.sources.registry import FRAMEWORKS
 from crewwatch.system import fs
+from crewwatch.system.watching import Watcher
 from crewwatch.usage.live import LiveLedger
 
 # The host's headroom is followed for this long after the last sign of work.

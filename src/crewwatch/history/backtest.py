@@ -14,7 +14,6 @@ from crewwatch.history.reading import pieces
 from crewwatch.history.tapes import Tape, play, record
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
-from crewwatch.sources.registry import FRAMEWORKS
 
 # A run's files are merged by time within one read, so one read should take all of them.
 _BUDGET = 2**28
@@ -78,4 +77,4 @@ def _read(source: Source, listed: Listed, unreadable: dict[str, str]) -> Tape | 
                 facts.append(fact)
             elif fact.reason:
                 unreadable[f"{listed.name}: {fact.where}"] = fact.reason
-    return record(listed.key, facts, wall, in_order=FRAMEWORKS[listed.key.source].reads_in_order)
+    return record(listed.key, facts, wall, in_order=source.reads_in_order)

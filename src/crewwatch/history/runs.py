@@ -14,7 +14,7 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import RunKey
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import expand
-from crewwatch.sources.registry import FRAMEWORKS, places, sources_for
+from crewwatch.sources.registry import PLACES, rootless_sources, sources_for
 from crewwatch.store.database import Store
 from crewwatch.store.reading import stored
 from crewwatch.system import fs
@@ -47,14 +47,14 @@ def sources_on_disk(settings: Settings, state: Path, *, only_given: bool) -> dic
 def project_roots() -> list[str]:
     """The roots of the project that holds the working directory."""
     for folder in (Path.cwd(), *Path.cwd().parents):
-        if found := [root for framework in FRAMEWORKS.values() for root in framework.project_roots(str(folder))]:
+        if found := [root for source in rootless_sources().values() for root in source.project_roots(str(folder))]:
             return found
     return []
 
 
 def roots_under(patterns: Sequence[str], roots: Iterable[str]) -> set[str]:
     """Of roots that were found, and may since be gone, those that the patterns name or hold."""
-    meant = {root for path in expand(patterns) for each in FRAMEWORKS.values() for root in each.roots_in(path)}
+    meant = {root for path in expand(patterns) for each in rootless_sources().values() for root in each.roots_in(path)}
     named = tuple(f"{fs.realpath(root)}/" for root in meant)
     return {
         root
@@ -65,7 +65,7 @@ def roots_under(patterns: Sequence[str], roots: Iterable[str]) -> set[str]:
 
 def run_at(path: str) -> RunKey | None:
     """The run that a path names, if any."""
-    return next(filter(None, (framework.run_at(path) for framework in FRAMEWORKS.values())), None)
+    return next(filter(None, (source.run_at(path) for source in rootless_sources().values())), None)
 
 
 def find(wanted: str, settings: Settings, store: Store | None, *, only_given: bool) -> tuple[Source, RunKey]:
@@ -103,13 +103,13 @@ def choose(wanted: str, runs: Sequence[Listed], where: str) -> Listed:
     problems = "".join(f"\n{run.name} cannot be read: {run.problem}" for run in runs if run.problem)
     runs = sorted((run for run in runs if not run.problem), key=lambda run: (run.written_at, run.key), reverse=True)
     if not runs:
-        raise NoSuchRunError(f"No run was found {where}. Give --root with {places(FRAMEWORKS.values())}.{problems}")
+        raise NoSuchRunError(f"No run was found {where}. Give --root with {PLACES}.{problems}")
     for matches in (
         [run for run in runs if run.name == wanted],
         runs[:1] if wanted == "latest" else [],
         [run for run in runs if wanted and run.name.startswith(wanted)],
         [run for run in runs if wanted and wanted in run.name],
-        [run for run in runs if wanted in FRAMEWORKS[run.key.source].other_names(run.key)],
+        [run for run in runs if wanted in rootless_sources()[run.key.source].other_names(run.key)],
     ):
         if len(matches) == 1:
             return matches[0]

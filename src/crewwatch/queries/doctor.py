@@ -19,7 +19,7 @@ from crewwatch.daemon import control
 from crewwatch.history import runs
 from crewwatch.sources.base import Check, Listed, Source
 from crewwatch.sources.io.files import is_absent
-from crewwatch.sources.registry import FRAMEWORKS
+from crewwatch.sources.registry import rootless_sources
 from crewwatch.store.reading import stored
 from crewwatch.system import fs
 from crewwatch.system.inotify import Inotify
@@ -73,7 +73,7 @@ def root_checks(settings: Settings, folder: Path) -> Iterator[Check]:
         for root, found in by_root.items():
             if not fs.is_stuck(root):
                 yield _root_check(source, root, found)
-        yield from FRAMEWORKS[source.name].checks(source)
+        yield from source.checks()
     for pattern in settings.watch.roots:
         if not runs.roots_under([pattern], with_runs) and not _is_hidden(pattern):
             yield _empty_root(pattern)
@@ -122,7 +122,7 @@ def _root_check(source: Source, root: str, found: list[Listed]) -> Check:
     if not problems:
         return Check("root", "ok", f"{root}: {plural(len(found), source.name + ' run')}")
     if "permission denied" in problems[0]:
-        fix = f"{_AS_OWNER} {FRAMEWORKS[source.name].permission_note}".rstrip()
+        fix = f"{_AS_OWNER} {source.permission_note}".rstrip()
     else:
         fix = "Fix or remove it; the other runs are still watched."
     more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
@@ -165,7 +165,7 @@ def host_checks() -> Iterator[Check]:
 def _processes() -> Check:
     if not os.access("/proc/self/stat", os.R_OK) or not os.access("/proc/loadavg", os.R_OK):
         return Check("/proc", "fail", "it is missing or restricted", "Mount /proc, and do not set ProcSubset=pid.")
-    agents = {name for framework in FRAMEWORKS.values() for name in framework.process_names}
+    agents = {name for source in rootless_sources().values() for name in source.process_names}
     hidden: Counter[str] = Counter()
     hidden_names = set()
     for process in psutil.process_iter(["name", "uids"]):

@@ -140,7 +140,6 @@ class Inquiry:
         views = everyone(self._kernel)
         owners = self._live_owners(run, views)
         request = EvidenceRequest(
-            source=source,
             run=run,
             task=task,
             turn_at=epoch(message.at) if message and not (alert and alert.firing) else None,
@@ -151,7 +150,7 @@ class Inquiry:
             },
             processes=views.values(),
         )
-        excerpts = FRAMEWORKS[key.source].evidence(request)
+        excerpts = source.evidence(request)
         if excerpts.pid and excerpts.pid in views:
             owners.setdefault(excerpts.pid, task)
         return Evidence(

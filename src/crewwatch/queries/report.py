@@ -19,7 +19,7 @@ from crewwatch.history.reading import fold_all, from_files, store_knows_more
 from crewwatch.reports.inputs import ReportInput
 from crewwatch.reports.observers import Events, Resources
 from crewwatch.sources.base import EvidenceRequest, Source
-from crewwatch.sources.registry import CATALOG, FRAMEWORKS
+from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
 from crewwatch.store.records import StoredRun
 
@@ -67,8 +67,7 @@ def gather(request: Request, settings: Settings, store: Store | None, warn: Call
 
     samples_from, samples = _samples(request, source, run, store, stored)
     resources = Resources()
-    framework = FRAMEWORKS[key.source]
-    policy = Policy(CATALOG, framework.upstream_limits) if request.profile == "upstream" else settings.policy()
+    policy = Policy(CATALOG, source.upstream_limits) if request.profile == "upstream" else settings.policy()
     anomalies = player.judge(run, policy, wall, samples, partial(resources.watch, run), reading.leader_alive)
     effect = "The report uses what the daemon stored" if reading.origin == "store" else "The report may be incomplete"
     for where, reason in (unreadable | run.reading.blind).items():
@@ -88,7 +87,7 @@ def gather(request: Request, settings: Settings, store: Store | None, warn: Call
         samples_from=samples_from if resources.count else None,
         profile=request.profile,
         wall=wall,
-        problem_names=framework.upstream_names,
+        problem_names=source.upstream_names,
     )
 
 
@@ -97,9 +96,7 @@ def _goal(request: Request, source: Source, run: Run) -> str | None:
     goal = source.goal(run.key)
     if goal or not request.quotes_prompt:
         return goal
-    return (
-        FRAMEWORKS[source.name].evidence(EvidenceRequest(source=source, run=run, task="", turn_at=NEVER)).goal or None
-    )
+    return source.evidence(EvidenceRequest(run=run, task="", turn_at=NEVER)).goal or None
 
 
 def _from_store(request: Request, store: Store, stored: StoredRun, wall: float) -> _Reading:
@@ -121,7 +118,7 @@ def _samples(
         saw_workers = any(proc.task for _, sample in _stored_samples(store, stored) for proc in sample.changed)
         if saw_workers:
             return "store", _stored_samples(store, stored)
-    name = request.resources or FRAMEWORKS[source.name].samples_file
+    name = request.resources or source.samples_file
     path = os.path.realpath(request.resources) if request.resources else None
     return name, _recorded_samples(source, run, path, name)
 

@@ -13,9 +13,9 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.text import flat
 from crewwatch.core.units import at_least, compact, duration, epoch, money, size
-from crewwatch.reports.errors import RUN
 from crewwatch.reports.inputs import ReportInput, Span
 from crewwatch.reports.observers import Point
+from crewwatch.sources.digest import RUN
 
 _COLOURS = 8
 _MAX_ROWS = 200

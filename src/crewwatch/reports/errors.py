@@ -3,16 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from crewwatch.core.patterns import signature
 from crewwatch.core.units import plural
 from crewwatch.reports.safe import Folder, fenced, inline, table
-
-Json = dict[str, Any]
-NONE = "—"
-# Stands where a task's id would, for what concerns the whole run.
-RUN = "(run)"
+from crewwatch.sources.digest import NONE, Json
 
 
 class _Signature(NamedTuple):

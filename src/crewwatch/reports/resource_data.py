@@ -4,8 +4,8 @@ import math
 
 from crewwatch.core.model.facts import Proc
 from crewwatch.core.model.task import Task
-from crewwatch.reports.errors import Json
 from crewwatch.reports.observers import Resources, Sighting
+from crewwatch.sources.digest import Json
 
 _TRAJECTORY_POINTS = 80
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from crewwatch.core.model.statuses import RUN_ACTIVE, CostBasis
 from crewwatch.core.text import flat
 from crewwatch.core.units import at_least, duration, money, plural, size
-from crewwatch.reports.errors import NONE, Json
+from crewwatch.sources.digest import NONE, Json
 
 _PHASES = {"launch": "Launch", "startup": "Start-up", "activeWork": "Work", "drain": "Drain", "total": "Total"}
 _TOKEN_KINDS = ("input", "output", "cacheRead", "cacheWrite")

@@ -1,47 +1,20 @@
 """What the daemon and the commands need from an agent framework's package."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
+from types import MappingProxyType
+from typing import Literal, NamedTuple, Protocol
 
-from crewwatch.core.alerting.alert import Alert
-from crewwatch.core.alerting.catalog import Judging, Overrides
-from crewwatch.core.alerting.policy import Policy
+from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.evidence import Call, Command
 from crewwatch.core.model.facts import Fact, Now, RunKey, Sample
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
+from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.prices import Price, PriceList
-
-if TYPE_CHECKING:
-    from crewwatch.reports.safe import Folder
-
-T = TypeVar("T")
-
-# Called with the name that changed in a watched folder, or "" if anything may have.
-# Returns whether that needs a turn of the daemon.
-OnChange = Callable[[str], bool]
-
-
-class Watcher(Protocol):
-    """File events. They are hints: a watch may miss things without a word."""
-
-    def watch(self, folder: str, on_change: OnChange) -> bool:
-        """False if the folder cannot be watched."""
-
-    def unwatch(self, folder: str) -> None: ...
-
-
-class NoWatcher:
-    """For reading once, where nothing waits for changes."""
-
-    def watch(self, folder: str, on_change: OnChange) -> bool:
-        return False
-
-    def unwatch(self, folder: str) -> None:
-        pass
 
 
 class Memory(Protocol):
@@ -92,69 +65,14 @@ class Listed(NamedTuple):
     problem: str = ""  # set where this stands for a place that cannot be read
 
 
-class Source(Protocol):
-    """Finds one framework's runs."""
-
-    name: str
-
-    def configure(self, roots: Sequence[str], *, discover: bool) -> None:
-        """`roots` are absolute paths or patterns, which need not exist yet."""
-
-    def scan(self, now: Now) -> list[RunKey]:
-        """The runs that need a reader now. Does a bounded amount of work."""
-
-    @property
-    def busy(self) -> bool:
-        """Whether a scan has work waiting, and should come before the next tick."""
-
-    def open(self, key: RunKey, cursor: bytes | None) -> Reader:
-        """Raises ValueError if the cursor is damaged."""
-
-    def since(self, key: RunKey) -> float:
-        """When the place that holds this run was first watched."""
-
-    def claim(self, process: ProcessView) -> Claim | None:
-        """The run that a new process works for, if it is one of this framework's."""
-
-    def adopt(self, key: RunKey) -> bool:
-        """Whether to follow a run that a marked process names."""
-
-    def problems(self) -> dict[str, str]:
-        """The places that cannot be read, and why."""
-
-    def listing(self) -> Iterator[Listed]:
-        """Every run under the roots, live or not."""
-
-    def samples(self, run: Run, path: str | None) -> Iterator[tuple[float, Sample]]:
-        """What the framework's own sampler recorded, with wall times: from `path`, or its usual place."""
-
-    def goal(self, key: RunKey) -> str | None:
-        """What the run was asked to do. For local reports only: it is never a fact."""
-
-
-class Origin(NamedTuple):
+class RunOrigin(NamedTuple):
     """What lets the daemon know a run again when its project is copied, backed up or moved."""
 
-    identity: str  # the same for a run and its copies
+    # What the run's files add to its identity, to tell it from a namesake. The two are stored joined.
+    details: str
     progress: float  # grows as the run goes on
-    is_unique: bool  # False if two separate runs could have this identity
+    is_unique: bool  # False if two separate runs could have the same identity and details
     has_ended: bool = False  # needed only if it is not unique
-
-
-@runtime_checkable
-class HasOrigins(Protocol):
-    """A source whose runs can be told from their copies. Its cursors must hold for a copy too."""
-
-    def origin(self, key: RunKey) -> Origin | None:
-        """None if the run's files are gone, or do not say yet."""
-
-
-@runtime_checkable
-class Priced(Protocol):
-    """A source that estimates cost where its agent records none."""
-
-    def set_prices(self, prices: Mapping[str, Price]) -> None:
-        """The user's own, by model."""
 
 
 class Counted(Protocol):
@@ -171,17 +89,6 @@ class Skimmed(NamedTuple):
     elsewhere: int  # the tokens in its files that are counted in other runs
 
 
-@runtime_checkable
-class Skims(Protocol):
-    """A source that can read a listed run's usage faster than its readers can."""
-
-    def files_stamp(self, key: RunKey) -> str:
-        """Changes with any of the run's files."""
-
-    def skim(self, key: RunKey, prices: PriceList, counted: Counted) -> Skimmed:
-        """Raises OSError."""
-
-
 class Check(NamedTuple):
     """One line of `crewwatch doctor`."""
 
@@ -191,46 +98,10 @@ class Check(NamedTuple):
     fix: str = ""
 
 
-class Judged(NamedTuple):
-    """A run as its files describe it, and the alerts that the rules raise on it."""
-
-    run: Run
-    alerts: list[Alert]
-
-
-class Progress(Protocol):
-    """Goes through items while it shows a person how far it has come."""
-
-    def __call__(self, items: Sequence[T], /) -> Iterable[T]: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class DigestRequest:
-    """What `crewwatch digest` gives a framework."""
-
-    path: str
-    wanted: str | None  # the name of one run, if only that one is asked for
-    source: Source  # the framework's own, with `path` as its only root
-    alike: Sequence[Source] = ()  # those of the frameworks that have the same digest, which one index covers too
-    policy: Policy
-    out: "Folder"
-    choose: Callable[[Sequence[Listed]], Listed]  # picks the wanted run, or raises UsageError
-    judge: Callable[[RunKey], Judged]
-    progress: Progress
-    warn: Callable[[str], None]
-
-
-class Digested(NamedTuple):
-    runs: int
-    errors: list[dict[str, Any]]  # as `reports.errors` groups them
-    unreadable: dict[str, str]  # the reason for each
-
-
 @dataclass(frozen=True, kw_only=True)
 class EvidenceRequest:
-    """What `crewwatch show` gives a framework."""
+    """What `crewwatch show` gives the source that has the run among its roots."""
 
-    source: Source  # the framework's own, with the run's root among its roots
     run: Run
     task: str  # whose calls and error are wanted; empty if the run has no task
     turn_at: float | None = None  # a time in the wanted turn, if that is not the latest; NEVER for the first
@@ -251,44 +122,128 @@ class Excerpts:
     commands: list[Command] = field(default_factory=list)  # to stop or resume it, quoted for a shell
 
 
-@dataclass(frozen=True, kw_only=True)
-class Framework:
-    """Everything that the rest of crewwatch knows about one agent framework."""
+class Source(ABC):
+    """Finds and reads one framework's runs. The registry makes it with a `Memory` and a `Watcher`.
+
+    Only the abstract methods are needed. Making one must be cheap, and must touch no file.
+    """
 
     name: str  # the `source` of its runs' keys
-    source: Callable[[Memory, Watcher], Source]
-    judging: Judging  # its signals, and its own rules, causes, hints and default limits
-    # What its roots are, for help and error messages, such as "a database or a folder of them".
-    places: str = ""
 
-    # For `crewwatch show`. It reads only the end of a large file, and reports what it cannot read without raising.
-    evidence: Callable[[EvidenceRequest], Excerpts] = lambda request: Excerpts()
-    # Writes index.csv and any pages of its own. Returns None if the path holds none of its runs.
-    digest: Callable[[DigestRequest], Digested | None] | None = None
+    # Finding and reading runs
+
+    @abstractmethod
+    def configure(self, roots: Sequence[str], *, discover: bool) -> None:
+        """`roots` are absolute paths or patterns, which need not exist yet."""
+
+    @abstractmethod
+    def scan(self, now: Now) -> list[RunKey]:
+        """The runs that need a reader now. Does a bounded amount of work."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether a scan has work waiting, and should come before the next tick."""
+        return False
+
+    @abstractmethod
+    def listing(self) -> Iterator[Listed]:
+        """Every run under the roots, live or not."""
+
+    @abstractmethod
+    def open(self, key: RunKey, cursor: bytes | None) -> Reader:
+        """Raises ValueError if the cursor is damaged."""
+
+    @abstractmethod
+    def since(self, key: RunKey) -> float:
+        """When the place that holds this run was first watched."""
+
+    @abstractmethod
+    def problems(self) -> dict[str, str]:
+        """The places that cannot be read, and why."""
+
     # Whether a reader gives all of a run's facts in the order in which they happened, and not file by file.
-    reads_in_order: bool = True
-    # The run that a path on the command line names, if any.
-    run_at: Callable[[str], RunKey | None] = lambda path: None
-    # What tells a run from all others, and stays the same when it is copied or moved.
-    identity: Callable[[RunKey], str] = lambda key: key.run
-    # The roots that a configured path may stand for.
-    roots_in: Callable[[str], list[str]] = lambda path: [path]
-    # The roots that a project keeps in this folder. Commands look there without being told.
-    project_roots: Callable[[str], list[str]] = lambda folder: []
-    # What a person may call a run, apart from its listed name.
-    other_names: Callable[[RunKey], list[str]] = lambda key: []
-    # The name of the file that `Source.samples` reads, if the framework has a sampler of its own.
-    samples_file: str = ""
+    reads_in_order = True
+
+    # Names and paths. All but `origin` are also asked of a source that has no roots.
+
+    def identity(self, key: RunKey) -> str:
+        """What a run has in common with its copies, wherever they lie. Usage and copy detection both store it."""
+        return key.run
+
+    def origin(self, key: RunKey) -> RunOrigin | None:
+        """None if the run's files are gone, or do not say. If it answers, the run's cursor must hold for a copy."""
+        return None
+
+    def other_names(self, key: RunKey) -> list[str]:
+        """What a person may call a run, apart from its listed name."""
+        return []
+
+    def run_at(self, path: str) -> RunKey | None:
+        """The run that a path on the command line names."""
+        return None
+
+    def roots_in(self, path: str) -> list[str]:
+        """The roots that a configured path may stand for."""
+        return [path]
+
+    def project_roots(self, folder: str) -> list[str]:
+        """The roots that a project keeps in this folder. Commands look there without being told."""
+        return []
+
+    # Processes
+
+    processes = ProcessTraits()  # what the sampler may assume of them
+
+    def claim(self, process: ProcessView) -> Claim | None:
+        """The run that a new process works for, if it is one of this framework's."""
+        return None
+
+    def adopt(self, key: RunKey) -> bool:
+        """Whether to follow a run that a claimed process names."""
+        return False
+
+    # Usage
+
+    def set_prices(self, prices: Mapping[str, Price]) -> None:
+        """The user's own, by model, for a source that estimates cost where its agent records none."""
+        return
+
+    def files_stamp(self, listed: Listed) -> str:
+        """Changes when a listed run's usage must be read again."""
+        return str(listed.written_at)
+
+    def skim(self, key: RunKey, prices: PriceList, counted: Counted) -> Skimmed | None:
+        """A listed run's usage, if there is a faster way to it than a reader. Raises OSError."""
+        return None
+
+    # `show`, `report` and `digest`
+
+    samples_file = ""  # the name of the file that `samples` reads
     # If it has an analyzer of its own: that one's limits, for `report --profile upstream`, and its names for problems.
-    upstream_limits: Overrides = field(default_factory=dict)
-    upstream_names: Mapping[str, str] = field(default_factory=dict)
+    upstream_limits: Overrides = MappingProxyType({})
+    upstream_names: Mapping[str, str] = MappingProxyType({})
+    status_file = ""  # the file that a digest reports as missing when a run has no status
 
-    # What the sampler may assume of its processes.
-    processes: ProcessTraits = field(default_factory=ProcessTraits)
+    def evidence(self, request: EvidenceRequest) -> Excerpts:
+        """Reads only the end of a large file, and reports what it cannot read without raising."""
+        return Excerpts()
 
-    # Its own lines for `doctor`. They are given the configured source.
-    checks: Callable[[Source], Iterable[Check]] = lambda source: ()
-    # `doctor` warns if it cannot look into processes with these names.
-    process_names: tuple[str, ...] = ()
-    # What `doctor` adds to its advice when permissions hide a run.
-    permission_note: str = ""
+    def goal(self, key: RunKey) -> str | None:
+        """What the run was asked to do. For local reports only: it is never a fact."""
+        return None
+
+    def samples(self, run: Run, path: str | None) -> Iterator[tuple[float, Sample]]:
+        """What the framework's own sampler recorded, with wall times: from `path`, or its usual place."""
+        return iter(())
+
+    def digest(self, request: DigestRequest) -> Digest | None:
+        """A digest of its own kind. Without one, its listed runs get the usual digest of their tasks."""
+        return None
+
+    # `doctor`
+
+    process_names: tuple[str, ...] = ()  # it warns if it cannot look into these processes
+    permission_note = ""  # what it adds to its advice when permissions hide a run
+
+    def checks(self) -> Iterable[Check]:
+        return ()

@@ -1,51 +1,77 @@
 """The agent frameworks that crewwatch reads. No other module imports a framework's package.
 
-Every command imports this module, so a `framework.py` must be cheap to import.
+Every command imports this module for the rules and names, so a source's own module is imported only when one is made.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
-from crewwatch.core.alerting.catalog import Catalog
+from crewwatch.core.alerting.catalog import Catalog, Judging
 from crewwatch.core.model.facts import RunKey
 from crewwatch.procs.claims import ProcessTraits
-from crewwatch.sources.base import Framework, Memory, NoWatcher, Priced, Source, Watcher
+from crewwatch.sources.base import Memory, Source
+from crewwatch.sources.conversations import rules as conversation_rules
+from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.conversations.dialects.claude_code import ClaudeCode
 from crewwatch.sources.conversations.dialects.codex import Codex
 from crewwatch.sources.conversations.dialects.pi import Pi
-from crewwatch.sources.conversations.framework import conversations_of
-from crewwatch.sources.pi_crew.framework import FRAMEWORK as PI_CREW
+from crewwatch.sources.pi_crew import rules as pi_crew_rules
 from crewwatch.sources.prices import Price
-from crewwatch.sources.rummy.framework import FRAMEWORK as RUMMY
+from crewwatch.sources.rummy import rules as rummy_rules
+from crewwatch.system.watching import NoWatcher, Watcher
+
+
+class Framework(NamedTuple):
+    """What every command needs to know of a framework. Its `Source` has the rest."""
+
+    name: str
+    source_class: str  # as "package:Class", for a class in that package's `source.py`
+    judging: Judging  # its signals, and its own rules, causes, hints and default limits
+    places: str  # what its roots are, for help and error messages
+    arguments: tuple[object, ...] = ()  # for its class, before the memory and the watcher
+
+    def source(self, memory: Memory, watcher: Watcher) -> Source:
+        package, name = self.source_class.split(":")
+        source_class = getattr(import_module(f"crewwatch.sources.{package}.source"), name)
+        source: Source = source_class(*self.arguments, memory, watcher)
+        return source
+
+
+def conversations_of(dialect: Dialect) -> Framework:
+    judging = conversation_rules.judging(dialect.resume)
+    places = "an agent's folder or one transcript"
+    return Framework(dialect.name, "conversations:Conversations", judging, places, (dialect,))
+
 
 # Where several frameworks could answer, such as for a process or a digest, the first one does.
 _IN_ORDER = (
-    PI_CREW,
-    RUMMY,
+    Framework("pi-crew", "pi_crew:PiCrew", pi_crew_rules.JUDGING, "a pi-crew project or its .crew folder"),
+    Framework("rummy", "rummy:Rummy", rummy_rules.JUDGING, "a rummy database or a folder of them"),
     conversations_of(ClaudeCode()),
     conversations_of(Codex()),
     conversations_of(Pi()),
 )
 FRAMEWORKS: dict[str, Framework] = {framework.name: framework for framework in _IN_ORDER}
 CATALOG = Catalog({framework.name: framework.judging for framework in _IN_ORDER})
+# What a root may be, in words.
+PLACES = ", or ".join(dict.fromkeys(framework.places for framework in _IN_ORDER))
 
 
-def places(frameworks: Iterable[Framework]) -> str:
-    """What a root may be, in words."""
-    return ", or ".join(dict.fromkeys(framework.places for framework in frameworks if framework.places))
-
-
-def all_sources(memory: Memory, watcher: Watcher) -> dict[str, Source]:
-    return {name: framework.source(memory, watcher) for name, framework in FRAMEWORKS.items()}
+@cache
+def rootless_sources() -> Mapping[str, Source]:
+    """Sources that read nothing, for questions about names, paths and processes."""
+    return {name: framework.source(ReadOnlyMemory({}), NoWatcher()) for name, framework in FRAMEWORKS.items()}
 
 
 def identity_of(key: RunKey) -> str:
-    """What a run has in common with its copies, wherever they lie."""
-    return ascii((key.source, FRAMEWORKS[key.source].identity(key)))
+    """A run's identity among those of all frameworks."""
+    return ascii((key.source, rootless_sources()[key.source].identity(key)))
 
 
 def process_traits(key: RunKey) -> ProcessTraits:
-    return FRAMEWORKS[key.source].processes
+    return rootless_sources()[key.source].processes
 
 
 class Choices(NamedTuple):
@@ -58,8 +84,7 @@ class Choices(NamedTuple):
 def configure(source: Source, roots: Sequence[str], choices: Choices, *, discover: bool) -> None:
     chosen = source.name in choices.sources
     source.configure(roots if chosen else (), discover=discover and chosen)
-    if isinstance(source, Priced):
-        source.set_prices(choices.prices)
+    source.set_prices(choices.prices)
 
 
 class ReadOnlyMemory:
@@ -89,7 +114,8 @@ def sources_for(
     known: dict[str, str | None] | None = None,
 ) -> dict[str, Source]:
     """Sources for a command. `known` has the roots that the daemon discovered, and by which source."""
-    sources = all_sources(ReadOnlyMemory(known or {}), NoWatcher())
+    memory = ReadOnlyMemory(known or {})
+    sources = {name: framework.source(memory, NoWatcher()) for name, framework in FRAMEWORKS.items()}
     for source in sources.values():
         configure(source, roots, choices or Choices(), discover=discover)
     return sources

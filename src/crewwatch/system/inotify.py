@@ -13,8 +13,8 @@ import structlog
 from watchdog.observers.inotify_c import InotifyConstants as In
 from watchdog.observers.inotify_c import WatchDescriptor, inotify_add_watch, inotify_init, inotify_rm_watch
 
-from crewwatch.sources.base import OnChange
 from crewwatch.system import fs
+from crewwatch.system.watching import OnChange
 
 # A replaced file shows as MOVED_TO under its final name; MOVED_FROM and DELETE would only add noise.
 _MASK = In.IN_MODIFY | In.IN_MOVED_TO | In.IN_CREATE | In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_ONLYDIR

@@ -19,7 +19,7 @@ from crewwatch.config.model import Settings, Watch
 from crewwatch.core.model.facts import RunKey
 from crewwatch.history import runs
 from crewwatch.history.reading import from_files
-from crewwatch.sources.base import Listed, Skimmed, Skims, Source
+from crewwatch.sources.base import Listed, Skimmed, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price, PriceList, list_version
 from crewwatch.sources.registry import identity_of
@@ -77,7 +77,6 @@ class _FileReading:
         self._unsettled: set[RunKey] = set()  # those that get no stamp, and are read again next time
         self._store = store
         self._sources = sources
-        self._skimming = {name: source for name, source in sources.items() if isinstance(source, Skims)}
         self._list_version = list_version()
         # Estimates are made as a run is read, so with other prices it is read again.
         self._terms = crc32(msgspec.json.encode([__version__, self._list_version, given_prices], order="sorted"))
@@ -89,8 +88,7 @@ class _FileReading:
         """A stamp is taken before its run is read, so that what is written meanwhile is seen next time."""
         for listed in listing:
             key = listed.key
-            skimming = self._skimming.get(key.source)
-            self._stamps[key] = f"{self._terms} {skimming.files_stamp(key) if skimming else listed.written_at}"
+            self._stamps[key] = f"{self._terms} {self._sources[key.source].files_stamp(listed)}"
         kept = self._store.stamps()
         listing = [listed for listed in listing if listed.key not in self._unsettled]
         return [it for it in listing if self._stamps[it.key] != kept.get((identity_of(it.key), it.key.root))]
@@ -110,9 +108,8 @@ class _FileReading:
     def _read_run(self, listed: Listed) -> None:
         key = listed.key
         identity = identity_of(key)
-        if skimming := self._skimming.get(key.source):
-            read = skimming.skim(key, self._prices, _CountedElsewhere(self._store, key))
-        else:
+        read = self._sources[key.source].skim(key, self._prices, _CountedElsewhere(self._store, key))
+        if read is None:
             run = from_files(self._sources[key.source], key, time.time()).run
             read = Skimmed(usage_of(run), 0)
             self.unreadable |= {f"{listed.name}: {where}": reason for where, reason in run.reading.blind.items()}

@@ -8,11 +8,11 @@ from collections import Counter
 import pytest
 
 from crewwatch.core.model.facts import Now
-from crewwatch.sources.base import NoWatcher
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sweep import Inside, Layout, Sweeper, look_at_file, walk
 from crewwatch.system.inotify import Inotify
+from crewwatch.system.watching import NoWatcher
 
 
 def logs(folder, depth, entries):

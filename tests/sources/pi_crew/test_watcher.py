@@ -9,7 +9,6 @@ import pytest
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.procs.stat import read_stat
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import NoWatcher
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.reader import RunReader
@@ -17,6 +16,7 @@ from crewwatch.sources.pi_crew.source import PiCrew
 from crewwatch.sources.registry import ReadOnlyMemory
 from crewwatch.store import snapshots
 from crewwatch.system.inotify import Inotify
+from crewwatch.system.watching import NoWatcher
 from tests.support.crew import started
 from tests.support.namespaces import among_the_pids_of, own_pids
 from tests.support.programs import until

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from typing import cast
+from typing import TYPE_CHECKING
 
 from crewwatch.core.evidence import Command
 from crewwatch.core.model.facts import RunKey
@@ -11,13 +11,15 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import EvidenceRequest, Excerpts
 from crewwatch.sources.conversations.catalog import Layout
 from crewwatch.sources.conversations.dialect import MAIN, Dialect
-from crewwatch.sources.conversations.source import Conversations
 from crewwatch.sources.io.files import why
 from crewwatch.sources.io.quotes import Prompted, Story, first_prompt, last_rows
 
+if TYPE_CHECKING:
+    from crewwatch.sources.conversations.source import Conversations
 
-def read_evidence(dialect: Dialect, request: EvidenceRequest) -> Excerpts:
-    source = cast(Conversations, request.source)
+
+def read_evidence(source: "Conversations", request: EvidenceRequest) -> Excerpts:
+    dialect = source.dialect
     key = request.run.key
     paths = source.transcripts(key, request.task or MAIN) or source.transcripts(key, MAIN)
     found = Excerpts(files=paths)

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from crewwatch.core.model.constants import NEVER
-from crewwatch.core.model.facts import Now, RunKey, Sample
-from crewwatch.core.model.run import Run
+from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.text import label
-from crewwatch.procs.claims import Claim
+from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Counted, Listed, Memory, Skimmed, Watcher
+from crewwatch.sources.base import Check, Counted, EvidenceRequest, Excerpts, Listed, Memory, Skimmed, Source
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
-from crewwatch.sources.conversations.catalog import Catalog, Filed, Layout
+from crewwatch.sources.conversations.catalog import Catalog, Filed, Layout, run_at
+from crewwatch.sources.conversations.checks import checks
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect
+from crewwatch.sources.conversations.evidence import read_evidence
 from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.reader import ConversationReader, Shared
 from crewwatch.sources.conversations.roots import Roots
@@ -24,6 +25,7 @@ from crewwatch.sources.io.files import why
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.prices import Price, PriceList
 from crewwatch.system import fs
+from crewwatch.system.watching import Watcher
 
 _ROOTS_EVERY = 5.0
 _PATHS_KEPT = 256
@@ -39,10 +41,12 @@ _YOUNG = 30.0
 _UNWATCHED_EVERY = 3.0
 
 
-class Conversations:
+class Conversations(Source):
     def __init__(self, dialect: Dialect, memory: Memory, watcher: Watcher) -> None:
         self.name = dialect.name
         self.dialect = dialect
+        self.process_names = dialect.process_names
+        self.processes = ProcessTraits(dialect.streams_with_read, names_own_pids=False, outlives_runs=True)
         self._memory = memory
         self._layout = Layout(dialect)
         self._roots = Roots(dialect, self._layout, memory)
@@ -110,6 +114,7 @@ class Conversations:
         return self._roots.since(key.root)
 
     def claim(self, process: ProcessView) -> Claim | None:
+        """A marker outlives its conversation in whatever a tool left running, so no claimed run is adopted."""
         if self._roots.is_off:
             return None
         agent = self._agents.notice(process)
@@ -128,10 +133,6 @@ class Conversations:
         if not root or not self._roots.allows(root):
             return None
         return Claim(RunKey(self.name, root, run), MAIN, None)
-
-    def adopt(self, key: RunKey) -> bool:
-        """A marker outlives its conversation in whatever a tool left running, so it opens none."""
-        return False
 
     def problems(self) -> dict[str, str]:
         found = self._sweeper.problems() | self._links.problems | dict(list(self._unreadable.items())[:8])
@@ -152,18 +153,21 @@ class Conversations:
         for path, reason in self._unreadable.items():
             yield Listed(RunKey(self.name, path, ""), path, 0.0, reason)
 
-    def files_stamp(self, key: RunKey) -> str:
+    def files_stamp(self, listed: Listed) -> str:
+        key = listed.key
         return " ".join(self._stamps.get(path, "") for path in sorted(self._catalog.files_of(key.root, key.run)))
 
     def skim(self, key: RunKey, prices: PriceList, counted: Counted) -> Skimmed:
         return UsageReader(self.dialect, self._catalog, key, prices).read(counted)
 
-    def samples(self, run: Run, path: str | None) -> Iterator[tuple[float, Sample]]:
-        return iter(())
+    def run_at(self, path: str) -> RunKey | None:
+        return run_at(self.dialect, path)
 
-    def goal(self, key: RunKey) -> str | None:
-        """A conversation has only prompts, which a report quotes only on request."""
-        return None
+    def evidence(self, request: EvidenceRequest) -> Excerpts:
+        return read_evidence(self, request)
+
+    def checks(self) -> Iterator[Check]:
+        return checks(self.dialect, self)
 
     def transcripts(self, key: RunKey, task: str) -> list[str]:
         """The files that hold a task's words, the latest last."""

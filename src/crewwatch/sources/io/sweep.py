@@ -14,10 +14,10 @@ from stat import S_ISDIR
 from typing import NamedTuple
 
 from crewwatch.core.model.facts import Now
-from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import stamp_of, why
 from crewwatch.sources.io.schedule import Pace, Schedule
 from crewwatch.system import fs
+from crewwatch.system.watching import Watcher
 
 _LOOKS_PER_SCAN = 150
 # Watches are shared by all of a user's programs. Past this many folders, an old one gets a watch only if it is a main

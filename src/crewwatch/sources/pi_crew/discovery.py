@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import read_whole
 from crewwatch.sources.io.loose import items, table
 from crewwatch.sources.pi_crew.documents import parse_any
 from crewwatch.sources.pi_crew.paths import key_of
 from crewwatch.system import fs
+from crewwatch.system.watching import Watcher
 
 REGISTRY = "active-run-index.json"
 _USER_ROOT = ".pi/agent/extensions/pi-crew"

@@ -11,7 +11,6 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED
-from crewwatch.sources.base import Watcher
 from crewwatch.sources.io.files import why
 from crewwatch.sources.pi_crew import status_files
 from crewwatch.sources.pi_crew.cache import ManifestCache
@@ -20,6 +19,7 @@ from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
 from crewwatch.sources.pi_crew.steering import turn_limit_facts
 from crewwatch.system import fs
+from crewwatch.system.watching import Watcher
 
 EVENTS = "events.jsonl"
 _AGENTS = "agents"

@@ -1,6 +1,7 @@
 """Finding the pi-crew runs that need reading, among any number that do not."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
@@ -10,27 +11,34 @@ from crewwatch.core.model.statuses import RUN_ENDED
 from crewwatch.core.units import epoch
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Listed, Memory, Origin, Watcher
-from crewwatch.sources.io.files import Stamp, expand, homes, stamp_of, why
+from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
+from crewwatch.sources.io.files import Stamp, expand, homes, read_part, stamp_of, why
 from crewwatch.sources.io.loose import table
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sweep import Change, Inside, Layout, Sweeper, walk
-from crewwatch.sources.pi_crew import discovery, paths
+from crewwatch.sources.pi_crew import discovery, paths, rules
 from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.documents import goal_of
-from crewwatch.sources.pi_crew.origin import origin_of
+from crewwatch.sources.pi_crew.evidence import read_evidence
 from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.reader import RunReader, text_stamp
 from crewwatch.sources.pi_crew.resources import recorded_samples
 from crewwatch.sources.pi_crew.status_files import MANIFEST
 from crewwatch.sources.pi_crew.workers import Workers, run_of_runner
 from crewwatch.system import fs
+from crewwatch.system.watching import Watcher
 
 _RUNS = "/state/runs"
 # A project that is moved must be found again before its run is reported as vanished, two ticks later.
 _ROOTS_EVERY = 1.9
 # A plan that had waited this long for approval when watching began gets no reminder.
 _FORGOTTEN = 86400.0
+_UPSTREAM_NAMES = {
+    "workflow.phase_guard_blocked": "phase_guard_blocked",
+    "run.deliverable_warning": "deliverable_warning",
+}
+_LAST_EVENTS = 8192
+_EVENT_TIME = re.compile(rb'"time":\s*"([0-9T:.+Z-]{19,35})"')
 
 
 def _inside(folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
@@ -52,8 +60,15 @@ _LAYOUT = Layout(
 )
 
 
-class PiCrew:
+class PiCrew(Source):
     name = paths.NAME
+    reads_in_order = False
+    samples_file = paths.SAMPLES_FILE
+    upstream_limits = rules.UPSTREAM
+    upstream_names = _UPSTREAM_NAMES
+    status_file = MANIFEST
+    process_names = ("pi",)
+    permission_note = "A chmod does not last, because pi-crew replaces its files."
 
     def __init__(self, memory: Memory, watcher: Watcher) -> None:
         self.cache = ManifestCache()
@@ -116,12 +131,29 @@ class PiCrew:
             self._learn(key.root)
         return key.root in self._roots or key.root in self._discovered
 
-    def origin(self, key: RunKey) -> Origin | None:
+    def origin(self, key: RunKey) -> RunOrigin | None:
+        """Only the times inside the files count, since a copy may have new times on disk."""
         try:
-            cached = self.cache.manifest(run_folder(key), 0.0, force=True)
+            manifest = self.cache.manifest(run_folder(key), 0.0, force=True).manifest
         except OSError:
             return None
-        return origin_of(run_folder(key), key.run, cached.manifest)
+        created_at = epoch(manifest.created_at)
+        if created_at is None:
+            return None
+        times = [created_at, epoch(manifest.updated_at), _last_event_at(run_folder(key))]
+        return RunOrigin(f" {created_at:.3f}", max(filter(None, times)), is_unique=True)
+
+    def run_at(self, path: str) -> RunKey | None:
+        return paths.run_at(path)
+
+    def roots_in(self, path: str) -> list[str]:
+        return paths.crew_roots(path)
+
+    def project_roots(self, folder: str) -> list[str]:
+        return paths.project_roots(folder)
+
+    def evidence(self, request: EvidenceRequest) -> Excerpts:
+        return read_evidence(request)
 
     def problems(self) -> dict[str, str]:
         hidden_by_root: dict[str, list[RunKey]] = {}
@@ -230,6 +262,14 @@ class PiCrew:
         # A copied run has a new mtime, and a clock that was ahead leaves a late `updatedAt`.
         ended_at = min(cached.written_at, epoch(manifest.updated_at) or cached.written_at)
         return manifest.status not in RUN_ENDED or ended_at >= since
+
+
+def _last_event_at(folder: str) -> float | None:
+    try:
+        times = _EVENT_TIME.findall(read_part(f"{folder}/events.jsonl", -_LAST_EVENTS, _LAST_EVENTS))
+    except OSError:
+        return None
+    return epoch(times[-1].decode()) if times else None
 
 
 def _changed_at(folder: str) -> float:

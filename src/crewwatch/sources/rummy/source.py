@@ -10,19 +10,20 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
-from crewwatch.core.model.facts import Now, RunKey, Sample
-from crewwatch.core.model.run import Run
-from crewwatch.procs.claims import Claim
-from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Listed, Memory, NoWatcher, Origin
+from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.procs.claims import ProcessTraits
+from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
+from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.io.files import homes, real_paths
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sweep import Change, Layout, Seen, Sweeper, walk
 from crewwatch.sources.rummy import connection, layout, tables
 from crewwatch.sources.rummy.background import Read
 from crewwatch.sources.rummy.connection import UnreadableError
+from crewwatch.sources.rummy.evidence import read_evidence
 from crewwatch.sources.rummy.reader import NO_RUN, RunReader, run_stamp
 from crewwatch.system import fs
+from crewwatch.system.watching import NoWatcher, Watcher
 
 _READS_AT_ONCE = 5
 _ROOTS_EVERY = 0.9
@@ -66,10 +67,12 @@ class _Database:
     retry_t: float = 0.0
 
 
-class Rummy:
+class Rummy(Source):
     name = "rummy"
+    # /proc/locks names the writer, as the daemon sees it.
+    processes = ProcessTraits(names_own_pids=False)
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, _watcher: Watcher) -> None:
         self._memory = memory
         # A root may be a whole project, where file events would wake the daemon for every edit.
         self._sweeper = Sweeper(_LAYOUT, NoWatcher())
@@ -107,22 +110,23 @@ class Rummy:
     def since(self, key: RunKey) -> float:
         return self._since(key.root)
 
-    def claim(self, process: ProcessView) -> Claim | None:
-        return None
+    def identity(self, key: RunKey) -> str:
+        """The tasks of a benchmark all have a first run, and many begin in the same second."""
+        task = os.path.basename(layout.task_folder(key.root) or "")
+        return f"{task}/{key.run}"
 
-    def adopt(self, key: RunKey) -> bool:
-        return False
-
-    def origin(self, key: RunKey) -> Origin | None:
+    def origin(self, key: RunKey) -> RunOrigin | None:
         """Two servers may each begin a run of one name and model in the same second, so this is not unique."""
         database = self._databases.get(key.root)
         run = database.rows.get(key.run) if database and fs.lexists(key.root) else None
         if run is None:
             return None
-        task = os.path.basename(layout.task_folder(key.root) or "")
         has_ended = run.status not in tables.ACTIVE
         progress = run.steps + 0.5 if has_ended else run.steps
-        return Origin(f"{task}/{run.key}/{run.alias}/{run.model}", progress, is_unique=False, has_ended=has_ended)
+        return RunOrigin(f"/{run.alias}/{run.model}", progress, is_unique=False, has_ended=has_ended)
+
+    def other_names(self, key: RunKey) -> list[str]:
+        return layout.task_names(key.root)
 
     def problems(self) -> dict[str, str]:
         return {
@@ -141,8 +145,14 @@ class Rummy:
                     if path == root or layout.is_named(path):
                         yield Listed(RunKey(self.name, path, NO_RUN), path, 0.0, str(error))
 
-    def samples(self, run: Run, path: str | None) -> Iterator[tuple[float, Sample]]:
-        return iter(())
+    def evidence(self, request: EvidenceRequest) -> Excerpts:
+        return read_evidence(request)
+
+    def digest(self, request: DigestRequest) -> Digest | None:
+        # Every command that looks for runs imports this module, and only one needs that.
+        from crewwatch.sources.rummy.digest import read_digest
+
+        return read_digest(request)
 
     def goal(self, key: RunKey) -> str | None:
         try:

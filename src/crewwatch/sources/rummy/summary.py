@@ -4,31 +4,22 @@ import os
 import re
 from collections import defaultdict
 from sqlite3 import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from crewwatch.core.rules.base import Limits
 from crewwatch.core.text import flat
+from crewwatch.sources.digest import NONE, Json, RunPages
 from crewwatch.sources.io.loose import amount, table, whole
 from crewwatch.sources.rummy import markers, tables
 from crewwatch.sources.rummy.tables import ACTIVE, PACKET_ROLES, Entry, History, Place, RunRow, Status, Turn
 
-Json = dict[str, Any]
 _VARYING = (
     (re.compile(r"^log://turn_\d+"), "log://turn_*"),
     (re.compile(r"^log://\d+/\d+/\d+"), "log://*/*/*"),
     (re.compile(r"(?<=[^/])(?<!turn)_\d+$"), ""),
 )
 _NAMED = re.compile(r"\b(content|run)://\S+")
-
-
-class Digest(NamedTuple):
-    """`data` is digest.json. The rest is by turn number, for the Markdown pages."""
-
-    data: Json
-    reasoning: dict[int, str]
-    packets: dict[int, dict[str, str]]
-    details: dict[int, list[Json]]  # of each emission
 
 
 class Given(NamedTuple):
@@ -41,7 +32,7 @@ class Given(NamedTuple):
     limits: dict[str, Limits]  # by rule
 
 
-def digest(db: Connection, run: RunRow, given: Given) -> Digest:
+def digest(db: Connection, run: RunRow, given: Given) -> RunPages:
     history = tables.history(db, run)
     entries: dict[Place, list[Entry]] = defaultdict(list)
     for entry in sorted(history.entries, key=lambda entry: entry.id):
@@ -65,7 +56,7 @@ def digest(db: Connection, run: RunRow, given: Given) -> Digest:
     if note := history.generation.shortfall:
         data["note"] = note
     packets = tables.packets(db, history)
-    return Digest(
+    return RunPages(
         data,
         {numbers[place]: turn.reasoning for place, turn in turns.items()},
         {
@@ -204,5 +195,5 @@ def _error(entry: Entry, turn: int, by_path: dict[str, Entry], given: Given) -> 
             **_fate(source),
         },
         "body": entry.body,
-        "bodySig": f"{outcome or '—'} :: {_source_pattern(path) if path else '—'} :: {flat(body, 80)}",
+        "bodySig": f"{outcome or NONE} :: {_source_pattern(path) if path else NONE} :: {flat(body, 80)}",
     }

@@ -1,20 +1,47 @@
-"""The pages and the index of a rummy digest."""
+"""Writing a digest: its index, its errors, and the pages of runs that have them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from crewwatch.core.text import flat
-from crewwatch.reports.errors import NONE
-from crewwatch.reports.safe import Folder, fenced, inline
-from crewwatch.sources.rummy.summary import Digest, Json
-
-_COLUMNS = "task,reward,status,turns,prompt_tokens,completion_tokens,cached_tokens,cost,wall_seconds,markers"
+from crewwatch.reports import errors
+from crewwatch.reports.safe import Folder, fenced, file_name, inline
+from crewwatch.sources.digest import NONE, Digest, Json, RunPages
 
 
-def write_run(out: Folder, parts: list[str], digest: Digest) -> None:
-    data, reasoning, packets, details = digest
+class WrittenDigest(NamedTuple):
+    runs: int
+    unreadable: dict[str, str]  # the reason for each
+    summary: Json  # of the errors
+
+
+def write(out: Folder, scope: str, digest: Digest) -> WrittenDigest:
+    rows = []
+    all_errors: list[Json] = []
+    unreadable = []
+    for run in digest.runs:
+        rows.append(run.row)
+        all_errors += run.errors
+        if run.unreadable:
+            unreadable.append(run.unreadable)
+        if run.pages:
+            _write_pages(out, [file_name(name) for name in run.folder], run.pages)
+    if digest.sorted_by:
+        rows.sort(key=lambda row: _name_order(row[digest.sorted_by]))
+    out.csv(digest.columns, ([row.get(column) for column in digest.columns] for row in rows), "index.csv")
+    return WrittenDigest(len(rows), dict(unreadable), errors.write(out, scope, all_errors))
+
+
+def _name_order(name: str) -> list[tuple[bool, bool, str]]:
+    """Punctuation sorts before digits, and digits before letters. Case is ignored."""
+    return [(char.isalpha(), char.isalnum(), char.lower()) for char in name]
+
+
+def _write_pages(out: Folder, parts: Sequence[str], pages: RunPages) -> None:
+    data, reasoning, packets, details = pages
     name = inline(data["task"])
-    out.json(data, *parts, "digest.json")
+    out.json(data | {"dir": "/".join(parts) or "."}, *parts, "digest.json")
     out.blocks([f"# {name}", *_overview(data, reasoning, details)], *parts, "digest.md")
     blocks = [f"# Reasoning: {name}"]
     for row in data["turnRows"]:
@@ -28,22 +55,6 @@ def write_run(out: Folder, parts: list[str], digest: Digest) -> None:
         for role, body in by_role.items():
             blocks += [f"### {role}://{turn}", fenced(body)]
     out.blocks(blocks, *parts, "packets.md")
-
-
-def write_index(out: Folder, runs: list[Json]) -> None:
-    def row(data: Json) -> list[object]:
-        tokens = [(data["tokens"] or {}).get(kind) for kind in ("prompt", "completion", "cached")]
-        cost = data["cost"]
-        if cost:
-            cost = f"{cost:.10f}".rstrip("0").rstrip(".")
-        totals = [*tokens, cost, data["wallSeconds"], ";".join(data["markers"])]
-        return [data["task"], data["reward"], data["status"], data["turns"], *totals]
-
-    def by_task(data: Json) -> list[tuple[bool, bool, str]]:
-        """Punctuation sorts before digits, and digits before letters. Case is ignored."""
-        return [(char.isalpha(), char.isalnum(), char.lower()) for char in data["task"]]
-
-    out.csv(_COLUMNS.split(","), map(row, sorted(runs, key=by_task)), "index.csv")
 
 
 def _overview(data: Json, reasoning: dict[int, str], details: dict[int, list[Json]]) -> Iterator[str]:

@@ -1,15 +1,18 @@
 """The index and the errors of many runs that have tasks."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from crewwatch.core.alerting.alert import Alert
+from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RunState, TaskState
 from crewwatch.core.text import flat
 from crewwatch.core.units import iso
-from crewwatch.reports.errors import NONE, RUN
-from crewwatch.sources.base import Digested, DigestRequest
+from crewwatch.history import player, reading
+from crewwatch.sources.base import Listed, Source
+from crewwatch.sources.digest import NONE, RUN, Digest, DigestedRun, DigestRequest
 
 COLUMNS = (
     *("run", "status", "workflow", "started", "wall_seconds", "tasks", "completed", "failed"),
@@ -19,33 +22,38 @@ COLUMNS = (
 _SILENT_FAILURES = {"worker_died", "leader_died", "false_completion", "zero_output_completion", "verification_failed"}
 
 
-def write_digest(request: DigestRequest, status_file: str = "") -> Digested | None:
-    """`status_file` is the one whose absence leaves a run without a status."""
-    found = [listed for source in (request.source, *request.alike) for listed in source.listing()]
+def task_digest(sources: Mapping[str, Source], request: DigestRequest) -> Digest | None:
+    """None if the sources list no run."""
+    found = [listed for source in sources.values() for listed in source.listing()]
     if not found:
         return None
     if request.wanted:
         found = [request.choose(found)]
-    rows = []
-    records: list[dict[str, Any]] = []
-    unreadable = {}
-    for listed in request.progress(found):
+    runs = (_digested(sources[listed.key.source], listed, request.policy) for listed in request.progress(found))
+    return Digest(COLUMNS, runs)
+
+
+def _digested(source: Source, listed: Listed, policy: Policy) -> DigestedRun:
+    problem = listed.problem
+    if not problem:
         try:
-            if listed.problem:
-                raise OSError(listed.problem)
-            run, alerts = request.judge(listed.key)
-            if status_file and run.status is RunState.UNKNOWN:
-                run.reading.blind.setdefault(status_file, "it is missing")
-            rows.append(_row(run, alerts) | {"project": request.policy.origin(run.key, run.info.folder).project})
-            records += errors(run, alerts)
-            if run.reading.blind:
-                unreadable[listed.name] = _problem(run)
+            return _judged(source, listed, policy)
         except Exception as error:  # noqa: BLE001 - one broken run must not stop the rest
-            problem = unreadable[listed.name] = str(error) or type(error).__name__
-            project = request.policy.origin(listed.key).project
-            rows.append({"run": listed.name, "markers": "digest_failed", "problem": problem, "project": project})
-    request.out.csv(COLUMNS, ([row.get(column) for column in COLUMNS] for row in rows), "index.csv")
-    return Digested(len(rows), records, unreadable)
+            problem = str(error) or type(error).__name__
+    project = policy.origin(listed.key).project
+    row = {"run": listed.name, "markers": "digest_failed", "problem": problem, "project": project}
+    return DigestedRun(row, unreadable=(listed.name, problem))
+
+
+def _judged(source: Source, listed: Listed, policy: Policy) -> DigestedRun:
+    wall = time.time()
+    read = reading.from_files(source, listed.key, wall)
+    run = read.run
+    alerts = player.judge(run, policy, wall, leader_alive=read.leader_alive)
+    if source.status_file and run.status is RunState.UNKNOWN:
+        run.reading.blind.setdefault(source.status_file, "it is missing")
+    row = _row(run, alerts) | {"project": policy.origin(run.key, run.info.folder).project}
+    return DigestedRun(row, list(errors(run, alerts)), (listed.name, _problem(run)) if run.reading.blind else None)
 
 
 def _problem(run: Run) -> str:
