@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from crewwatch.sources.pi_crew.reader import RunReader
+from crewwatch.sources.pi_crew.reader import CrewReader
 from crewwatch.sources.pi_crew.source import PiCrew
 from crewwatch.sources.rummy.source import Rummy
 
@@ -55,7 +55,7 @@ def test_a_reader_that_fails_harms_no_other_and_nothing_is_counted_twice(night, 
     night.expects_a_bug = True
     cursed, other = night.run(), night.run()
     cursed.begin("build", calls=2)
-    break_call(monkeypatch, RunReader, call, FAULTS[0], lambda reader, *_: reader._key.run == cursed.name)
+    break_call(monkeypatch, CrewReader, call, FAULTS[0], lambda reader, *_: reader._key.run == cursed.name)
     other.complete_after_sigkill("build")
     night.wait(5)
     assert night.pages() == [("worker_died", "build")]

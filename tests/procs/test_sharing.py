@@ -9,7 +9,7 @@ from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RunState, TaskState
 from crewwatch.procs.claims import Claim, ProcessTraits
-from crewwatch.procs.sampler import Sampler
+from crewwatch.procs.sampler import ProcessSampler
 from crewwatch.procs.sockets import Traffic
 from tests.support.proc import FakeProc
 
@@ -31,7 +31,7 @@ class Bench:
         self.restart()
 
     def restart(self):
-        self.sampler = Sampler(self._claim, lambda key: TRAITS[key.source], self.proc.kernel)
+        self.sampler = ProcessSampler(self._claim, lambda key: TRAITS[key.source], self.proc.kernel)
 
     @property
     def now(self):

@@ -16,7 +16,7 @@ from crewwatch.sources.base import RunOrigin
 from crewwatch.store.records import Original
 
 
-class Kind(enum.Enum):
+class RelationKind(enum.Enum):
     UNKNOWN = enum.auto()  # its source cannot say, or not yet
     OWN = enum.auto()
     COPY = enum.auto()
@@ -24,7 +24,7 @@ class Kind(enum.Enum):
 
 
 class Relation(NamedTuple):
-    kind: Kind
+    kind: RelationKind
     original: RunKey | None = None
 
 
@@ -39,19 +39,19 @@ class Copies:
         self._original_of.pop(key, None)
         origin = self._sources[key.source].origin(key)
         if origin is None:
-            return Relation(Kind.UNKNOWN)
+            return Relation(RelationKind.UNKNOWN)
         known = self._recorder.original(key.source, self._stored_name(key, origin))
         if known is None or known.key == key:
             self._remember(key, origin, known)
-            return Relation(Kind.OWN)
+            return Relation(RelationKind.OWN)
         # The original is looked at second, so a backup that keeps up with it never seems to be ahead.
         original = self._sources[key.source].origin(known.key)
         if original and original.details == origin.details:
             self._remember(known.key, original, known)
             kind = _beside_original(origin, original)
         else:
-            kind = Kind.SUCCESSOR if origin.progress >= known.progress else Kind.COPY
-        if kind is Kind.COPY:
+            kind = RelationKind.SUCCESSOR if origin.progress >= known.progress else RelationKind.COPY
+        if kind is RelationKind.COPY:
             self._original_of[key] = known.key
         return Relation(kind, known.key)
 
@@ -61,7 +61,11 @@ class Copies:
         Other copies are forgotten. Their source offers them again if they change.
         """
         self._original_of = {copy: original for copy, original in self._original_of.items() if original in live}
-        return [key for key in list(self._original_of) if self.relate(key).kind in {Kind.OWN, Kind.SUCCESSOR}]
+        return [
+            key
+            for key in list(self._original_of)
+            if self.relate(key).kind in {RelationKind.OWN, RelationKind.SUCCESSOR}
+        ]
 
     def succeed(self, key: RunKey) -> None:
         """Make a successor the original."""
@@ -83,9 +87,9 @@ class Copies:
         return self._sources[key.source].identity(key) + origin.details
 
 
-def _beside_original(origin: RunOrigin, original: RunOrigin) -> Kind:
+def _beside_original(origin: RunOrigin, original: RunOrigin) -> RelationKind:
     is_ahead = origin.progress > original.progress
     if origin.is_unique:
-        return Kind.SUCCESSOR if is_ahead else Kind.COPY
+        return RelationKind.SUCCESSOR if is_ahead else RelationKind.COPY
     # It may be another run that only began alike, and then its ending must be judged.
-    return Kind.OWN if is_ahead or origin.has_ended else Kind.COPY
+    return RelationKind.OWN if is_ahead or origin.has_ended else RelationKind.COPY

@@ -11,7 +11,7 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Stage
-from crewwatch.daemon.copies import Copies, Kind
+from crewwatch.daemon.copies import Copies, RelationKind
 from crewwatch.daemon.guard import DamagedCursorError, GuardedReader, GuardedSource
 from crewwatch.daemon.recorder import SOON, Past, Recorder
 from crewwatch.daemon.steps import Steps
@@ -99,12 +99,12 @@ class OpenRuns:
 
     def _is_to_be_followed(self, key: RunKey) -> bool:
         relation = self._copies.relate(key)
-        if relation.kind is Kind.UNKNOWN:
+        if relation.kind is RelationKind.UNKNOWN:
             self._unidentified.add(key)
-        elif relation.kind is Kind.COPY:
+        elif relation.kind is RelationKind.COPY:
             self._recorder.give_up(key)
             return False
-        elif relation.kind is Kind.SUCCESSOR and relation.original:
+        elif relation.kind is RelationKind.SUCCESSOR and relation.original:
             self._move(relation.original, key)
         return True
 
@@ -186,9 +186,9 @@ class OpenRuns:
     def _turns_out_to_be_a_copy(self, key: RunKey) -> bool:
         """A copy may be opened while it is being made, before the file that identifies it has arrived."""
         kind = self._copies.relate(key).kind
-        if kind is not Kind.UNKNOWN:
+        if kind is not RelationKind.UNKNOWN:
             self._unidentified.remove(key)
-        return kind in {Kind.COPY, Kind.SUCCESSOR}
+        return kind in {RelationKind.COPY, RelationKind.SUCCESSOR}
 
     def _take(self, run: Run, facts: list[f.Fact], now: Now) -> None:
         skipped_before = run.reading.skipped

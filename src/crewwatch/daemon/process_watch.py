@@ -8,7 +8,7 @@ from crewwatch.core.rules.resources import RSS_GROWTH, RSS_HIGH
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.memory import MemoryMeter
-from crewwatch.procs.sampler import Sampler
+from crewwatch.procs.sampler import ProcessSampler
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.registry import process_traits
 
@@ -19,7 +19,7 @@ class ProcessWatch:
     def __init__(self, engine: Engine, claim: Callable[[ProcessView], Claim | None], kernel: Kernel) -> None:
         self._engine = engine
         self._meter = MemoryMeter(kernel)
-        self.sampler = Sampler(claim, process_traits, kernel)
+        self.sampler = ProcessSampler(claim, process_traits, kernel)
 
     def sample(self, now: Now) -> dict[RunKey, list[Fact]]:
         """For the runs whose backlog has been read. Raises OSError if descriptors run out."""

@@ -12,7 +12,7 @@ from crewwatch.core.model.fold import fold
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ACTIVE, RunState
 from crewwatch.procs.kernel import Kernel
-from crewwatch.procs.sampler import Sampler
+from crewwatch.procs.sampler import ProcessSampler
 from crewwatch.sources.base import Reader, Source
 from crewwatch.sources.registry import process_traits
 from crewwatch.system.users import owner_of
@@ -83,7 +83,7 @@ def from_files(
 def _look_at_processes(run: Run, wall: float, kernel: Kernel | None) -> Sequence[f.Fact]:
     if run.status not in RUN_ACTIVE:
         return ()
-    with contextlib.closing(Sampler(lambda _: None, process_traits, kernel or Kernel())) as sampler:
+    with contextlib.closing(ProcessSampler(lambda _: None, process_traits, kernel or Kernel())) as sampler:
         return sampler.sample({run.key: run}, Now(wall, wall))[run.key]
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from crewwatch.procs.stat import read_once
 
 
-class _Files(NamedTuple):
+class _ControlFiles(NamedTuple):
     limit: str
     usage: str
     events: str
     cache: tuple[str, str]  # the lines of memory.stat that the kernel can take back
 
 
-_V2 = _Files("memory.max", "memory.current", "memory.events", ("inactive_file", "active_file"))
-_V1 = _Files(
+_V2 = _ControlFiles("memory.max", "memory.current", "memory.events", ("inactive_file", "active_file"))
+_V1 = _ControlFiles(
     "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", ("total_inactive_file", "total_active_file")
 )
 
@@ -23,7 +23,7 @@ _V1 = _Files(
 class MemoryGroup(NamedTuple):
     mount: str
     name: str  # such as /user.slice/agents.scope
-    files: _Files
+    files: _ControlFiles
 
     def with_parents(self) -> list["MemoryGroup"]:
         return [self, *(self._replace(name=str(parent)) for parent in Path(self.name).parents)]

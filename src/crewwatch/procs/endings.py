@@ -20,7 +20,7 @@ class _Watched(NamedTuple):
     has_ended: bool = False
 
 
-class Endings:
+class ProcessEndings:
     def __init__(self, kernel: Kernel, table: ProcessTable) -> None:
         self._table = table
         self._exits = Exits(kernel.proc)

@@ -21,7 +21,7 @@ from crewwatch.system import fs
 _AFTER_WRITING = 300.0
 
 
-class _Written(NamedTuple):
+class _LastWrite(NamedTuple):
     writer: Writer
     t: float
 
@@ -31,7 +31,7 @@ class Headroom:
         self._kernel = kernel
         self._mounts: dict[str, str] = {}  # by root
         self._writers = Writers(kernel.proc)
-        self._written: dict[str, _Written] = {}  # by mount
+        self._written: dict[str, _LastWrite] = {}  # by mount
 
     def sample(self, roots: Iterable[str], runs: Sequence[Run], t: float) -> HostSample:
         """For the file systems that hold these roots or that these runs write to, and the cgroups that limit them."""
@@ -46,7 +46,7 @@ class Headroom:
         self._written = {mount: last for mount, last in self._written.items() if t - last.t < _AFTER_WRITING}
         for folder, writer in self._writers.look(runs):
             if mount := _mount_of(folder):
-                self._written[mount] = _Written(writer, t)
+                self._written[mount] = _LastWrite(writer, t)
 
     def _disks(self, roots: Iterable[str], t: float) -> Iterator[Pool]:
         self._mounts = {root: self._mounts.get(root) or _mount_of(root) for root in roots}
@@ -68,7 +68,7 @@ class Headroom:
             writer = self._written[mount].writer if mount in self._written else None
             if writer and mount not in held and free < total / 100:
                 # Writing stops on a full file system, which must be watched until it has room again.
-                self._written[mount] = _Written(writer, t)
+                self._written[mount] = _LastWrite(writer, t)
             yield Pool(label(mount, 300), free, total, tuple(held[mount]), writer)
 
     def _limited(self, runs: Iterable[Run], total: int) -> Iterator[Pool]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from crewwatch.system import fs
 
 
-class _Mount(NamedTuple):
+class _MountedFolder(NamedTuple):
     device: str
     source: PurePosixPath  # the folder of the file system that is mounted
     target: PurePosixPath
@@ -53,7 +53,7 @@ def is_mounted_in(process: str, path: str) -> bool:
     return any(is_same_file(path, f"{process}/root{theirs}") for theirs in candidates)
 
 
-def _mounts(mountinfo: str) -> Iterator[_Mount]:
+def _mounts(mountinfo: str) -> Iterator[_MountedFolder]:
     try:
         with open(mountinfo, "rb") as file:
             lines = file.readlines()
@@ -61,4 +61,6 @@ def _mounts(mountinfo: str) -> Iterator[_Mount]:
         return
     for line in lines:
         _id, _parent, device, source, target, *_ = line.split(b" ")
-        yield _Mount(device.decode(), PurePosixPath(fs.mount_path(source)), PurePosixPath(fs.mount_path(target)))
+        yield _MountedFolder(
+            device.decode(), PurePosixPath(fs.mount_path(source)), PurePosixPath(fs.mount_path(target))
+        )

@@ -9,14 +9,14 @@ from crewwatch.core.model.statuses import Stage
 from crewwatch.procs import unlisted
 from crewwatch.procs.births import Births
 from crewwatch.procs.claims import Claim, ProcessTraits
-from crewwatch.procs.endings import Endings
+from crewwatch.procs.endings import ProcessEndings
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.locate import Locator
 from crewwatch.procs.naming import Naming
 from crewwatch.procs.ownership import Ownership
 from crewwatch.procs.stat import HZ, Stat, read_stat
 from crewwatch.procs.streams import Streams
-from crewwatch.procs.tracked import News, Owner, ProcessTable, Tracked
+from crewwatch.procs.tracked import Owner, ProcessTable, RunNews, Tracked
 from crewwatch.procs.view import ProcessView
 
 # The processes of an idle run are read this often, and the run hears only of changes larger than these.
@@ -25,7 +25,7 @@ _IDLE_CPU_SECONDS = 0.25  # between two reads
 _IDLE_MEMORY = 32_000_000  # since it last heard
 
 
-class Sampler:
+class ProcessSampler:
     """`ownership` and `naming` decide whose a process is. This puts the pieces in order and makes the facts."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Sampler:
         self._ownership = Ownership(self._table, births, claim, self._view)
         self._naming = Naming(self._table, self._ownership, Locator(births, self._look_up), self._look_up)
         self._streams = Streams(kernel, self._table, traits)
-        self._endings = Endings(kernel, self._table)
+        self._endings = ProcessEndings(kernel, self._table)
         self._restored: set[RunKey] = set()
         self._resting: dict[RunKey, float] = {}  # idle and quiet runs, each with when it last changed
         self._stirred: set[RunKey] = set()  # runs whose processes did something that even an idle run must hear of
@@ -166,7 +166,7 @@ class Sampler:
         else:
             self._resting.pop(run.key, None)
         self._stirred.discard(run.key)
-        news = self._table.news.pop(run.key, None) or News()
+        news = self._table.news.pop(run.key, None) or RunNews()
         changed = tuple(self._proc(self._table.tracked[pid], run.key) for pid in news.changed)
         sample = Sample(changed, tuple(news.gone), tuple(sorted(receiving)), self._naming.leader_alive(run))
         return [*unlisted.endings(run, now), *news.facts, sample]

@@ -27,7 +27,7 @@ _SOCKETS_EVERY = 2.0
 _AWAITING_MODEL = frozenset({Phase.STARTUP, Phase.MODEL, Phase.WORKING})
 
 
-class _Reading(Enum):
+class _InputSign(Enum):
     """What a worker has read since the last sample."""
 
     NOTHING = auto()
@@ -86,26 +86,26 @@ class Streams:
         if reads := self._reads.pop(pid, None):
             reads.file.close()
 
-    def _reading(self, process: Tracked) -> _Reading:
+    def _reading(self, process: Tracked) -> _InputSign:
         pid = process.pid
         if pid not in self._reads:
             self._reads[pid] = _Reads(ProcFile(f"{self._kernel.proc}/{pid}/io"))
         reads = self._reads[pid]
         if process.cpu_ns is not None and process.cpu_ns == reads.cpu_ns:
             reads.quiet_samples += 1
-            return _Reading.NOTHING
+            return _InputSign.NOTHING
         reads.cpu_ns = process.cpu_ns
         words = reads.file.read(64).split(None, 2)
         if not words:
-            return _Reading.NOTHING
+            return _InputSign.NOTHING
         before = reads.total
         reads.total = int(words[1])
         if before is None or reads.total - before <= _LEAST_READ:
             reads.quiet_samples += 1
-            return _Reading.NOTHING
+            return _InputSign.NOTHING
         is_steady = reads.quiet_samples <= _LONGEST_PAUSE
         reads.quiet_samples = 0
-        return _Reading.STEADY if is_steady else _Reading.ONCE
+        return _InputSign.STEADY if is_steady else _InputSign.ONCE
 
     def _streaming(self, pids: list[int]) -> list[int]:
         before = self._traffic
@@ -127,16 +127,16 @@ class Streams:
         ]
 
 
-def _is_sign_of_life(reading: _Reading, run: Run, name: str, *, has_sockets: bool) -> bool:
+def _is_sign_of_life(reading: _InputSign, run: Run, name: str, *, has_sockets: bool) -> bool:
     """A runtime also reads for its own housekeeping, which must not hide a hang.
 
     So in a wait for the model, reads count only if they are steady and no connection can tell us better.
     """
-    if reading is _Reading.NOTHING:
+    if reading is _InputSign.NOTHING:
         return False
     if name not in run.tasks or run.tasks[name].phase is not Phase.MODEL:
         return True
-    return reading is _Reading.STEADY and not has_sockets
+    return reading is _InputSign.STEADY and not has_sockets
 
 
 def _is_silent(run: Run, name: str, now: Now) -> bool:

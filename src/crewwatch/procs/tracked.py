@@ -37,7 +37,7 @@ class Tracked:
 
 
 @dataclass(slots=True)
-class News:
+class RunNews:
     """What a run has not been told."""
 
     changed: dict[int, None] = field(default_factory=dict)  # pids, in order
@@ -46,7 +46,7 @@ class News:
     joined: bool = False  # whether a process became the run's
 
 
-class Change(NamedTuple):
+class StatChange(NamedTuple):
     process: Tracked
     before: Stat
 
@@ -58,7 +58,7 @@ class ProcessTable:
         self._proc = proc
         self.tracked: dict[int, Tracked] = {}  # parents before their children
         self.named: dict[int, Tracked] = {}  # the workers and leaders among them
-        self.news: dict[RunKey, News] = defaultdict(News)
+        self.news: dict[RunKey, RunNews] = defaultdict(RunNews)
 
     def stat(self, pid: int) -> Stat | None:
         if process := self.tracked.get(pid):
@@ -92,7 +92,7 @@ class ProcessTable:
             self.disown(pid, key)
         self.news.pop(key, None)
 
-    def refresh(self, resting: set[RunKey]) -> tuple[list[Change], list[Tracked]]:
+    def refresh(self, resting: set[RunKey]) -> tuple[list[StatChange], list[Tracked]]:
         """Read every process that has an owner outside `resting`. Returns those that changed, and those that are gone.
 
         Parents are read first, so a child's CPU time is never seen both in it and in its parent.
@@ -121,7 +121,7 @@ class ProcessTable:
                 continue
             process.raw = raw
             if stat != process.stat:
-                changes.append(Change(process, process.stat))
+                changes.append(StatChange(process, process.stat))
                 process.stat = stat
                 for key in process.owners:
                     self.news[key].changed[process.pid] = None
@@ -132,7 +132,7 @@ class ProcessTable:
         for key in list(process.owners):
             self.disown(process.pid, key)
 
-    def _discount_foreign_cpu(self, changes: list[Change], gone: list[Tracked]) -> None:
+    def _discount_foreign_cpu(self, changes: list[StatChange], gone: list[Tracked]) -> None:
         parents = {process.pid: process.stat.ppid for process in gone}
         for process in gone:
             ancestor = process.stat.ppid

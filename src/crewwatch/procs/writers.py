@@ -16,7 +16,7 @@ _MAX_WRITERS = 5
 _MAX_FOLDERS = 8  # of one writer
 
 
-class _Seen(NamedTuple):
+class _LastCounts(NamedTuple):
     cpu_seconds: float
     written: int
 
@@ -24,7 +24,7 @@ class _Seen(NamedTuple):
 class Writers:
     def __init__(self, proc: str) -> None:
         self._proc = proc
-        self._seen: dict[tuple[int, int], _Seen] = {}  # by pid and start time
+        self._seen: dict[tuple[int, int], _LastCounts] = {}  # by pid and start time
 
     def look(self, runs: Iterable[Run]) -> Iterator[tuple[str, Writer]]:
         """The folders that have been written to heavily since the last look, the heaviest writer's last."""
@@ -41,13 +41,13 @@ class Writers:
             for folder in self._folders_of(writer.pid):
                 yield folder, writer
 
-    def _newly_written(self, proc: Proc, before: _Seen | None) -> int:
+    def _newly_written(self, proc: Proc, before: _LastCounts | None) -> int:
         # Writing takes CPU time, so a process that has used none need not be asked.
         if before is not None and before.cpu_seconds == proc.own:
             self._seen[proc.pid, proc.start] = before
             return 0
         written = counter(read_once(f"{self._proc}/{proc.pid}/io", 256), "wchar:") or 0
-        self._seen[proc.pid, proc.start] = _Seen(proc.own, written)
+        self._seen[proc.pid, proc.start] = _LastCounts(proc.own, written)
         if before is None:
             return 0 if proc.old else written
         return written - before.written

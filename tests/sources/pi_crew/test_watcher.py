@@ -11,7 +11,7 @@ from crewwatch.procs.stat import read_stat
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import ManifestCache
-from crewwatch.sources.pi_crew.reader import RunReader
+from crewwatch.sources.pi_crew.reader import CrewReader
 from crewwatch.sources.pi_crew.source import PiCrew
 from crewwatch.sources.registry import ReadOnlyMemory
 from crewwatch.store import snapshots
@@ -77,7 +77,7 @@ def test_a_file_event_touches_its_own_run_and_file_alone(tmp_path):
     for run in runs:
         run.start("build")
         run.work("build")
-    readers = [RunReader(RunKey("pi-crew", str(tmp_path), run.name), None, cache, inotify) for run in runs]
+    readers = [CrewReader(RunKey("pi-crew", str(tmp_path), run.name), None, cache, inotify) for run in runs]
     for reader in readers:
         reader.read(now, 2**20)
     counts = cache.counts.copy()
@@ -102,7 +102,7 @@ def test_a_file_event_touches_its_own_run_and_file_alone(tmp_path):
 def test_a_task_list_is_taken_again_only_if_it_says_something_new(tmp_path, monkeypatch):
     run = started(tmp_path)
     run.start("build")
-    reader = RunReader(RunKey("pi-crew", str(tmp_path), run.name), None, ManifestCache(), NoWatcher())
+    reader = CrewReader(RunKey("pi-crew", str(tmp_path), run.name), None, ManifestCache(), NoWatcher())
     reader.read(Now(1e9, 1e9), 2**20)
     task_facts = mock.Mock(wraps=documents.task_facts)
     monkeypatch.setattr(documents, "task_facts", task_facts)

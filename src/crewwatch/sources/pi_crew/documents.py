@@ -61,7 +61,7 @@ class Goal(NamedTuple):
     turn: str = ""  # the id of the run that is its latest turn
 
 
-class _Task(Struct, gc=False, rename="camel"):
+class _TaskEntry(Struct, gc=False, rename="camel"):
     id: Any = None
     status: Any = None
     step_id: Any = None
@@ -89,8 +89,8 @@ class _Envelope(Struct):
 
 _MANIFEST = msgspec.json.Decoder(Manifest)
 _TASKS = msgspec.json.Decoder(list[Raw] | _Envelope)
-_TASK = msgspec.json.Decoder(_Task)
-_TASK_LIST = msgspec.json.Decoder(list[_Task])
+_TASK = msgspec.json.Decoder(_TaskEntry)
+_TASK_LIST = msgspec.json.Decoder(list[_TaskEntry])
 
 
 def _parse(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
@@ -262,7 +262,7 @@ def _urgency(raw: Raw) -> int:
     return 2
 
 
-def _status(task: _Task, panes: dict[str, int]) -> f.TaskStatus:
+def _status(task: _TaskEntry, panes: dict[str, int]) -> f.TaskStatus:
     name = label(task.id)
     status = label(task.status, 32)
     checkpoint = table(task.checkpoint)

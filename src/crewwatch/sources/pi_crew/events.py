@@ -13,7 +13,7 @@ from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.files import ANY_JSON, decode
 from crewwatch.sources.io.loose import NULL, amount, items, pid, table, whole
 from crewwatch.sources.pi_crew.errors import error_kind
-from crewwatch.sources.pi_crew.records import RECORD, Record
+from crewwatch.sources.pi_crew.records import RECORD, WorkerRecord
 
 _ENDINGS = {f"task.{status}": status for status in ("completed", "failed", "cancelled", "needs_attention")}
 _RUN_ENDINGS = {f"run.{status}" for status in RUN_ENDED}
@@ -64,7 +64,7 @@ class _Metadata(Struct, gc=False):
     seq: Any = None
 
 
-class Event(Struct, gc=False, rename="camel"):
+class CrewEvent(Struct, gc=False, rename="camel"):
     type: str
     time: Any = None
     run_id: Any = None
@@ -78,23 +78,23 @@ class Event(Struct, gc=False, rename="camel"):
         return whole(self.metadata.seq) if self.metadata else None
 
 
-class _Progress(Struct, gc=False, rename="camel"):
+class _TaskProgress(Struct, gc=False, rename="camel"):
     current_tool: Any = None
     event: Raw = Raw(b"")
 
 
-EVENT = msgspec.json.Decoder(Event)
-_PROGRESS = msgspec.json.Decoder(_Progress | None)
+EVENT = msgspec.json.Decoder(CrewEvent)
+_PROGRESS = msgspec.json.Decoder(_TaskProgress | None)
 
 
-def progress(event: Event, task: str, at: float) -> tuple[f.Logged, Record | None]:
+def progress(event: CrewEvent, task: str, at: float) -> tuple[f.Logged, WorkerRecord | None]:
     """A task's sign of life, and the worker's record that 0.1.x puts inside it."""
-    data = decode(_PROGRESS, event.data) or _Progress()
+    data = decode(_PROGRESS, event.data) or _TaskProgress()
     record = decode(RECORD, data.event) if len(data.event) else None
     return f.Logged(at, event.type, task, event.seq, progress=True, tool=label(data.current_tool, 64)), record
 
 
-def event_facts(event: Event, task: str, at: float) -> Iterator[f.Fact]:
+def event_facts(event: CrewEvent, task: str, at: float) -> Iterator[f.Fact]:
     """The facts in an event other than a task's progress."""
     name = label(event.type, 64)
     yield f.Logged(at, name, task, event.seq, ends_run=name in _RUN_ENDINGS)
@@ -130,7 +130,7 @@ def _run_facts(name: str, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
                 yield f.TaskEnded(member, at, "failed" if data.get("success") is False else "completed")
 
 
-def _task_facts(name: str, task: str, event: Event, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
+def _task_facts(name: str, task: str, event: CrewEvent, data: dict[str, Any], at: float) -> Iterator[f.Fact]:
     if name == "task.started":
         runtime = label(data.get("runtime"))
         yield f.TaskStarted(task, at, label(data.get("role")), runtime, in_process=runtime == "live-session")

@@ -31,7 +31,7 @@ _AGENT_LOG_WAIT = 0.6
 _REST_AFTER = 5.0
 
 
-class _Cursor(msgspec.Struct):
+class _CrewCursor(msgspec.Struct):
     places: dict[str, Place] = {}
     # Which kind of log each task's records are read from. Reading two kinds would count them twice.
     channels: dict[str, str] = {}
@@ -41,7 +41,7 @@ def text_stamp(stamp: tuple[object, ...] | None) -> str:
     return ":".join(map(str, stamp or ()))
 
 
-class RunReader:
+class CrewReader:
     """A file event marks one file dirty, and a read looks at the dirty files alone."""
 
     def __init__(self, key: RunKey, cursor: bytes | None, cache: ManifestCache, watcher: Watcher) -> None:
@@ -50,7 +50,7 @@ class RunReader:
         self._watcher = watcher
         self._folder = run_folder(key)
         self._transcripts = f"{key.root}/artifacts/{key.run}/transcripts"
-        self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
+        self._cursor = msgspec.msgpack.decode(cursor, type=_CrewCursor) if cursor else _CrewCursor()
         self._logs: dict[str, Log] = {}
         self._log_tasks: dict[str, str] = {}
         self._dirty: dict[str, None] = {}

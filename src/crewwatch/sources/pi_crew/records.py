@@ -41,7 +41,7 @@ _SPELLINGS = (
 _ALL_SPELLINGS = frozenset(name for names in _SPELLINGS for name in names)
 
 
-class _Message(Struct, gc=False, rename="camel"):
+class _WorkerMessage(Struct, gc=False, rename="camel"):
     role: Any = None
     content: Raw = NULL
     usage: Any = None
@@ -51,9 +51,9 @@ class _Message(Struct, gc=False, rename="camel"):
     error_message: Any = None
 
 
-class Record(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "tokenUsage"}):
+class WorkerRecord(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "tokenUsage"}):
     type: str = ""
-    message: _Message | str | None = None
+    message: _WorkerMessage | str | None = None
     tool_name: Any = None
     name: Any = None
     args: Raw = NULL
@@ -64,20 +64,20 @@ class Record(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "
     stats: Any = None
 
 
-class _Entry(Struct, gc=False):
-    event: Record
+class _WrappedRecord(Struct, gc=False):
+    event: WorkerRecord
     seq: Any = None
     time: Any = None
 
 
-class _Part(Struct, gc=False):
+class _ContentPart(Struct, gc=False):
     type: str = ""
     text: Raw = NULL
 
 
-RECORD = msgspec.json.Decoder(Record)
-_ENTRY = msgspec.json.Decoder(_Entry)
-_PARTS = msgspec.json.Decoder(list[_Part] | str | None)
+RECORD = msgspec.json.Decoder(WorkerRecord)
+_ENTRY = msgspec.json.Decoder(_WrappedRecord)
+_PARTS = msgspec.json.Decoder(list[_ContentPart] | str | None)
 
 
 def transcript_facts(task: str, lines: list[bytes], at: float) -> tuple[list[Fact], int]:
@@ -95,7 +95,7 @@ def agent_log_facts(task: str, lines: list[bytes], at: float, after: int) -> tup
     return _facts(task, [entry.event for entry in entries], lambda index: epoch(entries[index].time) or at), bad, last
 
 
-def record_facts(task: str, record: Record, at: float) -> list[Fact]:
+def record_facts(task: str, record: WorkerRecord, at: float) -> list[Fact]:
     return _facts(task, [record], lambda _: at)
 
 
@@ -113,7 +113,7 @@ def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple
     return found, bad
 
 
-def _facts(task: str, records: list[Record], time_of: Callable[[int], float]) -> list[Fact]:
+def _facts(task: str, records: list[WorkerRecord], time_of: Callable[[int], float]) -> list[Fact]:
     """`time_of` is asked only about the records that matter: most merely show life, and the last of those is enough."""
     facts: list[Fact] = []
     add = facts.append
@@ -137,7 +137,7 @@ def _facts(task: str, records: list[Record], time_of: Callable[[int], float]) ->
             polls = tool == "bash" and sleeps(bytes(record.args))
             add(ToolStarted(task, at, tool, crc32(record.args), hands_in=tool == "submit_result", polls=polls))
         else:
-            message = record.message if type(record.message) is _Message else None
+            message = record.message if type(record.message) is _WorkerMessage else None
             role = message.role if message else None
             if message and role == "toolResult":
                 content = bytes(message.content)
@@ -154,7 +154,7 @@ def _facts(task: str, records: list[Record], time_of: Callable[[int], float]) ->
     return facts
 
 
-def _usage(record: Record, message: _Message | None) -> dict[str, Any]:
+def _usage(record: WorkerRecord, message: _WorkerMessage | None) -> dict[str, Any]:
     """The reply's own usage, wherever this version keeps it."""
     if message and type(message.usage) is dict and "input" in message.usage:
         return message.usage
@@ -173,7 +173,7 @@ def _usage(record: Record, message: _Message | None) -> dict[str, Any]:
     return {}
 
 
-def _reply(task: str, at: float, record: Record, message: _Message | None) -> Reply:
+def _reply(task: str, at: float, record: WorkerRecord, message: _WorkerMessage | None) -> Reply:
     usage = _usage(record, message)
     get = usage.get
     if "cacheWrite" in usage and "input" in usage:
@@ -218,7 +218,7 @@ def _cost(price: Any) -> Cost:
     )
 
 
-def _is_blank(parts: list[_Part] | str) -> bool:
+def _is_blank(parts: list[_ContentPart] | str) -> bool:
     if isinstance(parts, str):
         return not parts.strip()
     return all(is_blank(part.text) for part in parts if part.type == "text")

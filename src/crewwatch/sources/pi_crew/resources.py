@@ -21,7 +21,7 @@ _TICK = 0.09
 _EARLY = 2.0
 
 
-class _Row(Struct, gc=False, rename="camel"):
+class _SampleRow(Struct, gc=False, rename="camel"):
     ts: Any = None
     pid: Any = None
     ppid: Any = None
@@ -30,12 +30,12 @@ class _Row(Struct, gc=False, rename="camel"):
     cpu_pct: Any = None
 
 
-class _Owner(NamedTuple):
+class _SampledOwner(NamedTuple):
     task: str
     role: Role
 
 
-_ROW = msgspec.json.Decoder(_Row)
+_ROW = msgspec.json.Decoder(_SampleRow)
 
 
 def recorded_samples(run: Run, path: str) -> Iterator[tuple[float, Sample]]:
@@ -67,22 +67,22 @@ def recorded_samples(run: Run, path: str) -> Iterator[tuple[float, Sample]]:
         before_at = at
 
 
-def _owner(row: _Row, works_for: str | None, known: Proc | None, parent: Proc | None) -> _Owner | None:
+def _owner(row: _SampleRow, works_for: str | None, known: Proc | None, parent: Proc | None) -> _SampledOwner | None:
     if works_for is not None:
-        return _Owner(works_for, "worker")
+        return _SampledOwner(works_for, "worker")
     if known:
-        return _Owner(known.task, known.role)
+        return _SampledOwner(known.task, known.role)
     if parent and parent.task != LEADER:
-        return _Owner(parent.task, "child")
+        return _SampledOwner(parent.task, "child")
     if row.label == "root":
-        return _Owner(LEADER, "leader")
+        return _SampledOwner(LEADER, "leader")
     return None
 
 
-def _ticks(path: str) -> Iterator[tuple[float, dict[int, _Row]]]:
+def _ticks(path: str) -> Iterator[tuple[float, dict[int, _SampleRow]]]:
     """The rows of each of the sampler's ticks, by pid."""
     began = 0.0
-    rows: dict[int, _Row] = {}
+    rows: dict[int, _SampleRow] = {}
     for line in _lines(path):
         row = decode(_ROW, line)
         if row is None or not (number := pid(row.pid)) or not (at := epoch(row.ts)):

@@ -21,7 +21,7 @@ from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.documents import goal_of
 from crewwatch.sources.pi_crew.evidence import read_evidence
 from crewwatch.sources.pi_crew.paths import ID, run_folder
-from crewwatch.sources.pi_crew.reader import RunReader, text_stamp
+from crewwatch.sources.pi_crew.reader import CrewReader, text_stamp
 from crewwatch.sources.pi_crew.resources import recorded_samples
 from crewwatch.sources.pi_crew.status_files import MANIFEST
 from crewwatch.sources.pi_crew.workers import Workers, run_of_runner
@@ -111,9 +111,9 @@ class PiCrew(Source):
                 due.append(key)
         return due
 
-    def open(self, key: RunKey, cursor: bytes | None) -> RunReader:
+    def open(self, key: RunKey, cursor: bytes | None) -> CrewReader:
         self._workers.note_open(key)
-        return RunReader(key, cursor, self.cache, self._watcher)
+        return CrewReader(key, cursor, self.cache, self._watcher)
 
     def since(self, key: RunKey) -> float:
         return self._memory.since(key.root)
