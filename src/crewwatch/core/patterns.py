@@ -132,7 +132,9 @@ def diagnose(error: str, kind: ErrorKind = ErrorKind.UNKNOWN, http_status: int |
     text = _compiled(_PATH).sub("", text)
     code = next((word for word in _compiled(_SYSTEM_CODE).findall(text) if word in _SYSTEM_CODES), "")
     text = text.lower()
-    kind = kind or _kind_of_status(http_status) or KIND_OF_CODE.get(code, ErrorKind.UNKNOWN)
+    by_status = _kind_of_status(http_status)
+    if not kind or by_status in _MORE_EXACT.get(kind, ()):
+        kind = by_status or KIND_OF_CODE.get(code, ErrorKind.UNKNOWN)
     for candidate in _MORE_EXACT.get(kind, ()) if kind else _WORDS:
         if _compiled(_WORDS[candidate]).search(text):
             kind = candidate

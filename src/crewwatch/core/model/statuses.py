@@ -2,8 +2,6 @@
 
 from enum import Enum, StrEnum, auto
 
-from crewwatch.core.model.diagnosis import ErrorKind
-
 
 class RunState(StrEnum):
     UNKNOWN = "unknown"
@@ -96,9 +94,6 @@ class TurnOutcome(StrEnum):
     STOPPED = "stopped"  # the agent gave up on a signal that no person at a terminal sent
     FAILED = "failed"  # on an error or a limit
     DIED = "died"  # its process ended first
-
-
-Refusal = ErrorKind
 
 
 class CostBasis(StrEnum):

@@ -214,14 +214,22 @@ class Conversation:
         thread.ending = None
         thread.calls = []
         thread.outcome = ending.outcome
+        diagnosis = ending.diagnosis
         ended = f.TurnEnded(
-            thread.task, at, ending.outcome, state.attended, ending.error, ending.refusal, ending.resets_at
+            thread.task,
+            at,
+            ending.outcome,
+            state.attended,
+            ending.error,
+            diagnosis.kind or None,
+            diagnosis.resets_at,
+            http_status=diagnosis.http_status,
         )
         if exit_:
             pid = state.process.pid if state.process else None
             ended = msgspec.structs.replace(ended, pid=pid, code=exit_.code, signal=exit_.signal)
         status = TaskState.IDLE if thread is self.main else TaskState(_ENDED_AS[ending.outcome])
-        self._facts += [ended, f.TaskEnded(thread.task, at, status, ending.error)]
+        self._facts += [ended, f.TaskEnded(thread.task, at, status, ending.error, diagnosis.kind)]
         if not self.working:
             self._set_status(RunState.IDLE, at)
 

@@ -8,8 +8,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, TokenCount
-from crewwatch.core.model.statuses import Outcome, Refusal, TurnOutcome
+from crewwatch.core.model.statuses import Outcome, TurnOutcome
 
 
 class Event(Struct, gc=False):
@@ -111,6 +112,7 @@ class Failure(Event):
     """One request to the model failed."""
 
     error: str
+    diagnosis: Diagnosis = UNDIAGNOSED
     provider: str = ""
 
 
@@ -123,8 +125,7 @@ class Ended(Event):
 
     outcome: TurnOutcome
     error: str = ""
-    refusal: Refusal | None = None
-    resets_at: float | None = None
+    diagnosis: Diagnosis = UNDIAGNOSED
     unless_within: float = 1.0
 
 

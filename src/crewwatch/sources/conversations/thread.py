@@ -58,7 +58,14 @@ class Thread(Struct):
     def failed(self, failure: e.Failure) -> f.Fact:
         self.last_reply = Outcome.ERROR
         self.calls = []
-        return f.Reply(self.task, failure.at, outcome=Outcome.ERROR, error=failure.error, provider=failure.provider)
+        return f.Reply(
+            self.task,
+            failure.at,
+            outcome=Outcome.ERROR,
+            error=failure.error,
+            diagnosis=failure.diagnosis,
+            provider=failure.provider,
+        )
 
     def returned(self, result: e.Result) -> Iterator[f.Fact]:
         call = next((call for call in self.calls if call.id == result.call), None)

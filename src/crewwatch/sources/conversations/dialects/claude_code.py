@@ -8,17 +8,18 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
+from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
-from crewwatch.core.model.statuses import Outcome, Refusal, TurnOutcome
+from crewwatch.core.model.statuses import Outcome, TurnOutcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork, Held, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import digest, refusal_in, runs_script
+from crewwatch.sources.conversations.rows import digest, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
-from crewwatch.sources.io.errors import readable_error
+from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import own_folder, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table, whole
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
@@ -30,10 +31,14 @@ _GATES = {
     "Task": e.Gate.PAUSE,
     "Sleep": e.Gate.PAUSE,
 }
-_REFUSALS = {
-    "authentication_failed": Refusal.LOGIN,
-    "billing_error": Refusal.CREDIT,
-    "usage_limit_reached": Refusal.USAGE_LIMIT,
+_ERROR_CODES = {
+    "authentication_failed": ErrorKind.LOGIN,
+    "billing_error": ErrorKind.CREDIT,
+    "usage_limit_reached": ErrorKind.USAGE_LIMIT,
+    "rate_limit": ErrorKind.RATE_LIMIT,
+    "prompt_too_long": ErrorKind.TOO_LONG,
+    "invalid_request": ErrorKind.BAD_REQUEST,
+    "server_error": ErrorKind.OUTAGE,
 }
 _NOT_A_PROMPT = ("<command-name>", "<local-command", "<bash-")
 _INTERRUPTED = "[Request interrupted by user"
@@ -151,6 +156,7 @@ class _Row(Struct, gc=False, rename="camel"):
     is_api_error_message: bool = False
     error: _RequestError | str | None = None  # a retry has the details, and a final failure a code
     api_error: str = ""
+    api_error_status: Count | None = None
     quota_limits: _QuotaLimits | None = None
     model_usage: dict[str, _ModelUsage] | None = None
     has_unknown_model_cost: bool = False
@@ -251,7 +257,9 @@ class ClaudeParser(Parser):
             answer.outcome = Outcome.CUT_OFF
             events.append(e.Ended(self.at, TurnOutcome.CUT_OFF))
         elif message.stop_reason == "refusal":
-            events.append(e.Ended(self.at, TurnOutcome.FAILED, "the model declined to answer"))
+            events.append(
+                e.Ended(self.at, TurnOutcome.FAILED, "the model declined to answer", Diagnosis(ErrorKind.BLOCKED))
+            )
         elif message.stop_reason is not None:
             events.append(e.Ended(self.at, TurnOutcome.FINISHED if self.spoke else TurnOutcome.EMPTY))
         elif spoke:
@@ -260,10 +268,13 @@ class ClaudeParser(Parser):
         return events
 
     def _gave_up(self, row: _Row, message: _Message) -> list[e.Event]:
-        error = readable_error(_first_text(message)) or "no reason given"
-        refusal = _REFUSALS.get(label(row.api_error)) or _REFUSALS.get(label(row.error)) or refusal_in(error)
-        resets_at = (row.quota_limits.resets_at or None) if row.quota_limits else None
-        return [e.Failure(self.at, error), e.Ended(self.at, TurnOutcome.FAILED, error, refusal, resets_at)]
+        text = _first_text(message)
+        error = readable_error(text) or "no reason given"
+        kind = _ERROR_CODES.get(row.api_error) or _ERROR_CODES.get(label(row.error), ErrorKind.UNKNOWN)
+        diagnosis = diagnosis_of(text, self.at, kind, row.api_error_status)
+        if row.quota_limits and row.quota_limits.resets_at:
+            diagnosis = msgspec.structs.replace(diagnosis, resets_at=row.quota_limits.resets_at)
+        return [e.Failure(self.at, error, diagnosis), e.Ended(self.at, TurnOutcome.FAILED, error, diagnosis)]
 
     def _user(self, row: _Row, message: _Message) -> list[e.Event]:
         if results := [block for block in _blocks(message) if block.type == "tool_result"]:
@@ -312,12 +323,14 @@ class ClaudeParser(Parser):
         text = readable_error(error.message)
         if not text and error.status:
             text = f"HTTP {error.status}"
-        return [e.Failure(self.at, text or "the request failed")]
+        diagnosis = diagnosis_of(error.message, self.at, http_status=error.status)
+        return [e.Failure(self.at, text or "the request failed", diagnosis)]
 
     def _attachment(self, row: _Row) -> list[e.Event]:
         attachment = row.attachment or _Attachment()
         if attachment.type == "max_turns_reached":
-            return [e.Ended(self.at, TurnOutcome.FAILED, f"it reached its limit of {attachment.max_turns} turns")]
+            error = f"it reached its limit of {attachment.max_turns} turns"
+            return [e.Ended(self.at, TurnOutcome.FAILED, error, Diagnosis(ErrorKind.TURN_LIMIT))]
         came = attachment.came or _Compaction()
         compaction = _Message(came.request_id or row.uuid, usage=came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]

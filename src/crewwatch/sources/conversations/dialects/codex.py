@@ -6,24 +6,34 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
-from crewwatch.core.model.statuses import Refusal, TurnOutcome
+from crewwatch.core.model.statuses import TurnOutcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Held, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import digest, refusal_in
+from crewwatch.sources.conversations.rows import digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
-from crewwatch.sources.io.errors import readable_error
+from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.loose import NULL, is_blank, parsed, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
-_REFUSALS = {"unauthorized": Refusal.LOGIN, "usage_limit_exceeded": Refusal.USAGE_LIMIT}
+_ERROR_CODES = {
+    "unauthorized": ErrorKind.LOGIN,
+    "usage_limit_exceeded": ErrorKind.USAGE_LIMIT,
+    "rate_limit_exceeded": ErrorKind.RATE_LIMIT,
+    "context_window_exceeded": ErrorKind.TOO_LONG,
+    "internal_server_error": ErrorKind.OUTAGE,
+    "server_overloaded": ErrorKind.OVERLOADED,
+    "bad_request": ErrorKind.BAD_REQUEST,
+}
 # The kernel shows real paths, in which a linked folder has its target's name.
 _ROLLOUT = re.compile(r"(?<!/archived_sessions)/rollout-[^/]+\.jsonl$")
 _TIME_ORDERED_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f-]{21}")
@@ -216,11 +226,12 @@ class CodexParser(Parser):
             return [e.Ended(at, TurnOutcome.EMPTY if is_blank(payload.last_agent_message) else TurnOutcome.FINISHED)]
         given = _TurnError(payload.error) if isinstance(payload.error, str) else payload.error
         error = readable_error(given.message) or "no reason given"
-        refusal = _REFUSALS.get(label(given.codex_error_info)) or refusal_in(error)
-        resets_at = self.resets_at if refusal is Refusal.USAGE_LIMIT else None
+        diagnosis = _diagnosis(at, given)
+        if diagnosis.kind is ErrorKind.USAGE_LIMIT and self.resets_at:
+            diagnosis = replace(diagnosis, resets_at=self.resets_at)
         return [
-            e.Failure(at, error, provider=self.provider),
-            e.Ended(at, TurnOutcome.FAILED, error, refusal, resets_at),
+            e.Failure(at, error, diagnosis, provider=self.provider),
+            e.Ended(at, TurnOutcome.FAILED, error, diagnosis),
         ]
 
     def _item(self, at: float, payload: _Payload) -> list[e.Event]:
@@ -289,6 +300,16 @@ class CodexParser(Parser):
         written = usage.cache_write_input_tokens
         tokens = TokenCount(max(0, usage.input_tokens - cached - written), usage.output_tokens, cached, written)
         return [e.Used(at, reply, model or self.model, tokens, provider=self.provider)] if tokens.total else []
+
+
+def _diagnosis(at: float, error: _TurnError) -> Diagnosis:
+    """The code is a word, or an object such as `{"http_connection_failed": {"http_status_code": 401}}`."""
+    info = error.codex_error_info
+    details = table(next(iter(table(info).values()), None))
+    kind = _ERROR_CODES.get(label(info), ErrorKind.UNKNOWN)
+    if "http_status_code" in details and details["http_status_code"] is None:
+        kind = ErrorKind.NETWORK
+    return diagnosis_of(error.message, at, kind, details.get("http_status_code"))
 
 
 def _grace(script: Raw | bytes) -> float:

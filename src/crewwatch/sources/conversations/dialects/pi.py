@@ -1,13 +1,13 @@
 """Plain pi. Its files name no process, and its process names no file."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
 from msgspec import Raw, Struct
 
+from crewwatch.core.model.diagnosis import REFUSALS, Diagnosis, ErrorKind
 from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
 from crewwatch.core.text import label
@@ -15,10 +15,10 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import digest, refusal_in, runs_script
+from crewwatch.sources.conversations.rows import digest, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
-from crewwatch.sources.io.errors import readable_error
+from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.loose import NULL, is_blank, items, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
@@ -30,7 +30,6 @@ _OTHER_ROWS = ("custom", "custom_message", "model_change", "thinking_level_chang
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
 _ROWS_BEFORE_PROMPT = 12
-_OVERFLOW = re.compile(r"too long|context (window|length)|maximum context", re.IGNORECASE)
 
 
 class _Part(Struct, gc=False):
@@ -122,7 +121,8 @@ class PiParser(Parser):
                 events.append(e.Working(at))
             return events
         if row.type == "context_edit" and self.overflow:
-            return [e.Ended(at, TurnOutcome.FAILED, self.overflow, unless_within=_LONGEST_COMPACTION)]
+            too_long = Diagnosis(ErrorKind.TOO_LONG)
+            return [e.Ended(at, TurnOutcome.FAILED, self.overflow, too_long, unless_within=_LONGEST_COMPACTION)]
         if message.role == "user":
             return [e.Prompt(at)]
         if message.role == "toolResult":
@@ -136,7 +136,7 @@ class PiParser(Parser):
         if message.stop_reason == "aborted":
             return [e.Ended(at, TurnOutcome.INTERRUPTED)]
         if message.stop_reason == "error":
-            return self._failure(at, readable_error(message.error_message) or "no reason given")
+            return self._failure(at, message.error_message)
         parts = _PARTS.decode(message.content) or []
         answer = e.Answer(at, self.model, provider=self.provider)
         if calls := [part for part in parts if part.type == "toolCall"]:
@@ -150,14 +150,15 @@ class PiParser(Parser):
             return [answer, e.Ended(at, TurnOutcome.EMPTY)]
         return [answer, e.Ended(at, TurnOutcome.FINISHED)]
 
-    def _failure(self, at: float, error: str) -> list[e.Event]:
-        if _OVERFLOW.search(error):
+    def _failure(self, at: float, text: str) -> list[e.Event]:
+        error = readable_error(text) or "no reason given"
+        diagnosis = diagnosis_of(text, at)
+        if diagnosis.kind is ErrorKind.TOO_LONG:
             self.overflow = error
-        refusal = refusal_in(error)
-        patience = 3.0 if refusal and not error.startswith("429") else _LONGEST_BACKOFF
+        patience = 3.0 if diagnosis.kind in REFUSALS and diagnosis.http_status != 429 else _LONGEST_BACKOFF
         return [
-            e.Failure(at, error, provider=self.provider),
-            e.Ended(at, TurnOutcome.FAILED, error, refusal, unless_within=patience),
+            e.Failure(at, error, diagnosis, provider=self.provider),
+            e.Ended(at, TurnOutcome.FAILED, error, diagnosis, unless_within=patience),
         ]
 
     def _usage(self, at: float, row: _Row, usage: _Usage | None) -> list[e.Event]:
