@@ -120,7 +120,7 @@ def test_a_tree_with_an_odd_name_a_zombie_and_an_orphan_across_a_restart(daemons
     worker = python(FAMILY)
     run.start("build", worker.pid)
     child = int(worker.stdout.readline())
-    assert f"a) (b (pid {child})" in daemon.alert("rss_high", task="build")["summary"]
+    assert f"is a) (pid {child})" in daemon.alert("rss_high", task="build")["summary"]
     daemon.alert("proc_zombie", task="build")
     assert daemon.task("build").processes == 3
 

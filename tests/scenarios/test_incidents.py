@@ -294,7 +294,8 @@ def test_15_pi_cannot_be_found(night):
     night.wait(10)
 
     assert night.pages() == [("worker_died", "a")]
-    assert "could not be started: spawn pi ENOENT" in night.first("worker_died").message.summary
+    summary = night.first("worker_died").message.summary
+    assert "could not be started: a file or program is missing (ENOENT): spawn pi ENOENT" in summary
     assert since(night, began, "worker_died") == 1
     assert {rule for rule, _ in night.muted()} == {"task_failed", "high_failure_rate", "run_not_completed"}
 

@@ -32,17 +32,6 @@ def usage(night, command):
     return partial(command, "usage")
 
 
-@pytest.fixture
-def zone(monkeypatch):
-    def set_zone(name):
-        monkeypatch.setenv("TZ", name)
-        time.tzset()
-
-    yield set_zone
-    monkeypatch.undo()
-    time.tzset()
-
-
 def tokens(usage, *words):
     return sum(usage("--json", "--since", "all", *words).json["total"]["tokens"].values())
 

@@ -45,7 +45,7 @@ class Store:
 @dataclass(frozen=True)
 class Outputs:
     failing_after: Annotated[float, v.seconds] = 60.0
-    excerpts: Annotated[bool, v.flag] = True
+    excerpts: Annotated[bool, v.flag] = False
 
 
 @dataclass(frozen=True)

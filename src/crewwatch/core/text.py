@@ -7,6 +7,7 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 # Controls, line separators and direction overrides.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NAME = re.compile(r"[\w@][\w.:/@+\[\]-]{0,99}", re.ASCII)
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -36,6 +37,11 @@ def label(value: object, limit: int = 128) -> str:
     if not isinstance(value, str):
         return ""
     return value if len(value) <= limit and value.isprintable() else flat(value[: 4 * limit], limit)
+
+
+def plain_name(name: str, otherwise: str) -> str:
+    """A name that a model or provider chose, such as a tool's, if it is shaped like one. Anything else may be prose."""
+    return name if _NAME.fullmatch(name) else otherwise
 
 
 def signal_of(code: int | None) -> str:

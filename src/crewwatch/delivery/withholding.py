@@ -1,47 +1,36 @@
-"""Alerts with no excerpt of an error, for `outputs.excerpts = false`.
-
-A summary is free text, so an excerpt cannot be found in it. The summary is rewritten from the alert's other fields.
-This happens on the way to the outputs: rules judge as they always do, and the store keeps the full text.
-"""
+"""Taking a run's own text out of an alert, on its way to the outputs. The store keeps the full text."""
 
 from msgspec.structs import replace
 
-from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.messages import BEFORE_EXCERPT, Message
 from crewwatch.core.alerting.notices import NOTICES
+from crewwatch.core.patterns import diagnose
+from crewwatch.core.rules.error_words import cause_words
 
-# These rules never see a run's errors. Any other loses its summary, also one that a newer host sends to a subscriber.
-_RULES_WITHOUT_EXCERPTS = frozenset(
-    {
-        *NOTICES,
-        "budget",
-        "disk_exhaustion",
-        "memory_exhaustion",
-        "rss_growth",
-        "rss_high",
-        "spend",
-        "spend_rate",
-        "sustained_cpu",
-        "test",
-    }
-)
-# The keys of a context whose text is a name or an id.
-_NAME_KEYS = frozenset({"event", "output", "phase", "related", "signal", "status"})
+# Their summaries never quoted a run, though they may hold a colon.
+_NEVER_QUOTED = frozenset({*NOTICES, "graph_deadlock", "monitor_blind", "test"})
 
 
 def without_excerpts(message: Message) -> Message:
     """Applying it twice changes nothing more."""
-    if message.rule in _RULES_WITHOUT_EXCERPTS:
+    if message.excerpt == "":
         return message
-    context = {key: value for key, value in message.context.items() if key in _NAME_KEYS or not isinstance(value, str)}
-    facts = []
-    if message.value is not None:
-        facts.append(f"{message.value:,g} {message.unit or ''}".rstrip())
-    if context.get("signal"):
-        facts.append(str(context["signal"]))
-    elif context.get("exit_code"):
-        facts.append(f"exit {context['exit_code']}")
-    subject = message.task or ("The run" if message.run else "The host")
-    if facts:
-        subject += f" ({', '.join(facts)})"
-    summary = f"{subject}: `crewwatch alerts` on {message.host} has the details"
-    return replace(message, summary=summary, context=context)
+    ending = f"{BEFORE_EXCERPT}{message.excerpt}"
+    if message.excerpt and message.summary.endswith(ending):
+        return replace(message, summary=message.summary.removesuffix(ending), excerpt="")
+    return replace(message, summary=_before_unmarked_excerpt(message), excerpt="")
+
+
+def _before_unmarked_excerpt(message: Message) -> str:
+    """Earlier versions did not mark their excerpts. Their messages may still be stored, or come from other hosts.
+
+    Each excerpt came after a colon or "; the last error was".
+    """
+    if message.rule in _NEVER_QUOTED:
+        return message.summary
+    own, _, rest = message.summary.replace("; the last error was ", ": ").partition(": ")
+    if not rest:
+        return own
+    signal = message.context.get("signal")
+    cause = f"killed by {signal}" if signal else cause_words(diagnose(rest))
+    return f"{own}: {cause}" if cause else own

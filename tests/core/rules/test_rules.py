@@ -4,6 +4,9 @@ import shutil
 
 import pytest
 
+from crewwatch.core import redaction
+from crewwatch.core.text import flat
+from crewwatch.delivery.withholding import without_excerpts
 from crewwatch.sources.registry import CATALOG
 from tests.support.conversations import TALKS, watch
 from tests.support.rummy import Server, verdict, watched_task
@@ -26,13 +29,16 @@ def test_every_rule_has_a_case():
 
 
 @pytest.mark.parametrize("rule", CATALOG.rules)
-def test_fires(night, rule):
+def test_fires(night, rule, monkeypatch):
+    # Every excerpt ends in a mark, which shows where a rule has put it.
+    monkeypatch.setattr(redaction, "flat", lambda line, limit: f"{flat(line, limit)}¶")
     play, severity, words = CASES[rule]
     play(night, True)
     message = night.first(rule).message
     assert (message.severity, message.kind, message.revision) == (severity, CATALOG.rules[rule].kind, 1)
     assert [word for word in words if word not in message.summary] == [], message.summary
     assert message.hint.endswith(".")
+    assert "¶" not in repr([without_excerpts(alert.message) for alert in night.stored()])
     assert len(night.of(rule, state="firing")) == 1
 
 
@@ -126,7 +132,7 @@ def task_failed(night, over):
     night.wait(5)
 
 
-@case("high", "build was marked completed, but its last reply was an error: 429 usage limit exceeded")
+@case("high", "build was marked completed, but its last reply was an error: it", "(429): 429 usage limit exceeded")
 def false_completion(night, over):
     run = night.run()
     run.begin("build")
@@ -176,7 +182,7 @@ def high_failure_rate(night, over):
     night.wait(5)
 
 
-@case("high", "run.budget_abort: Over budget")
+@case("high", "run.budget_abort: it spent its budget: Over budget")
 def run_problem(night, over):
     night.run().event("run.budget_abort" if over else "task.budget_fair_share", message="Over budget")
     night.wait(7)
@@ -197,7 +203,7 @@ def missing_transcript(night, over):
 # Is it wasting time or money?
 
 
-@case("medium", "build got 3 errors in a row from acme-large: 429 usage limit exceeded")
+@case("medium", "build got 3 errors in a row from acme-large: it reached a usage limit (429): 429 usage limit exceeded")
 def api_error_storm(night, over):
     run = night.run()
     run.begin("build")
@@ -486,7 +492,7 @@ def claim_success_verifier_fail(night, over):
     night.wait(4)
 
 
-@case("high", "The run crashed: fetch failed")
+@case("high", "The run crashed: the connection failed: fetch failed")
 def dispatch_500(night, over):
     run = served(night)
     run.strike("fetch failed", 500)

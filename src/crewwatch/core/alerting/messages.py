@@ -11,6 +11,7 @@ from crewwatch.core.units import iso
 
 SCHEMA = 1
 _SHORT_ID = 6
+BEFORE_EXCERPT = ": "
 Kind = Literal["condition", "finding"]
 Context = dict[str, str | int | float | bool | None]
 
@@ -43,6 +44,7 @@ class Message(Struct, frozen=True, kw_only=True):
     user: str | None = None  # who owns the run's root
     labels: dict[str, str] = {}  # the user's own
     reminder: int = 0  # which reminder of an unacknowledged page this is; 0 for the announcement itself
+    excerpt: str | None = None  # the end of `summary` that is the run's own text, or empty; null if unmarked
     # These two are filled in where alerts are listed or retained.
     acked_at: str | None = None
     silenced_by: str | None = None  # the id of a silence in force that matches it
@@ -201,6 +203,7 @@ def notice(rule: str, severity: Severity, host: str, summary: str, hint: str, wa
         summary=summary,
         hint=hint,
         context={},
+        excerpt="",
         started_at=iso(wall),
         at=iso(wall),
         late=False,

@@ -4,12 +4,15 @@ import hashlib
 from typing import NamedTuple
 
 from crewwatch.core.alerting.alert import Alert, Slot
-from crewwatch.core.alerting.messages import Context, Message
+from crewwatch.core.alerting.messages import BEFORE_EXCERPT, Context, Message
 from crewwatch.core.alerting.policy import ConfiguredRule
+from crewwatch.core.model.diagnosis import Diagnosis
 from crewwatch.core.model.facts import Now, Severity
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import Origin
+from crewwatch.core.patterns import diagnose
 from crewwatch.core.rules.breach import About, Breach
+from crewwatch.core.rules.error_words import cause_words, error_context, reset_words
 from crewwatch.core.text import encodable, flat
 from crewwatch.core.units import iso
 
@@ -74,7 +77,11 @@ def compose(
     hint = found.advice
     if breach.report_shows:
         hint += f" `crewwatch report {about.run}` {breach.report_shows}."
-    given = {key: value for key, value in breach.context.items() if value is not None}
+    diagnosis = breach.diagnosis or diagnose(breach.error)
+    context = {**error_context(diagnosis, now.wall), **breach.context}
+    given = {key: value for key, value in context.items() if value is not None}
+    summary = _own_summary(breach, diagnosis, now)
+    excerpt = flat(breach.error, _MAX_TEXT)
     return Message(
         id=alert_id,
         revision=known.message.revision if known else 1,
@@ -87,7 +94,8 @@ def compose(
         root=encodable(about.key.root) if about.key else None,
         run=about.run and encodable(about.run),
         task=about.task,
-        summary=flat(breach.summary, _MAX_TEXT),
+        summary=f"{summary}{BEFORE_EXCERPT}{excerpt}" if excerpt else summary,
+        excerpt=excerpt,
         hint=flat(hint, _MAX_TEXT),
         value=round(float(measure.value), 4) if measure else None,
         limit=float(measure.limit) if measure and measure.limit is not None else None,
@@ -101,6 +109,12 @@ def compose(
         user=known.message.user if known else origin.user,
         labels=known.message.labels if known else dict(origin.labels),
     )
+
+
+def _own_summary(breach: Breach, diagnosis: Diagnosis, now: Now) -> str:
+    summary = flat(breach.summary, _MAX_TEXT)
+    cause = cause_words(diagnosis)
+    return f"{summary}: {cause}{reset_words(diagnosis, now.wall)}" if cause else summary
 
 
 def _task_context(found: Found) -> Context:

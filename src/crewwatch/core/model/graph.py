@@ -5,6 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ENDED, TaskState
+from crewwatch.core.text import plain_name
 
 _SATISFIES = frozenset({TaskState.COMPLETED, TaskState.NEEDS_ATTENTION})
 _DONE = _SATISFIES | {TaskState.SKIPPED}
@@ -55,7 +56,7 @@ def obstacle(run: Run) -> str:
     for name, needs in waiting.items():
         for need in needs:
             if need not in run.tasks:
-                return f"{name} needs {need}, which does not exist"
+                return f"{name} needs {plain_name(need, 'a task')}, which does not exist"
             if run.tasks[need].status in TASK_ENDED:
                 return f"{name} needs {need}, which is {run.tasks[need].status}"
     return ""

@@ -13,6 +13,7 @@ from crewwatch.core.model.stats import Trail
 from crewwatch.core.model.statuses import Outcome, TaskState
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.patterns import signature
+from crewwatch.core.text import plain_name
 
 # Records older than this when they are read are a backlog, and say nothing of the host now.
 _RECENT = 600.0
@@ -89,7 +90,8 @@ class Host:
         cost = reply.cost.total
         self.usage.add(reply.tokens, cost)
         if cost or reply.tokens.total:
-            self._usage_of(Spender(project, run.key.source, reply.model)).add(reply.tokens, cost)
+            model = reply.model and plain_name(reply.model, OTHERS.model)
+            self._usage_of(Spender(project, run.key.source, model)).add(reply.tokens, cost)
         if cost:
             # By the reply's own time: a daemon that was paused reads many at once.
             bucket_t = (now.t - max(0.0, now.wall - reply.at)) // _SPEND_BUCKET * _SPEND_BUCKET

@@ -10,7 +10,7 @@ from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Phase
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
-from crewwatch.core.text import encodable
+from crewwatch.core.text import encodable, plain_name
 from crewwatch.core.units import iso
 
 
@@ -58,12 +58,12 @@ def _task_view(run: Run, task: Task, queue: str, now: Now) -> TaskView:
     working = phase not in {Phase.QUEUED, Phase.DONE, Phase.SLOT}
     return TaskView(
         id=task.id,
-        status=task.status,
+        status=plain_name(task.status, "other"),
         queue=queue,
         phase=phase,
-        role=task.role or None,
-        tool=task.current_tool or None,
-        model=task.replies.model or None,
+        role=_name(task.role),
+        tool=_name(task.current_tool),
+        model=_name(task.replies.model),
         silent_s=round(task.silence(now), 1) if working and phase is not Phase.IDLE else None,
         pid=(run.processes.outer_pid(worker.pid) or None) if worker and working else None,
         processes=len(tree.procs),
@@ -78,6 +78,10 @@ def _task_view(run: Run, task: Task, queue: str, now: Now) -> TaskView:
         tool_calls=task.calls.requested,
         attempts=len(task.listing.attempts),
     )
+
+
+def _name(given: str) -> str | None:
+    return plain_name(given, "other") if given else None
 
 
 def _tokens(usage: Usage) -> Tokens:

@@ -92,8 +92,9 @@ LEADER_DIED = Rule(
 def _worker_died(run: Run, task: Task, _: Limits, now: Now) -> Verdict:
     breaches = [
         Breach(
-            f"The worker for {task.id} could not be started: {failure.error or 'no reason given'}",
+            f"The worker for {task.id} could not be started",
             "Check that the agent is installed, then resume the run.",
+            error=failure.error,
             at=failure.at,
             variety="spawn",
             labels={Label.SYMPTOM: "spawn"},

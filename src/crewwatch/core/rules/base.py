@@ -128,8 +128,13 @@ def fault_labels(run: Run, task: Task, kind: ErrorKind, retried: str = "") -> di
     return {Label.SERVICE: task.replies.provider or run.key.source, Label.FAULT: fault}
 
 
+def program_name(process_name: str) -> str:
+    """Programs such as npm put their arguments in their process's name, and arguments may be private."""
+    return process_name.partition(" ")[0]
+
+
 def named(proc: Proc) -> str:
-    return f"{proc.name} (pid {proc.pid})"
+    return f"{program_name(proc.name)} (pid {proc.pid})"
 
 
 def owner_name(owner: str, leader: str = "the leader") -> str:

@@ -6,6 +6,7 @@ from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from crewwatch.core.alerting.messages import Context
+from crewwatch.core.model.diagnosis import Diagnosis
 from crewwatch.core.model.facts import RunKey, Severity
 
 
@@ -62,12 +63,17 @@ class Timing(NamedTuple):
 
 @dataclass(slots=True)
 class Breach:
-    """What is wrong right now. The lifecycle decides whether that is news."""
+    """What is wrong right now. The lifecycle decides whether that is news.
+
+    `summary`, `hint` and `context` leave the host, so a run's own text goes in `error` and nowhere else.
+    """
 
     summary: str
     hint: str  # what to do; a framework may have a better one
     measure: Measure | None = None
     context: Context = field(default_factory=dict)
+    error: str = ""  # an excerpt; the alert adds its cause to the summary, and on the host the excerpt too
+    diagnosis: Diagnosis | None = None  # of that error, if more is known than the excerpt says
     severity: Severity | None = None  # the rule's own, unless given
     at: float | None = None  # when it began, by the source's clock
     lasting_hint: str = ""  # for reports, if the hint names a pid: by then that may be another process's

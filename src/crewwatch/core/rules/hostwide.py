@@ -8,7 +8,17 @@ from crewwatch.core.model.facts import Now, Pool
 from crewwatch.core.model.host import Failure, Host
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
-from crewwatch.core.rules.base import Limits, Rule, duration_limit, named, number_limit, owner_name, size_limit
+from crewwatch.core.patterns import diagnose
+from crewwatch.core.rules.base import (
+    Limits,
+    Rule,
+    duration_limit,
+    named,
+    number_limit,
+    owner_name,
+    program_name,
+    size_limit,
+)
 from crewwatch.core.rules.breach import UNKNOWN, About, Breach, Identity, Label, Measure, Timing, Verdict
 from crewwatch.core.units import duration, money, size
 
@@ -85,7 +95,9 @@ def _writer_to(pool: Pool, host: Host) -> _Culprit:
     writer = pool.writer
     if writer is None:
         return _Culprit("")
-    words = f"; {owner_name(writer.owner)} has lately written there, with {writer.process} (pid {writer.pid})"
+    words = (
+        f"; {owner_name(writer.owner)} has lately written there, with {program_name(writer.process)} (pid {writer.pid})"
+    )
     run = next((run for run in host.runs.values() if run.name == writer.run), None)
     return _Culprit(words, About(run.key, run.name, writer.owner or None) if run else None)
 
@@ -236,9 +248,11 @@ def _repeated_error(host: Host, limits: Limits, now: Now) -> Verdict:
             mounts = {host.mount_of(failure.key.root) for failure in failures}
             breaches.append(
                 Breach(
-                    f"{count} tasks failed within {duration(window)} with one error: {failures[-1].error}",
+                    f"{count} tasks failed within {duration(window)} with one error",
                     "The cause is probably outside the tasks: a provider, a key, an upgrade or the host.",
                     Measure(count, limits["tasks"], "tasks"),
+                    error=failures[-1].error,
+                    diagnosis=diagnose(failures[-1].error, failures[-1].cause),
                     labels={Label.MOUNT: mounts.pop()} if len(mounts) == 1 else {},
                     identity=Identity(key=signature),
                 )

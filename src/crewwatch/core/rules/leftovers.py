@@ -8,7 +8,7 @@ from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ENDED
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.trees import Tree
-from crewwatch.core.rules.base import Limits, Rule, duration_limit, named, owner_name
+from crewwatch.core.rules.base import Limits, Rule, duration_limit, named, owner_name, program_name
 from crewwatch.core.rules.breach import UNKNOWN, Breach, Identity, Measure, Timing, Verdict
 from crewwatch.core.units import plural, size
 
@@ -35,7 +35,7 @@ def _orphan_process(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) 
         f"{who} outlived the {outlived}, holding {size(rss)}; the largest is {named(largest)}",
         f"Nothing will stop {'it' if len(left) == 1 else 'them'} now. If unwanted: `kill {largest.pid}`.",
         Measure(len(left), None, "processes"),
-        {"pid": largest.pid, "process": largest.name, "rss_bytes": rss},
+        {"pid": largest.pid, "process": program_name(largest.name), "rss_bytes": rss},
         lasting_hint="Check whether they are still running. If they are unwanted, have the task stop what it starts.",
         identity=Identity(spans_lives=True),
         timing=Timing(hold=limits["after"]),

@@ -8,6 +8,7 @@ from crewwatch.core.model.streaks import Streak
 from crewwatch.core.model.task import Task
 from crewwatch.core.rules.base import Limits, Rule, Signal, duration_limit, number_limit
 from crewwatch.core.rules.breach import Breach, Identity, Measure, Timing, Verdict
+from crewwatch.core.text import plain_name
 from crewwatch.core.units import duration
 
 # A loop that goes on within this long, after a stray call, is the one that was announced before.
@@ -33,7 +34,7 @@ def _tool_loop(run: Run, task: Task, limits: Limits, _: Now) -> Verdict:
         if severity is None:
             continue
         earlier.append(loop)
-        tools = [call.tool for call in loop.cycle]
+        tools = [plain_name(call.tool, "tool") for call in loop.cycle]
         calls = f"the same {tools[0]} call" if len(tools) == 1 else f"the calls {', '.join(tools)}"
         breaches.append(
             Breach(

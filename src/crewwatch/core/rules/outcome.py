@@ -1,18 +1,20 @@
 """Did it work?"""
 
-from crewwatch.core.model.diagnosis import ErrorKind
+from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import LoggedProblem, Run
 from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState, TaskState
 from crewwatch.core.model.task import Task
-from crewwatch.core.patterns import signature
+from crewwatch.core.patterns import diagnose, signature
 from crewwatch.core.rules.base import Limits, Rule, Signal, number_limit, outage_labels, severity_limit
 from crewwatch.core.rules.breach import About, Breach, Identity, Label, Measure, Verdict
-from crewwatch.core.text import exit_meaning
+from crewwatch.core.rules.error_words import advice_for
+from crewwatch.core.text import exit_meaning, plain_name
 from crewwatch.core.units import plural
 
 # Some logged problems are followed by a failure, which makes the better alert. They wait this long for it.
 PROBLEM_WAIT = 5.0
+NO_REASON = "no reason given"
 _MAY_END_IN_FAILURE = {ProblemKind.TIMEOUT, ProblemKind.PHASE, ProblemKind.RECOVERY}
 _PROBLEM_HINTS = {
     ProblemKind.TIMEOUT: "Something waited too long and was given up on.",
@@ -29,11 +31,12 @@ def _zero_output_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict
     # Some providers report no usage at all. A good reply then shows that work was done.
     if replies.last_outcome is Outcome.OK and not task.usage.tokens:
         return None
-    why = f"; the last error was {replies.last_error}" if replies.last_error else ""
     return Breach(
-        f"{task.id} was marked completed with no output tokens in {plural(replies.count, 'reply')}{why}",
+        f"{task.id} was marked completed with no output tokens in {plural(replies.count, 'reply')}",
         "It did no work. Check the provider's quota and key, then run it again.",
         Measure(0, None, "tokens"),
+        error=replies.last_error,
+        diagnosis=replies.last_diagnosis,
         at=task.ended_at,
         labels=outage_labels(task, "no output"),
     )
@@ -54,13 +57,13 @@ def _false_task_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
         return None
     outcome = task.replies.last_outcome
     if outcome is Outcome.ERROR:
-        why = f"its last reply was an error: {task.replies.last_error}"
+        why = "its last reply was an error"
     elif outcome is Outcome.EMPTY and not task.calls.handed_in:
         why = "its last reply was empty"
     elif outcome is Outcome.CUT_OFF and not task.calls.handed_in:
         why = "its last reply was cut off at the model's output limit"
     elif task.calls.open and not task.calls.handed_in and _exited_by_itself(task) and not run.reading.gap:
-        why = f"its worker exited inside a call of {task.calls.tool}, and gave no answer"
+        why = f"its worker exited inside a call of {plain_name(task.calls.tool, 'a tool')}, and gave no answer"
     elif task.has_empty_result:
         why = "its result is empty"
     else:
@@ -68,6 +71,8 @@ def _false_task_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     return Breach(
         f"{task.id} was marked completed, but {why}",
         "Treat its work as not done: later tasks will build on it. Check the result and run it again.",
+        error=task.replies.last_error,
+        diagnosis=task.replies.last_diagnosis,
         at=task.ended_at,
         variety="task",
         labels=outage_labels(task, outcome or ""),
@@ -147,16 +152,26 @@ def _failure(run: Run, task: Task, error: str, kind: ErrorKind, at: float | None
         ending = exit_meaning(code)
     how = f" ({ending})" if ending else ""
     symptom = signature(error)
+    diagnosis = _diagnosis_of_failure(task, error, kind)
     return Breach(
-        f"{task.id} failed{how}: {error or 'no reason given'}",
-        "Fix the cause, then resume the run.",
+        f"{task.id} failed{how}",
+        f"{advice_for(diagnosis.kind)} Then resume the run.",
         context={"exit_code": code},
+        error=error or NO_REASON,
+        diagnosis=diagnosis,
         at=at,
         report_shows="shows what led to it",
         variety=kind,
         labels=outage_labels(task, symptom) if life == run.life else {Label.SYMPTOM: symptom},
         identity=Identity(life=life),
     )
+
+
+def _diagnosis_of_failure(task: Task, error: str, kind: ErrorKind) -> Diagnosis:
+    """A framework's account of a failed request is shorter than the reply's, which may say when a limit resets."""
+    found = diagnose(error, kind)
+    of_reply = task.replies.last_diagnosis
+    return of_reply if found.kind and found.kind is of_reply.kind else found
 
 
 TASK_FAILED = Rule(
@@ -178,12 +193,13 @@ def _run_problem(run: Run, limits: Limits, now: Now) -> Verdict:
         problem = logged.problem
         if _failure_may_follow(run, logged, now):
             continue
-        detail = f": {problem.detail}" if problem.detail else ""
+        detail = f": {problem.detail}" if problem.own_words else ""
         breaches.append(
             Breach(
                 f"{problem.task or 'The run'} had {problem.event}{detail}",
                 _PROBLEM_HINTS.get(problem.kind, "Often harmless."),
                 context={"event": problem.event},
+                error="" if problem.own_words else problem.detail,
                 severity=limits[problem.kind],
                 at=problem.at,
                 report_shows="has the details",
@@ -260,9 +276,14 @@ def run_not_completed(run: Run, _: Limits, now: Now) -> Breach | None:
         return None
     if run.cancelled_by_person:
         return Breach("The run was cancelled on request", "Nothing to do.", severity="low", at=run.info.at)
+    error = _why_it_ended(run)
+    failed = sorted(task.id for task in run.tasks.values() if task.status == TaskState.FAILED)
+    after = f", after the failure of {', '.join(failed[:3])}" if failed and run.info.has_graph else ""
     return Breach(
-        f"The run ended {run.status}: {_why_it_ended(run) or 'no reason given'}",
+        f"The run ended {run.status}{after}",
         "It can be resumed.",
+        error=error or NO_REASON,
+        diagnosis=diagnose(error, run.info.cause if error == run.info.detail else ErrorKind.UNKNOWN),
         at=run.info.at,
         report_shows="shows how far it got",
     )

@@ -7,7 +7,17 @@ from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
 from crewwatch.core.model.trees import Tree
-from crewwatch.core.rules.base import Limits, Rule, above, duration_limit, named, number_limit, owner_name, size_limit
+from crewwatch.core.rules.base import (
+    Limits,
+    Rule,
+    above,
+    duration_limit,
+    named,
+    number_limit,
+    owner_name,
+    program_name,
+    size_limit,
+)
 from crewwatch.core.rules.breach import UNKNOWN, Breach, Measure, Timing, Verdict
 from crewwatch.core.units import duration, size
 
@@ -30,7 +40,7 @@ def _rss_high(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) -> Ver
         f"the largest process is {named(largest)} at {size(largest.rss)}",
         f"If it should not need that much, `kill {largest.pid}` before the host runs short.",
         Measure(memory, limits["limit"], "bytes"),
-        {"pid": largest.pid, "process": largest.name},
+        {"pid": largest.pid, "process": program_name(largest.name)},
         lasting_hint="Find out why it needed that much, or raise the limit for this project.",
         timing=_once_measured(tree, limits["after"], now),
     )
@@ -82,7 +92,7 @@ def _rss_growth(_: Run, owner: str, tree: Tree, limits: Limits, now: Now) -> Ver
         f"(limit {size(growth)}) and is still growing; the largest process is {named(largest)} at {size(largest.rss)}",
         f"It may be leaking. If it keeps on, `kill {largest.pid}`.",
         Measure(grown, growth, "bytes"),
-        {"pid": largest.pid, "process": largest.name},
+        {"pid": largest.pid, "process": program_name(largest.name)},
         lasting_hint="Check that program for a leak.",
         timing=_once_measured(tree, 0.0, now),
     )
@@ -128,7 +138,7 @@ def _sustained_cpu(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) -
         f"now {tree.cpu_pct:.0f}%; the busiest process is {named(busiest)}",
         hint,
         Measure(tree.cpu_pct, limit, "percent"),
-        {"pid": busiest.pid, "process": busiest.name},
+        {"pid": busiest.pid, "process": program_name(busiest.name)},
         severity=severity,
         lasting_hint=lasting_hint,
         timing=Timing(hold=limits["after"], hold_from_t=hold_from_t),

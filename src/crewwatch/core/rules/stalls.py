@@ -12,6 +12,7 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.rules.alive import leader_just_went
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, duration_limit, fault_labels, named
 from crewwatch.core.rules.breach import UNKNOWN, Breach, Label, Measure, Timing, Verdict
+from crewwatch.core.text import plain_name
 from crewwatch.core.units import duration
 
 # A worker may be receiving bytes that no file shows, so watch it this long before calling it silent.
@@ -52,19 +53,22 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         # These bytes are either one more error, or a good reply on its way.
         return UNKNOWN
     summary, hint = _stall_words(run, task, stall)
+    is_failing = stall.kind is _Kind.FAILING
     # A command that waits on purpose may wait for long.
     may_page = not (phase is Phase.TOOL and task.calls.polls)
     variety = Phase.MODEL.value if stall.kind in {_Kind.FAILING, _Kind.ALONE} else stall.kind.value
     labels = {Label.SYMPTOM: variety}
     if variety == Phase.MODEL:
         # A provider that says nothing is having an outage, as far as anybody can tell.
-        kind = task.replies.last_diagnosis.kind if stall.kind is _Kind.FAILING else ErrorKind.OUTAGE
+        kind = task.replies.last_diagnosis.kind if is_failing else ErrorKind.OUTAGE
         labels.update({**PROVIDER_OUTAGE, **fault_labels(run, task, kind)})
     return Breach(
         f"{summary} (limit {duration(stall.limit)})",
         hint,
         Measure(stall.seconds, stall.limit, "seconds"),
-        {"tool": task.current_tool or None},
+        {"tool": plain_name(task.current_tool, "") or None},
+        error=task.replies.last_error if is_failing else "",
+        diagnosis=task.replies.last_diagnosis if is_failing else None,
         severity="high" if may_page and stall.seconds >= 2 * stall.limit else "medium",
         at=now.wall - stall.seconds,
         lasting_hint="Find out what suspended it." if stall.kind is _Kind.SUSPENDED else "",
@@ -116,7 +120,7 @@ def _can_be_seen(run: Run, task: Task, limit: float, now: Now) -> bool:
 
 def _command(task: Task) -> str:
     """The tool, and the program that it runs if that can be seen. Arguments may be private, so they are never shown."""
-    tool = task.current_tool or "a tool"
+    tool = plain_name(task.current_tool, "a tool")
     children = [proc for proc in task.tree.procs.values() if proc.role == "child" and not proc.zombie]
     pids = {proc.pid for proc in children}
     # Servers that the agent keeps are older than the command, whose first process is the newest direct child.
@@ -129,10 +133,10 @@ def _command(task: Task) -> str:
 def _stall_words(run: Run, task: Task, stall: _Stall) -> tuple[str, str]:
     """The summary and the hint."""
     time = duration(stall.seconds)
-    model = task.replies.model or "its model"
+    model = plain_name(task.replies.model, "its model")
     match stall.kind:
         case _Kind.FAILING:
-            summary = f"{task.id} has had only failed requests to {model} for {time}: {task.replies.last_error}"
+            summary = f"{task.id} has had only failed requests to {model} for {time}"
             hint = _CHECK_THE_PROVIDER
         case _Kind.ALONE:
             summary = f"{task.id} has run no command and received nothing from its model for {time}"

@@ -6,17 +6,20 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, above, fault_labels, number_limit
 from crewwatch.core.rules.breach import Breach, Identity, Measure, Verdict
 from crewwatch.core.rules.loops import streak_identity, streak_timing
+from crewwatch.core.text import plain_name
 from crewwatch.core.units import compact, money
 
 
 def api_error_storm(run: Run, task: Task, limits: Limits, _: Now) -> list[Breach]:
     return [
         Breach(
-            f"{task.id} got {storm.count} errors in a row from {storm.model or 'its model'}: {storm.error}",
+            f"{task.id} got {storm.count} errors in a row from {plain_name(storm.model, 'its model')}",
             "Check the provider's status, your quota and the API key. If the errors go on, "
             "the task may end without having done its work.",
             Measure(storm.count, limits["errors"], "errors"),
-            {"model": storm.model},
+            {"model": plain_name(storm.model, "")},
+            error=storm.error,
+            diagnosis=storm.diagnosis,
             severity="high" if storm.count >= limits["high"] else "medium",
             at=storm.started_at,
             labels={**PROVIDER_OUTAGE, **fault_labels(run, task, storm.diagnosis.kind, storm.error)},

@@ -16,17 +16,11 @@ from crewwatch.core.rules.alive import WORKER_DIED
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, fault_labels, outage_labels
 from crewwatch.core.rules.breach import Breach, Identity, Label, Verdict
 from crewwatch.core.rules.deaths import death_of
+from crewwatch.core.rules.error_words import advice_for
 from crewwatch.core.rules.outcome import FALSE_COMPLETION, TASK_FAILED
 from crewwatch.core.rules.stalls import STALLED
 from crewwatch.core.rules.waste import API_ERROR_STORM, api_error_storm
 from crewwatch.core.text import exit_meaning, signal_of
-from crewwatch.core.units import duration, iso
-
-_REFUSED = {
-    ErrorKind.LOGIN: ("its login or key was refused", "Log in again or replace the key, then continue it."),
-    ErrorKind.USAGE_LIMIT: ("it reached a usage limit", "Continue it when the limit resets, or raise the limit."),
-    ErrorKind.CREDIT: ("its account has no credit", "Add credit, then continue it."),
-}
 
 
 def _endings(task: Task, *outcomes: TurnOutcome) -> Iterator[TurnEnded]:
@@ -87,16 +81,18 @@ def _death(go_on: str, run: Run, ended: TurnEnded) -> Breach:
     )
 
 
-def _task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
+def _task_failed(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     breaches = []
     for ended in _endings(task, TurnOutcome.FAILED):
         if ended.diagnosis.kind not in REFUSALS:
             meaning = exit_meaning(ended.code, ended.signal)
             how = f" ({meaning})" if meaning else ""
             breach = Breach(
-                f"{task.id} failed{how}: {ended.error or 'no reason given'}",
-                "Fix the cause, then continue it.",
+                f"{task.id} failed{how}",
+                f"{advice_for(ended.diagnosis.kind)} {go_on.format(run=run.name)}",
                 context={"exit_code": ended.code},
+                error=ended.error,
+                diagnosis=ended.diagnosis,
                 severity=_severity(task, ended),
                 at=ended.at,
                 labels=_failure_labels(run, task, ended),
@@ -106,19 +102,17 @@ def _task_failed(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     return breaches
 
 
-def _provider_refused(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
+def _provider_refused(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     breaches = []
     for ended in _endings(task, TurnOutcome.FAILED):
         kind = ended.diagnosis.kind
         if kind in REFUSALS:
-            what, hint = _REFUSED[kind]
-            resets_at = iso(ended.resets_at) if ended.resets_at else None
-            if ended.resets_at and ended.resets_at > ended.at:
-                what += f", which resets after {duration(ended.resets_at - ended.at)}, at {resets_at}"
             breach = Breach(
-                f"{task.id} stopped because {what}: {ended.error}",
-                hint,
-                context={"reason": kind.value, "resets_at": resets_at},
+                f"{task.id} stopped",
+                f"{advice_for(kind)} {go_on.format(run=run.name)}",
+                context={"reason": kind.value},
+                error=ended.error,
+                diagnosis=ended.diagnosis,
                 severity=_severity(task, ended),
                 at=ended.at,
                 variety=kind,
@@ -173,19 +167,10 @@ PROVIDER_REFUSED = Rule(
     "A conversation's turn ended on an expired login, a usage limit or no credit. Says when a limit resets. "
     "Medium if a person has the conversation open.",
     varieties=REFUSALS,
-    task=_provider_refused,
 )
 _RULES = (
     replace(STALLED, task=_stalled),
     replace(API_ERROR_STORM, task=_api_error_storm),
-    replace(
-        TASK_FAILED,
-        description="A turn ended on an error or a limit. Medium if a person has it open, and low for a subagent.",
-        needs=(),
-        per_turn=False,
-        task=_task_failed,
-        ended=None,
-    ),
     replace(
         FALSE_COMPLETION,
         description="A headless job ended with an answer that was empty or cut off.",
@@ -195,7 +180,6 @@ _RULES = (
         ended=None,
         run=None,
     ),
-    PROVIDER_REFUSED,
 )
 _CAUSES = (
     Cause(
@@ -253,12 +237,20 @@ def judging(resume: str) -> Judging:
         needs=(),
         task=partial(_worker_died, go_on),
     )
+    task_failed = replace(
+        TASK_FAILED,
+        description="A turn ended on an error or a limit. Medium if a person has it open, and low for a subagent.",
+        needs=(),
+        per_turn=False,
+        task=partial(_task_failed, go_on),
+        ended=None,
+    )
+    provider_refused = replace(PROVIDER_REFUSED, task=partial(_provider_refused, go_on))
     return Judging(
         signals=frozenset({Signal.TOOL_CALLS}),
-        rules=(worker_died, *_RULES),
+        rules=(worker_died, task_failed, provider_refused, *_RULES),
         causes=_CAUSES,
         hints={
-            "task_failed": f"Fix the cause. {go_on}",
             "false_completion": f"Treat its work as not done. {go_on}",
             "stalled:startup": "It may be waiting for the end of its standard input. Start it with `</dev/null`.",
         },

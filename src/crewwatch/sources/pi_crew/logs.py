@@ -66,7 +66,12 @@ class Log:
         if chunk.too_long:
             facts.append(
                 f.Problem(
-                    wall, "line_too_long", ProblemKind.NOTE, "", f"a line of over {MAX_LINE // 2**20} MiB was skipped"
+                    wall,
+                    "line_too_long",
+                    ProblemKind.NOTE,
+                    "",
+                    f"a line of over {MAX_LINE // 2**20} MiB was skipped",
+                    own_words=True,
                 )
             )
         return facts, chunk.size, chunk.more
@@ -180,6 +185,7 @@ class EventLog(Log):
                     ProblemKind.LOG,
                     "",
                     "events.jsonl is over 40MB and is not being compacted",
+                    own_words=True,
                 )
             )
         return facts, bad

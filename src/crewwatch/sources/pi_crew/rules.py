@@ -22,6 +22,7 @@ from crewwatch.core.model.statuses import TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.rules.base import Limits, Rule, Signal, above, number_limit, outage_labels
 from crewwatch.core.rules.breach import Breach, Label, Measure, Timing, Verdict
+from crewwatch.core.text import plain_name
 from crewwatch.core.units import plural
 from crewwatch.sources.pi_crew.endings import RUN_NOT_COMPLETED
 from crewwatch.sources.pi_crew.notes import NOTES
@@ -29,7 +30,7 @@ from crewwatch.sources.pi_crew.paths import project_folder
 
 
 def _chain(task: Task) -> str:
-    models = list(dict.fromkeys(attempt.model or "?" for attempt in task.listing.attempts))
+    models = list(dict.fromkeys(plain_name(attempt.model, "?") for attempt in task.listing.attempts))
     if len(models) > 4:
         models = [*models[:2], "…", models[-1]]
     return " → ".join(models)
@@ -43,11 +44,11 @@ def _model_cascade(_: Run, task: Task, limits: Limits, __: Now) -> Verdict:
     failed = [attempt for attempt in finished if not attempt.success]
     if len(failed) <= limits["failed"] and len(finished) <= limits["attempts"]:
         return None
-    why = f"; the last error was {failed[-1].error}" if failed and failed[-1].error else ""
     return Breach(
-        f"{task.id} is falling through its models, with {plural(len(failed), 'failed attempt')}: {_chain(task)}{why}",
+        f"{task.id} is falling through its models, with {plural(len(failed), 'failed attempt')}: {_chain(task)}",
         "Check that the worker can reach these models, and shorten the fallback list.",
         Measure(len(failed), limits["failed"], "attempts"),
+        error=failed[-1].error if failed else "",
         at=task.timeline.exit_at,
         labels=outage_labels(task, "models"),
     )

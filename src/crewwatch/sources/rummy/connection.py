@@ -16,7 +16,6 @@ from typing import TypeVar
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
-from crewwatch.core.redaction import excerpt
 from crewwatch.sources.io.files import RefusedError, Stamp, open_regular, stamp_of, why
 from crewwatch.system import fs
 
@@ -28,6 +27,15 @@ _MAX_VALUE = 32 * 2**20
 # SQLite instructions in one read. A view that never ends must not hang the daemon.
 _MAX_INSTRUCTIONS = 50_000_000
 _INSTRUCTIONS_PER_CHECK = 100_000
+_COMPLAINTS = {
+    "SQLITE_NOTADB": "file is not a database",
+    "SQLITE_CORRUPT": "database disk image is malformed",
+    "SQLITE_BUSY": "database is locked",
+    "SQLITE_CANTOPEN": "unable to open database file",
+    "SQLITE_TOOBIG": "string or blob too big",
+    "SQLITE_INTERRUPT": "reading it took too long",
+    "SQLITE_ERROR": "its tables are not in a format that crewwatch knows",
+}
 # Closing any descriptor of a file drops all of a process's locks on it, so one thread reads a database at a time.
 _locks: "WeakValueDictionary[str, threading.RLock]" = WeakValueDictionary()
 _locks_guard = threading.Lock()
@@ -43,6 +51,14 @@ class EmptyError(UnreadableError):
     """There is no database, or nothing in it."""
 
     marker = "exfil_fail"
+
+
+def _complaint(error: sqlite3.Error) -> str:
+    """SQLite's own message can quote what the database holds, and this one goes into alerts."""
+    name = getattr(error, "sqlite_errorname", "")
+    if name in _COMPLAINTS:
+        return _COMPLAINTS[name]
+    return f"SQLite cannot read it ({name})" if name else "it holds text that is not UTF-8"
 
 
 def stamps(path: str) -> tuple[Stamp | None, Stamp | None]:
@@ -93,7 +109,7 @@ def _read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
     except OSError as error:
         raise UnreadableError(why(error)) from None
     except sqlite3.Error as error:
-        raise UnreadableError(excerpt(str(error))) from None
+        raise UnreadableError(_complaint(error)) from None
     except UnicodeDecodeError:  # SQLite's complaint quotes the damage
         raise UnreadableError("its schema is damaged") from None
     if stamps(path) != before:

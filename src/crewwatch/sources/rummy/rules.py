@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from crewwatch.core.alerting.catalog import Judging
 from crewwatch.core.alerting.causes import SAME_RUN, Cause, Notice
+from crewwatch.core.model.diagnosis import UNDIAGNOSED
 from crewwatch.core.model.facts import Mark, Now, Severity
 from crewwatch.core.model.run import Run
 from crewwatch.core.rules.base import Limits, Rule, Signal, number_limit
@@ -20,12 +21,13 @@ class _Marked:
     """A check that fires once a life on a rule's marks."""
 
     rule: str
-    summary: str  # may use `{detail}` and `{value}`
+    summary: str  # may use `{value}`, and `{detail}` if the reader writes that itself; any other detail is an error
     hint: str
     limit: str = ""  # if it names one of the rule's limits, the mark's value must reach it
     unit: str = ""
     severity: Severity | None = None
     variety: str = ""
+    names_cause: bool = False  # the rule does not say what went wrong, so the kind of the error is added
 
     def __call__(self, run: Run, limits: Limits, _: Now) -> Verdict:
         return [
@@ -40,6 +42,8 @@ class _Marked:
             job + self.summary.format(detail=mark.detail, value=f"{mark.value or 0:,.0f}"),
             self.hint,
             Measure(mark.value or 0, limits[self.limit], self.unit) if self.limit else None,
+            error="" if "{detail}" in self.summary else mark.detail,
+            diagnosis=None if self.names_cause else UNDIAGNOSED,
             severity=self.severity,
             at=mark.at,
             report_shows="has the details" if run.tasks else "",
@@ -49,8 +53,10 @@ class _Marked:
         )
 
 
-def _finding(name: str, severity: Severity, description: str, summary: str, hint: str) -> Rule:
-    check: Callable[[Run, Limits, Now], Verdict] = _Marked(name, summary, hint)
+def _finding(
+    name: str, severity: Severity, description: str, summary: str, hint: str, *, names_cause: bool = False
+) -> Rule:
+    check: Callable[[Run, Limits, Now], Verdict] = _Marked(name, summary, hint, names_cause=names_cause)
     return Rule(name, "finding", severity, description, run=check)
 
 
@@ -67,21 +73,22 @@ _RULES = (
         "context_overflow",
         "high",
         "A rummy run ended because its context no longer fits the model.",
-        "The run ended because its context is too large for the model: {detail}",
+        "The run ended because its context is too large for the model",
         "Use a model with a larger context, or a smaller task.",
     ),
     _finding(
         "dispatch_500",
         "high",
         "A rummy run crashed, usually on a provider's error.",
-        "The run crashed: {detail}",
+        "The run crashed",
         "Check the provider's status and the API key.",
+        names_cause=True,
     ),
     _finding(
         "strike_abandon",
         "high",
         "rummy abandoned a run after consecutive bad turns.",
-        "rummy gave up on the run: {detail}",
+        "rummy gave up on the run after too many bad turns",
         "The model keeps sending replies that rummy rejects. Try another model.",
     ),
     Rule(
@@ -137,7 +144,7 @@ _RULES = (
         "parser_warning",
         "low",
         "rummy had to repair a model's reply.",
-        "rummy repaired a reply: {detail}",
+        "rummy repaired a reply",
         "Harmless unless frequent.",
     ),
     replace(
