@@ -187,7 +187,7 @@ def test_the_view_says_when_a_topic_is_missing_or_unreadable_or_the_replay_does_
     assert incomplete() == "1 topic could not be read, such as crewwatch/host0/active/1"
     client.publish("crewwatch/host0/status", b"", retain=True)
     assert incomplete() == "the broker sent no status for 1 host"
-    monkeypatch.setattr("crewwatch.fleet.view._LONGEST_GATHER", 0.1)
+    monkeypatch.setattr("crewwatch.fleet.mirror._LONGEST_GATHER", 0.1)
     assert "took too long" in incomplete()
 
 

@@ -10,6 +10,7 @@ from crewwatch.core.alerting.marks import silence_view
 from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.model.facts import Silence
 from crewwatch.fleet.incoming import Incoming
+from crewwatch.fleet.mirror import RetainedHost
 from crewwatch.fleet.news import outage
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
 from crewwatch.fleet.subscriber_store import SubscriberStore
@@ -72,12 +73,13 @@ def test_a_daemons_silence_does_not_quieten_the_fleet_through_a_shared_folder(ma
 
 
 def test_a_silence_that_a_host_no_longer_publishes_is_forgotten_only_if_it_is_online(marks, now):
-    for host in ("web1", "web2"):
-        marks().hear_silence(published(host, Silence("quiet", now + 600)), now)
-    restarted = marks()
-    restarted.connected()
-    restarted.forget_unheard({"web1"}, now)
-    assert [silence.host for silence in marks().current().silences] == ["web2"]
+    quiet = Silence("quiet", now + 600)
+    for host in ("online", "offline", "unknown", "unchanged"):
+        marks().hear_silence(published(host, quiet), now)
+    unchanged = RetainedHost(online=True, silences={"quiet": silence_view(quiet)})
+    hosts = {"online": RetainedHost(online=True), "offline": RetainedHost(online=False), "unchanged": unchanged}
+    marks().forget_removed(hosts, now)
+    assert [silence.host for silence in marks().current().silences] == ["offline", "unknown", "unchanged"]
 
 
 def test_a_hosts_ack_outlasts_a_restart_and_stops_a_late_reminder(marks, now):

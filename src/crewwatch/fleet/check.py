@@ -1,7 +1,6 @@
 """`doctor`'s check of the broker."""
 
 import asyncio
-import contextlib
 import secrets
 from pathlib import Path
 
@@ -66,8 +65,7 @@ async def _send_test(connector: Connector, login: Login, base: str, test: Messag
     allow_writing = f"Allow writing {base}/# in its ACL."
     try:
         async with connector.connect(login) as link:
-            with contextlib.suppress(SinkError):
-                await link.listen(topic)
+            await link.listen(topic)
             refusal = await link.send(Publication(topic, msgspec.json.encode(test)))
             if refusal:
                 return Check("broker", "fail", f"{broker} refused the test: {refusal.reason}", allow_writing)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import date
 from typing import NamedTuple, TypeVar
 
 import aiomqtt
@@ -16,11 +17,14 @@ from crewwatch.core.text import flat, label
 from crewwatch.core.units import epoch, iso
 from crewwatch.fleet.topics import REPEAT_PROPERTY, TopicKind
 from crewwatch.sources.registry import CATALOG
+from crewwatch.usage.totals import DayUsage
 
 T = TypeVar("T")
 
 _LARGEST_ALERT = 1_000_000
 _LARGEST_RUN = 8_000_000
+_LARGEST_DAY = 8_000_000
+_LARGEST_FIGURE = 1e15
 # Larger alerts are shortened to this, so that every output can take them.
 _USUAL_ALERT = 16_000
 _LONGEST_TEXT = 1000
@@ -98,6 +102,24 @@ def read_alert(received: Incoming, wall: float) -> Message:
 def _project(item: Message | RunView) -> str | None:
     """A host of the first release sends none, so it is taken from the root."""
     return label(item.project) or CATALOG.project(item.source or "", item.root or "")
+
+
+def read_day(received: Incoming) -> DayUsage:
+    """Raises BadMessageError."""
+    usage = decode(received.payload, DayUsage, _LARGEST_DAY)
+    if usage.day != received.item or not _is_date(usage.day):
+        raise BadMessageError("it has no valid day")
+    for row in usage.rows:
+        if not all(abs(figure) < _LARGEST_FIGURE for figure in (row.all_tokens, row.cost, row.estimated_cost)):
+            raise BadMessageError("a figure is out of range")
+    return usage
+
+
+def _is_date(text: str) -> bool:
+    try:
+        return date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 def _valid(labels: dict[str, str]) -> dict[str, str]:

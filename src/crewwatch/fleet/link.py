@@ -9,6 +9,7 @@ from collections.abc import Awaitable
 from typing import Any, NamedTuple, TypeVar
 
 import aiomqtt
+import structlog
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _PACKET_TOO_LARGE = 149
 # The most publishes that wait for an answer at once. paho's own limit is 20.
 _WINDOW = 20
+log = structlog.get_logger()
 
 
 class Publication(NamedTuple):
@@ -157,22 +159,15 @@ class Link(aiomqtt.Client):
             found.append("it offers only QoS 0, so it reports no denied message and queues none for a subscriber")
         return "; ".join(found) or None
 
-    async def listen(self, *topics: str, qos: int = 1, replay: bool = True) -> None:
-        """Raises SinkError if the broker refuses any of them. Only MQTT 5 can decline the retained messages."""
+    async def listen(self, *topics: str, qos: int = 1, replay: bool = True) -> list[str]:
+        """Returns the filters that the broker refuses. Only MQTT 5 can decline the retained messages."""
         if replay or not self.is_version_5:
             codes = await self.subscribe([(topic, qos) for topic in topics])
         else:
             options = SubscribeOptions(qos, retainHandling=SubscribeOptions.RETAIN_DO_NOT_SEND)
             codes = await self.subscribe([(topic, options) for topic in topics])
-        for code in codes:
-            value = code if isinstance(code, int) else code.value
-            if value >= 128:
-                raise SinkError("the broker refuses the subscription: check its ACL")
-
-    async def ask_for_replay(self, topics: list[str]) -> None:
-        """Have the retained messages of these filters sent once. The broker's last answer comes behind them."""
-        await self.subscribe([(topic, 0) for topic in topics])
-        await self.unsubscribe(topics)
+        values = [code if isinstance(code, int) else code.value for code in codes]
+        return [topic for topic, value in zip(topics, values, strict=False) if value >= 128]
 
     async def wait_for_replay(self, quiet: float) -> None:
         """Until no retained message has come for `quiet` seconds, and all have been read. A replay has no end mark.
@@ -222,6 +217,11 @@ class Link(aiomqtt.Client):
         if isinstance(code, ReasonCode) and code.value > 128:
             return f"it hung up, saying {str(code).lower()}"
         return "it hung up"
+
+
+def log_refused(filters: list[str]) -> None:
+    for topic in filters:
+        log.warning("subscription_refused", fix=f"allow reading {topic} in the broker's ACL")
 
 
 def _is_reset(descriptor: int) -> bool:

@@ -61,12 +61,6 @@ class FleetNews:
     def hosts(self) -> list[str]:
         return list(self._hosts)
 
-    def unheard_hosts(self) -> list[str]:
-        return [name for name, host in self._hosts.items() if not host.heard]
-
-    def online_hosts(self) -> set[str]:
-        return {name for name, host in self._hosts.items() if host.heard and not host.said_offline}
-
     def firing(self) -> list[Message]:
         return [*self._firing.values(), *(host.outage for host in self._hosts.values() if host.outage)]
 

@@ -15,25 +15,25 @@ from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import Message
 from crewwatch.delivery.base import RECENT_FOR, Feed, Present, SinkError
 from crewwatch.fleet.connector import Connector, Login
-from crewwatch.fleet.link import BrokerRefusal, Link, LostError, Publication, until_one_ends
+from crewwatch.fleet.link import BrokerRefusal, Link, LostError, Publication, log_refused, until_one_ends
 from crewwatch.fleet.refusals import Refusals
 from crewwatch.fleet.requests import RequestHandler, RequestListener
 from crewwatch.fleet.retained import RetainedState
-from crewwatch.fleet.topics import OFFLINE, ONLINE, REPEAT_ONLINE, REPEAT_PROPERTY, TopicKind, alert_topic, topic_filter
+from crewwatch.fleet.topics import (
+    OFFLINE,
+    ONLINE,
+    PAST_ALERTS,
+    REPEAT_ONLINE,
+    REPEAT_PROPERTY,
+    TopicKind,
+    alert_topic,
+    topic_filter,
+)
 
 # The broker replays our own retained topics right after we subscribe. After that it would only echo what we publish.
 _LISTEN_FOR = 3.0
 _SUBSCRIBE_AGAIN = 600.0
-_OWN_KINDS = (
-    TopicKind.ACTIVE,
-    TopicKind.FINDINGS,
-    TopicKind.ACKED,
-    TopicKind.RESOLVED,
-    TopicKind.RUNS,
-    TopicKind.USAGE,
-    TopicKind.SILENCES,
-)
-_PAST_KINDS = (TopicKind.FINDINGS, TopicKind.ACKED, TopicKind.RESOLVED)
+_OWN_KINDS = (TopicKind.ACTIVE, *PAST_ALERTS, TopicKind.RUNS, TopicKind.USAGE, TopicKind.SILENCES)
 # A subscriber that was away for longer should get a fresh reminder, or none.
 _REMINDER_LASTS = 600
 _RECONNECT_AFTER_REFUSAL = 0.1
@@ -178,9 +178,9 @@ class MqttOutput:
         refused_before = self._refused_on_this_link
         self._refused_on_this_link = True
         self._may_subscribe_t = time.monotonic() + _SUBSCRIBE_AGAIN
-        await link.subscribe([(topic, 0) for topic in self._own_filters])
+        await link.listen(*self._own_filters, qos=0)
         if self._requests:
-            await self._requests.subscribe(link)
+            log_refused(await link.listen(*self._requests.topics))
         self._refused_on_this_link = refused_before
         self._may_subscribe_t = 0.0
 
@@ -253,7 +253,7 @@ class MqttOutput:
 
     def _retained(self, topic: str, payload: bytes) -> Publication:
         """Past alerts expire, so that the broker clears them even if this host never returns."""
-        is_past = _group_of(topic) in {f"{self._base}/{kind}" for kind in _PAST_KINDS}
+        is_past = _group_of(topic) in {f"{self._base}/{kind}" for kind in PAST_ALERTS}
         return Publication(topic, payload, retain=True, expires_in=int(RECENT_FOR) if is_past else None)
 
     async def _retain_together(self, link: Link, publications: list[Publication]) -> None:

@@ -155,7 +155,8 @@ async def _exchange(
 ) -> list[Receipt]:
     """Returns the receipts that came in time. Raises SinkError if the broker does not take a request."""
     async with Connector(settings).connect(Login(f"crewwatch-control-{secrets.token_hex(4)}")) as link:
-        await link.listen(topic_filter(settings.prefix, "+", TopicKind.RECEIPTS), qos=0)
+        if refused := await link.listen(topic_filter(settings.prefix, "+", TopicKind.RECEIPTS), qos=0):
+            raise SinkError(f"the broker's ACL does not allow reading {refused[0]}")
         for host, request in requests:
             topic = topic_filter(settings.prefix, host, TopicKind.CONTROL)
             refusal = await link.send(Publication(topic, msgspec.json.encode(request), expires_in=int(LONGEST_SILENCE)))

@@ -15,7 +15,7 @@ from crewwatch.core.alerting.messages import Message, SilenceView
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.units import epoch, iso
-from crewwatch.delivery.base import Feed, Present, SinkError
+from crewwatch.delivery.base import Feed, Present
 from crewwatch.fleet.control import (
     CLOCK_SLACK,
     LONGEST_SILENCE,
@@ -26,7 +26,7 @@ from crewwatch.fleet.control import (
     request_filters,
 )
 from crewwatch.fleet.incoming import BadMessageError, SkipLog, incoming
-from crewwatch.fleet.link import Link, Publication
+from crewwatch.fleet.link import Publication
 from crewwatch.fleet.topics import TopicKind, topic_filter
 from crewwatch.store import marks
 from crewwatch.system.threads import in_thread
@@ -146,13 +146,6 @@ class RequestListener:
         self._handler = handler
         self._receipts: list[Publication] = []
         self._skips = SkipLog()
-
-    async def subscribe(self, link: Link) -> None:
-        for topic in self.topics:
-            try:
-                await link.listen(topic)
-            except SinkError:
-                log.warning("subscription_refused", fix=f"allow reading {topic} in the broker's ACL")
 
     async def receive(self, message: aiomqtt.Message, feed: Feed, present: Present) -> None:
         wall = time.time()

@@ -26,23 +26,19 @@ from crewwatch.delivery.outputs.log import Log
 from crewwatch.delivery.runner import Delivery, Memory
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_request
-from crewwatch.fleet.incoming import BadMessageError, Incoming, SkipLog, incoming, read_alert
-from crewwatch.fleet.link import Link, Publication, until_one_ends
+from crewwatch.fleet.incoming import BadMessageError, Incoming, SkipLog, read_alert
+from crewwatch.fleet.link import Link, Publication, log_refused, until_one_ends
+from crewwatch.fleet.mirror import Mirror
 from crewwatch.fleet.news import FleetNews, outage
 from crewwatch.fleet.requests import RequestHandler
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
 from crewwatch.fleet.subscriber_store import SubscriberState
-from crewwatch.fleet.topics import EVERY_HOST, REPEAT_ONLINE, TopicKind, topic_filter
+from crewwatch.fleet.topics import EVERY_HOST, PAST_ALERTS, REPEAT_ONLINE, TopicKind, topic_filter
 from crewwatch.system.systemd import Notifier
 
 _RECONNECT = 1.0
 _TICK = 0.5
 _DRAIN_ON_EXIT = 3.0
-_PAST_ALERTS = (TopicKind.FINDINGS, TopicKind.ACKED, TopicKind.RESOLVED)
-_RETAINED_ALERTS = (TopicKind.ACTIVE, *_PAST_ALERTS)
-# AWS IoT allows 8 filters in one request.
-_HOSTS_AT_ONCE = 8
-_REPLAY_WAIT = 0.25
 # A host may need one keep-alive period to notice that its link is dead, and this long to connect again.
 _HOST_RECONNECT = 8.0
 log = structlog.get_logger()
@@ -172,7 +168,8 @@ class _Subscriber(NoRuns):
     async def _follow(self) -> None:
         """Stay connected to the broker of the present settings."""
         broker = self._connector.broker
-        fleet_name = f"{broker.host}:{broker.port}/{self._settings.mqtt.prefix}"
+        prefix = self._settings.mqtt.prefix
+        fleet_name = f"{broker.host}:{broker.port}/{prefix}"
         if self._store.meta("fleet") != fleet_name:
             # Hosts that we knew through another broker or prefix are not expected on this one.
             now = _now()
@@ -183,10 +180,10 @@ class _Subscriber(NoRuns):
             try:
                 async with self._connector.connect(self._login) as link:
                     self._news.connected(first_ever=self._store.meta("fleet") != fleet_name)
-                    self._marks.connected()
+                    mirror = Mirror(link, prefix, [TopicKind.ACTIVE, TopicKind.SILENCES], passing=PAST_ALERTS)
                     await until_one_ends(
-                        asyncio.create_task(self._receive_all(link)),
-                        asyncio.create_task(self._subscribe(link, fleet_name)),
+                        asyncio.create_task(self._receive_all(link, mirror)),
+                        asyncio.create_task(self._subscribe(link, mirror, fleet_name)),
                     )
             except SinkError as error:
                 if self._down_t is None:
@@ -197,70 +194,38 @@ class _Subscriber(NoRuns):
                     log.warning("broker_down", reason=problem, action="trying again")
             await asyncio.sleep(_RECONNECT)
 
-    async def _subscribe(self, link: Link, fleet_name: str) -> None:
+    async def _subscribe(self, link: Link, mirror: Mirror, fleet_name: str) -> None:
         """Ends only if it fails."""
         prefix = self._settings.mqtt.prefix
-        await link.listen(topic_filter(prefix, "+", TopicKind.ALERTS))
-        await self._subscribe_to_marks(link)
-        # Retained topics are asked for at each connect, so the broker need not queue them for us. A whole fleet's
-        # past alerts would overflow its queue, so those are asked for host by host.
-        past_alerts = [topic_filter(prefix, "+", kind) for kind in _PAST_ALERTS]
-        try:
-            await link.listen(*past_alerts, qos=0, replay=False)
-        except SinkError:
-            effect = "a restart of the broker may lose alerts"
-            log.warning("subscription_refused", effect=effect, fix=f"allow reading {prefix}/# in the broker's ACL")
-        if not link.is_version_5:
-            await link.wait_for_replay(_REPLAY_WAIT)
-        await link.listen(
-            topic_filter(prefix, "+", TopicKind.STATUS), topic_filter(prefix, "+", TopicKind.ACTIVE), qos=0
-        )
+        if refused := await link.listen(topic_filter(prefix, "+", TopicKind.ALERTS)):
+            raise SinkError(f"the broker's ACL does not allow reading {refused[0]}")
+        if self._settings.mqtt.accept_control:
+            log_refused(await link.listen(topic_filter(prefix, "+", TopicKind.CONTROL)))
+        await mirror.subscribe()
+        log_refused(mirror.refused)
+        # At QoS 1 our session also gets the silences that are set or ended while we are away.
+        await link.listen(topic_filter(prefix, "+", TopicKind.SILENCES), replay=False)
         self._down_t = None
         self._store.set_meta("fleet", fleet_name)
         self._state.commit()
         log.info("ready", broker=repr(self._connector.broker))
         if shortcomings := link.shortcomings():
             log.warning("broker_limited", reason=shortcomings)
-        await link.wait_for_replay(_REPLAY_WAIT)
-        await self._ask_for_missing_statuses(link)
+        await mirror.gather(expected_hosts=self._news.hosts())
         patience = max(self._connector.keepalive + _HOST_RECONNECT, self._settings.host_offline.after)
-        if not link.retains:
+        if link.retains:
+            self._marks.forget_removed(mirror.hosts, time.time())
+        else:
             # A host that stayed connected is heard only when it repeats its status.
             patience += REPEAT_ONLINE
         self._news.expect_hosts(time.monotonic() + patience)
-        for name in self._news.hosts():
-            await link.ask_for_replay([topic_filter(prefix, name, kind) for kind in _RETAINED_ALERTS])
-        await link.wait_for_replay(_REPLAY_WAIT)
-        if link.retains:
-            self._marks.forget_unheard(self._news.online_hosts(), time.time())
         self._print_firing()
         await asyncio.Event().wait()
 
-    async def _subscribe_to_marks(self, link: Link) -> None:
-        kinds = [TopicKind.SILENCES]
-        if self._settings.mqtt.accept_control:
-            kinds.append(TopicKind.CONTROL)
-        for kind in kinds:
-            topic = topic_filter(self._settings.mqtt.prefix, "+", kind)
-            try:
-                await link.listen(topic)
-            except SinkError:
-                log.warning("subscription_refused", fix=f"allow reading {topic} in the broker's ACL")
-
-    async def _ask_for_missing_statuses(self, link: Link) -> None:
-        """Some brokers replay a retained message only to a filter with no wildcard, and only after a moment."""
-        prefix = self._settings.mqtt.prefix
-        missing = [topic_filter(prefix, name, TopicKind.STATUS) for name in self._news.unheard_hosts()]
-        for first in range(0, len(missing), _HOSTS_AT_ONCE):
-            some = missing[first : first + _HOSTS_AT_ONCE]
-            await link.subscribe([(topic, 0) for topic in some])
-            await asyncio.sleep(_REPLAY_WAIT)
-            await link.unsubscribe(some)
-
-    async def _receive_all(self, link: Link) -> None:
+    async def _receive_all(self, link: Link, mirror: Mirror) -> None:
         async for message in link.messages:
             try:
-                await self._receive(link, incoming(self._settings.mqtt.prefix, message))
+                await self._receive(link, mirror.receive(message))
             except BadMessageError as error:
                 self._skips.note(message, error)
             # Only now that it is stored may the broker forget it.

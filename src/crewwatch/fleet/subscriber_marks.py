@@ -3,6 +3,7 @@
 They come from three places: commands on its own machine, requests that it has obeyed, and what hosts publish of theirs.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,7 @@ from crewwatch.core.model.facts import Silence
 from crewwatch.delivery.base import RECENT_FOR
 from crewwatch.fleet.control import read_silence
 from crewwatch.fleet.incoming import Incoming
+from crewwatch.fleet.mirror import RetainedHost
 from crewwatch.fleet.subscriber_store import SubscriberStore
 from crewwatch.store import schema
 from crewwatch.store.mark_files import MarkFiles
@@ -42,7 +44,6 @@ class SubscriberMarks:
         self._local = MarkFiles(folder)
         self._obeyed = MarkFiles(own_folder)
         self._saved = msgspec.json.decode(store.meta("marks") or "{}", type=_Saved)
-        self._unheard: set[str] = set()
         self._built_from: tuple[Marks, Marks, bool] | None = None
         self._own = Marks()
         self._all = Marks()
@@ -74,7 +75,6 @@ class SubscriberMarks:
     def hear_silence(self, received: Incoming, wall: float) -> None:
         """Raises BadMessageError."""
         key = f"{received.host} {received.item}"
-        self._unheard.discard(key)
         silence = silence_from(read_silence(received)) if received.payload else None
         if silence == self._saved.silences.get(key):
             return
@@ -84,14 +84,12 @@ class SubscriberMarks:
             del self._saved.silences[key]
         self._save(wall)
 
-    def connected(self) -> None:
-        self._unheard = set(self._saved.silences)
-
-    def forget_unheard(self, online: set[str], wall: float) -> None:
+    def forget_removed(self, hosts: Mapping[str, RetainedHost], wall: float) -> None:
         """A silence may have been removed while we were away. Only a host that is online can tell us."""
-        for key in self._unheard & self._saved.silences.keys():
-            if self._saved.silences[key].host in online:
-                del self._saved.silences[key]
+        for key, silence in list(self._saved.silences.items()):
+            host = hosts.get(silence.host or "")
+            if host and host.online and silence.id not in host.silences:
+                self._saved.silences.pop(key, None)
                 self._save(wall)
 
     # Holding back

@@ -27,6 +27,10 @@ class TopicKind(StrEnum):
     RECEIPTS = "receipts"
 
 
+# The retained alerts that are not firing conditions.
+PAST_ALERTS = (TopicKind.FINDINGS, TopicKind.ACKED, TopicKind.RESOLVED)
+
+
 def topic_filter(prefix: str, host: str, kind: TopicKind) -> str:
     """Matches every topic of one kind. `host` may be `+`."""
     base = f"{prefix}/{host}/{kind}"

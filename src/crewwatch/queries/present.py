@@ -1,11 +1,9 @@
 """The present state of this host or of the fleet, for `status`, `top` and `alerts`."""
 
-import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -26,9 +24,6 @@ from crewwatch.store.database import Store
 from crewwatch.store.marks import ACKS, SILENCES
 from crewwatch.store.reading import stored
 from crewwatch.store.records import StoredRun
-
-if TYPE_CHECKING:
-    from crewwatch.fleet.view import Fleet
 
 DAY = 86400.0
 
@@ -112,23 +107,13 @@ def _stored_view(store: Store, stored_run: StoredRun) -> RunView:
     return run_view(run, Now(store.meta("t", 0.0), stored_run.updated), Origin(project))
 
 
-@contextlib.asynccontextmanager
-async def fleet_of(settings: Settings) -> AsyncIterator[tuple["Fleet", asyncio.Task[None]]]:
-    """The fleet, once its retained topics have arrived, and the task that keeps it current.
-
-    Raises SinkError if the broker cannot be reached. The task raises if it is lost later.
-    """
-    from crewwatch.fleet.view import followed_fleet
-
-    async with followed_fleet(settings.mqtt) as followed:
-        yield followed
-
-
 async def fleet_status(settings: Settings, since: float = DAY, *, everything: bool = False) -> FleetStatus:
     """One look at the fleet. `everything` adds acknowledged, resolved and low alerts. Raises UsageError."""
+    from crewwatch.fleet import view
+
     try:
-        async with fleet_of(settings) as (fleet, _):
-            return fleet.status(since, everything=everything)
+        async with view.followed(settings.mqtt) as (mirror, _):
+            return view.status(mirror, since, everything=everything)
     except SinkError as error:
         raise unreachable(error) from None
 

@@ -12,7 +12,7 @@ from crewwatch.usage.totals import Period, Totals, totals_of
 async def in_fleet(settings: Settings, period: Period, by: Sequence[str]) -> Totals:
     """Each host has its own days and prices. Raises UsageError."""
     from crewwatch.delivery.base import SinkError
-    from crewwatch.fleet.usage import fleet_usage
+    from crewwatch.fleet.view import fleet_usage
     from crewwatch.queries.present import unreachable
 
     try:

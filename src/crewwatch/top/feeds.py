@@ -115,11 +115,13 @@ class FleetFeed:
         self._here = HostFeed(folder, lambda: settings)
 
     async def pictures(self, interval: float) -> AsyncIterator[Picture]:
+        from crewwatch.fleet import view
+
         while True:
             try:
-                async with present.fleet_of(self._settings) as (fleet, following):
+                async with view.followed(self._settings.mqtt) as (mirror, following):
                     while not following.done():
-                        yield fleet_picture(fleet.status(everything=True))
+                        yield fleet_picture(view.status(mirror, everything=True))
                         await asyncio.wait([following], timeout=interval)
                     following.result()
             except SinkError as error:
