@@ -56,7 +56,7 @@ SHARED = {
     "cgroup_kills": Case("memory_exhaustion:cgroup", "run", lowers=KILLS),
     "no_space": Case("disk_exhaustion", "mount", mutes="task_failed:disk"),
     "full_disk": Case(
-        "disk_exhaustion", "mount", mutes=f"{TIMEOUTS} repeated_error rss_high rss_growth", begins_within=600
+        "disk_exhaustion", "mount", mutes=f"{TIMEOUTS} repeated_error rss_high rss_growth", begins_within=1800
     ),
     "run_lost": Case(
         "leader_died run_vanished",

@@ -17,6 +17,8 @@ OUTAGE = 600.0
 _RECOVERY = 60.0
 # Across runs, a cause explains only what began within this long of its own start.
 NEAR = 600.0
+# A disk is reported before it is full, and a worker that hangs on it is timed out some 10 minutes after that.
+_DISK_FILLS_WITHIN = 1800.0
 
 
 class Action(Enum):
@@ -125,7 +127,7 @@ SHARED_CAUSES = (
         causes=("disk_exhaustion",),
         effects=(*_SHORT_OF_ROOM, "repeated_error"),
         same=(Label.MOUNT,),
-        begins_within=NEAR,
+        begins_within=_DISK_FILLS_WITHIN,
         reason="On a full disk logs stop, and what tasks cannot write piles up in memory.",
     ),
     Cause(
