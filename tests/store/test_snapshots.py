@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from crewwatch.core.engine import refold
+from crewwatch.core.model.facts import RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.store import schema, snapshots
 from crewwatch.store.database import Store
@@ -45,6 +46,14 @@ def test_a_restart_loses_nothing_whatever_became_of_the_snapshot(night, old_run,
     night.wait(3)
     assert night.task(old_run, "build").tool_calls == 253
     assert night.told() == [("medium", "api_error_storm", "build")]
+
+
+def test_a_sound_snapshot_from_another_version_of_the_model_is_not_used(monkeypatch):
+    key = RunKey("pi-crew", "/shop/.crew", "first")
+    data = snapshots.pack(Run(key))
+    assert snapshots.unpack(data, key) == Run(key)
+    monkeypatch.setattr(snapshots, "_model_version", lambda: b"upgraded")
+    assert snapshots.unpack(data, key) is None
 
 
 def test_a_snapshot_can_run_no_code(tmp_path):

@@ -35,6 +35,25 @@ def test_two_pis_that_cannot_be_told_apart_are_unknown_until_one_runs_a_tool(nig
     assert [night.task(talk, "agent").pid for talk in (first, second)] == [first.process.pid, second.process.pid]
 
 
+def test_of_two_conversations_that_one_pi_may_have_it_gets_the_one_written_last(night):
+    night.stop()
+    earlier = PiTalk(night).work()
+    night.pass_time(1)
+    later = PiTalk(night, started=False).work()
+    night.pass_time(1)
+    earlier.call("ls")
+    night.wait(6)
+    assert [night.task(talk, "agent").pid for talk in (earlier, later)] == [earlier.process.pid, None]
+
+
+def test_a_conversation_is_not_concluded_while_a_process_that_may_have_it_lives(night):
+    jobs = [PiTalk(night), PiTalk(night)]
+    for job in jobs:
+        job.work().answer()
+    night.wait(8)
+    assert [(view.status, view.tasks[0].pid) for view in night.monitor.run_views()] == [("idle", None)] * 2
+
+
 def test_a_job_that_began_before_the_daemon_is_found(night, start):
     night.stop()
     for path in night.state.iterdir():
