@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from crewwatch.sources.rummy import connection, reader
+from crewwatch.sources.io import sqlite
+from crewwatch.sources.rummy import reader
 from tests.support.faults import flip_in_schema, limited
 from tests.support.programs import until
 from tests.support.rummy import Server, verdict
@@ -213,8 +214,8 @@ def test_an_unchanged_bad_database_is_seldom_tried(night, tmp_path, monkeypatch)
     night.wait(5)
     night.pass_time(7 * 86400)
     copies = []
-    copy = connection._private_copy
-    monkeypatch.setattr(connection, "_private_copy", lambda path: copies.append(path) or copy(path))
+    copy = sqlite._private_copy
+    monkeypatch.setattr(sqlite, "_private_copy", lambda path: copies.append(path) or copy(path))
     night.wait(60)
     assert len(copies) < 5
 

@@ -10,8 +10,9 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import RunKey
 from crewwatch.sources.base import Listed
 from crewwatch.sources.digest import Digest, DigestedRun, DigestRequest, Json, RunPages
-from crewwatch.sources.rummy import connection, layout, tables
-from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
+from crewwatch.sources.io import sqlite
+from crewwatch.sources.io.sqlite import EmptyError, UnreadableError
+from crewwatch.sources.rummy import layout, markers, tables
 from crewwatch.sources.rummy.summary import Given, digest
 from crewwatch.sources.rummy.tables import RunRow
 from crewwatch.system import fs
@@ -57,7 +58,8 @@ def _digested_runs(request: DigestRequest, items: list[_IndexItem]) -> Iterator[
         try:
             pages = _pages(item, limits)
         except UnreadableError as error:
-            row = {"task": item.name, "reward": layout.reward(item.database), "turns": 0, "markers": error.marker}
+            marker = markers.of_unreadable(error)
+            row = {"task": item.name, "reward": layout.reward(item.database), "turns": 0, "markers": marker}
             yield DigestedRun(row, unreadable=(item.database, str(error)))
             continue
         if "note" in pages.data and item.database not in noted:
@@ -87,7 +89,7 @@ def _items(path: str) -> list[_IndexItem]:
             task = os.path.relpath(home, path)
         database = fs.realpath(found)
         try:
-            rows = connection.read(database, tables.runs)
+            rows = sqlite.read(database, tables.runs)
         except UnreadableError as error:
             if found == path or layout.is_named(found):
                 items.append(_IndexItem(database, task, parts, None, problem=error))
@@ -120,4 +122,4 @@ def _pages(item: _IndexItem, limits: dict[str, Any]) -> RunPages:
     judged = layout.judged_run(item.database, [row.alias for row in item.among])
     reward = layout.reward(item.database) if judged == item.run.alias else None
     given = Given(item.task, item.run.alias if several else None, reward, summary, limits)
-    return connection.read(item.database, partial(digest, run=item.run, given=given))
+    return sqlite.read(item.database, partial(digest, run=item.run, given=given))

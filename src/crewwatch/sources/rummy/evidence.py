@@ -6,9 +6,10 @@ from functools import partial
 from crewwatch.core.evidence import Call, Command
 from crewwatch.core.units import iso
 from crewwatch.sources.base import EvidenceRequest, Excerpts
+from crewwatch.sources.io import sqlite
 from crewwatch.sources.io.quotes import command_of
-from crewwatch.sources.rummy import connection, tables
-from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
+from crewwatch.sources.io.sqlite import EmptyError, UnreadableError
+from crewwatch.sources.rummy import tables
 from crewwatch.sources.rummy.holder import holder
 from crewwatch.sources.rummy.tables import Entry, Status
 
@@ -21,7 +22,7 @@ _TARGETS = ("command", "path", "query")
 def read_evidence(request: EvidenceRequest) -> Excerpts:
     key = request.run.key
     try:
-        found = connection.read(key.root, partial(_read, key=key.run))
+        found = sqlite.read(key.root, partial(_read, key=key.run))
     except EmptyError:
         return Excerpts()
     except UnreadableError as error:

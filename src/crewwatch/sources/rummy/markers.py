@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from crewwatch.sources.io.sqlite import EmptyError, UnreadableError
 from crewwatch.sources.rummy.tables import Entry, Status, Turn
 
 _REPAIRS = ("Unclosed", "Mismatched", "Tool call limit")
@@ -48,3 +49,7 @@ def ending(status: int, reason: str, last_entries: Sequence[Entry]) -> tuple[str
             if words.startswith(_LOOPED):
                 return "loop_detected", words
     return "", reason
+
+
+def of_unreadable(error: UnreadableError) -> str:
+    return "exfil_fail" if isinstance(error, EmptyError) else "digest_failed"

@@ -17,10 +17,10 @@ from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState
 from crewwatch.core.patterns import sounds_automatic
 from crewwatch.core.redaction import excerpt
 from crewwatch.core.text import label
+from crewwatch.sources.io import sqlite
 from crewwatch.sources.io.files import Stamp
-from crewwatch.sources.rummy import connection, layout, markers, tables
-from crewwatch.sources.rummy.background import Read
-from crewwatch.sources.rummy.connection import EmptyError, UnreadableError
+from crewwatch.sources.io.sqlite import BackgroundRead, EmptyError, UnreadableError
+from crewwatch.sources.rummy import layout, markers, tables
 from crewwatch.sources.rummy.holder import holder
 from crewwatch.sources.rummy.tables import ACTIVE, Entry, History, Loop, RunRow, Status, Turn
 
@@ -96,7 +96,7 @@ class RunReader:
         self._floor = floor
         self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
         self._files: _Files | None = None  # as they were when the last fetch began
-        self._fetching: Read[_Fetched | None] | None = None
+        self._fetching: BackgroundRead[_Fetched | None] | None = None
         self._following: _Facts | None = None
         self._run: RunRow | None = None
         self._reward: int | None = None
@@ -140,14 +140,14 @@ class RunReader:
         return facts
 
     def _fetch_if_changed(self, now: Now) -> None:
-        files = _Files(connection.stamps(self._path), layout.reward(self._path))
+        files = _Files(sqlite.stamps(self._path), layout.reward(self._path))
         found_holder = self._find_holder(now)
         if files != self._files or self._closing_t is not None or found_holder:
             self._files = files
             fetch = partial(_fetch, self._path, self._id, copy(self._cursor), files.reward)
-            self._fetching = Read(self._path, fetch)
+            self._fetching = BackgroundRead(self._path, fetch)
 
-    def _take_rows(self, fetching: Read[_Fetched | None], now: Now) -> list[f.Fact]:
+    def _take_rows(self, fetching: BackgroundRead[_Fetched | None], now: Now) -> list[f.Fact]:
         """Begin to follow what was fetched. Returns what has changed about the database itself."""
         problem = ""
         try:
@@ -377,9 +377,9 @@ class RunReader:
             f.RunStatus(RunState.FAILED, now.wall, name=label(layout.task_name(self._path)), has_graph=False),
         )
         try:
-            connection.read(self._path, tables.runs)
+            sqlite.read(self._path, tables.runs)
         except UnreadableError as error:
-            return [f.Mark(now.wall, error.marker, f"{label(self._path, 250)}: {error}"), *self._told]
+            return [f.Mark(now.wall, markers.of_unreadable(error), f"{label(self._path, 250)}: {error}"), *self._told]
         return list(self._told)
 
 

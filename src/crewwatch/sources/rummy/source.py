@@ -14,12 +14,12 @@ from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.procs.claims import ProcessTraits
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
 from crewwatch.sources.digest import Digest, DigestRequest
+from crewwatch.sources.io import sqlite
 from crewwatch.sources.io.files import homes, real_paths
 from crewwatch.sources.io.schedule import Pace
+from crewwatch.sources.io.sqlite import BackgroundRead, UnreadableError
 from crewwatch.sources.io.sweep import Change, Layout, Seen, Sweeper, walk
-from crewwatch.sources.rummy import connection, layout, tables
-from crewwatch.sources.rummy.background import Read
-from crewwatch.sources.rummy.connection import UnreadableError
+from crewwatch.sources.rummy import layout, tables
 from crewwatch.sources.rummy.evidence import read_evidence
 from crewwatch.sources.rummy.reader import NO_RUN, RunReader, run_stamp
 from crewwatch.system import fs
@@ -36,7 +36,7 @@ _ENDED_KEPT = 10_000
 
 def _look(database: str) -> Seen:
     reward = layout.reward_file(database)
-    stamps = (*connection.stamps(database), connection.stamp(reward) if reward else None)
+    stamps = (*sqlite.stamps(database), sqlite.stamp(reward) if reward else None)
     return Seen(stamps, max((stamp.written_at for stamp in stamps if stamp), default=0.0))
 
 
@@ -81,7 +81,7 @@ class Rummy(Source):
         self._roots_t = NEVER
         self._databases: dict[str, _Database] = {}
         self._to_read: dict[str, None] = {}
-        self._reading: dict[str, Read[list[_Dated]]] = {}
+        self._reading: dict[str, BackgroundRead[list[_Dated]]] = {}
         self._ended: OrderedDict[tuple[str, ...], str] = OrderedDict()  # where each ended run was first seen
 
     def configure(self, roots: Sequence[str], *, discover: bool) -> None:
@@ -139,7 +139,7 @@ class Rummy(Source):
         for root in self._find_roots():
             for path in [root] if fs.isfile(root) else walk(root, layout.inside, {}):
                 try:
-                    for run, at in connection.read(path, _dated_runs):
+                    for run, at in sqlite.read(path, _dated_runs):
                         yield Listed(RunKey(self.name, path, run.key), run.alias, at or 0.0)
                 except UnreadableError as error:
                     if path == root or layout.is_named(path):
@@ -156,7 +156,7 @@ class Rummy(Source):
 
     def goal(self, key: RunKey) -> str | None:
         try:
-            return connection.read(key.root, partial(tables.prompt, run=tables.id_in(key.run)))
+            return sqlite.read(key.root, partial(tables.prompt, run=tables.id_in(key.run)))
         except (UnreadableError, ValueError):
             return None
 
@@ -200,7 +200,7 @@ class Rummy(Source):
             database = self._databases[path]
             # In a server's database, only the rows' times tell old runs from new.
             needs_dates = not (database.appeared or database.runs) and database.written_at >= self._since(path)
-            self._reading[path] = Read(path, partial(_fetch_runs, needs_dates=needs_dates))
+            self._reading[path] = BackgroundRead(path, partial(_fetch_runs, needs_dates=needs_dates))
 
     def _finish_reads(self, now: Now) -> Iterator[RunKey]:
         for path, read in list(self._reading.items()):
@@ -209,7 +209,7 @@ class Rummy(Source):
                 if database := self._databases.get(path):
                     yield from (RunKey(self.name, path, run) for run in self._due_runs(database, read, now))
 
-    def _due_runs(self, database: _Database, read: Read[list[_Dated]], now: Now) -> list[str]:
+    def _due_runs(self, database: _Database, read: BackgroundRead[list[_Dated]], now: Now) -> list[str]:
         """The ids of the runs that need a reader."""
         try:
             found = read.result()

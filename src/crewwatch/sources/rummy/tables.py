@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from crewwatch.core.units import epoch
 from crewwatch.sources.io.loose import amount, parsed, whole
-from crewwatch.sources.rummy.connection import UnreadableError
+from crewwatch.sources.io.sqlite import UnreadableError
 
 
 class Status(enum.IntEnum):

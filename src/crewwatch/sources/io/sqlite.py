@@ -1,6 +1,6 @@
-"""Reading a rummy database without leaving a trace.
+"""Reading an agent's SQLite database without leaving a trace.
 
-A file created beside it, a write, or a connection left open each damages rummy's own output.
+A file created beside it, a write, or a connection left open can each damage the agent's own output.
 """
 
 import contextlib
@@ -11,13 +11,15 @@ import sqlite3
 import stat
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 from crewwatch.sources.io.files import RefusedError, Stamp, open_regular, stamp_of, why
-from crewwatch.system import fs
+from crewwatch.system import fs, threads
 
 T = TypeVar("T")
 _BUSY_WAIT = 0.02
@@ -36,6 +38,11 @@ _COMPLAINTS = {
     "SQLITE_INTERRUPT": "reading it took too long",
     "SQLITE_ERROR": "its tables are not in a format that crewwatch knows",
 }
+# Up to this size, reading all of a database takes a few hundredths of a second.
+_SMALL = 2 * 2**20
+# Most reads want only the newest rows, and are over within this time however large the database is.
+_SHORT_WAIT = 0.01
+_OVERDUE_AFTER = 60.0
 # Closing any descriptor of a file drops all of a process's locks on it, so one thread reads a database at a time.
 _locks: "WeakValueDictionary[str, threading.RLock]" = WeakValueDictionary()
 _locks_guard = threading.Lock()
@@ -44,13 +51,9 @@ _locks_guard = threading.Lock()
 class UnreadableError(Exception):
     """A database cannot be read now. It may be readable later."""
 
-    marker = "digest_failed"
-
 
 class EmptyError(UnreadableError):
     """There is no database, or nothing in it."""
-
-    marker = "exfil_fail"
 
 
 def _complaint(error: sqlite3.Error) -> str:
@@ -143,3 +146,35 @@ def _query(uri: str, work: Callable[[sqlite3.Connection], T]) -> T:
         db.set_progress_handler(lambda: next(executed) > _MAX_INSTRUCTIONS, _INSTRUCTIONS_PER_CHECK)
         db.execute("BEGIN")
         return work(db)
+
+
+class BackgroundRead(Generic[T]):
+    """One `read`. A small local database is read at once, and any other on a thread of its own.
+
+    `work` may run on that thread, so it must not change anything.
+    """
+
+    def __init__(self, path: str, work: Callable[[sqlite3.Connection], T]) -> None:
+        size = sum(stamp.size for stamp in stamps(path) if stamp)
+        # On a mount that is known to be stuck, the read fails at once.
+        is_quick = fs.is_stuck(path) or (size <= _SMALL and not fs.can_hang(path))
+        begin = threads.run_here if is_quick else threads.start
+        self._path = path
+        self._job = begin(partial(read, path, work))
+        self._began = time.monotonic()
+
+    @property
+    def overdue(self) -> bool:
+        """Whether it has taken so long that it is no longer worth waiting for."""
+        return time.monotonic() - self._began > _OVERDUE_AFTER or fs.is_stuck(self._path)
+
+    def is_ready(self) -> bool:
+        """Whether `result` has something to say. This waits a moment."""
+        return self.overdue or threads.finishes(self._job, _SHORT_WAIT)
+
+    def result(self) -> T:
+        """Raises UnreadableError, also if the read is overdue."""
+        try:
+            return self._job.result(0)
+        except OSError:  # a timeout, or no thread could be started
+            raise UnreadableError("reading it does not finish") from None
