@@ -4,12 +4,14 @@ import asyncio
 
 from crewwatch.core.alerting.messages import notice
 from crewwatch.daemon.service import let_outputs_catch_up
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outbox import OutputQueue
 
 
 def test_outputs_get_time_for_as_long_as_messages_leave():
     message = notice("test", "high", "devbox", "A test", "Nothing to do.", 0.0)
-    working, down = (Queue(name, 100, dict.fromkeys(range(50), message), lambda *_: None) for name in ("up", "down"))
+    working, down = (
+        OutputQueue(name, 100, dict.fromkeys(range(50), message), lambda *_: None) for name in ("up", "down")
+    )
 
     async def send():
         for number in list(working.waiting):

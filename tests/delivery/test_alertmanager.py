@@ -9,10 +9,9 @@ import time
 import pytest
 
 from crewwatch.core.units import epoch, iso
-from crewwatch.delivery.base import SinkError
-from crewwatch.delivery.deadlines import Requests
+from crewwatch.delivery.base import OutputError
 from crewwatch.delivery.outputs import alertmanager
-from crewwatch.delivery.outputs.http import Endpoint
+from crewwatch.delivery.outputs.http import Endpoint, TimedRequests
 from tests.support.crew import started
 from tests.support.programs import free_port, listening, program, stop, until
 from tests.support.receiver import alert, fetch
@@ -113,7 +112,8 @@ def test_a_real_alertmanager_refuses_one_alert_and_keeps_its_batch(with_outputs,
         assert (outputs.view.sent, outputs.view.dropped, outputs.view.error) == (4, 1, None)
 
     with_outputs(f"[alertmanager]\nurl = '{manager.url}'", story)
-    assert sorted(item["labels"]["alert_id"] for item in manager.active()) == ["0", "1", "3", "4"]
+    taken = [item["labels"] for item in manager.active() if item["labels"]["alertname"] != "message_set_aside"]
+    assert sorted(labels["alert_id"] for labels in taken) == ["0", "1", "3", "4"]
 
 
 @pytest.mark.parametrize("status", [302, 400, 401, 422, 503])
@@ -143,12 +143,12 @@ def test_a_finding_is_repeated_for_an_hour_and_then_no_more(with_outputs, receiv
 
 def test_answers_that_never_end_meet_the_deadline_and_take_few_threads(receiver):
     endpoint = Endpoint("Alertmanager", f"http://{receiver.address}")
-    endpoint._requests = Requests("Alertmanager", 0.05)
+    endpoint._requests = TimedRequests("Alertmanager", 0.05)
 
     async def story():
         receiver.open.clear()
         for _ in range(8):
-            with pytest.raises(SinkError, match="did not answer"):
+            with pytest.raises(OutputError, match="did not answer"):
                 await endpoint.request("POST", b"[]")
 
     asyncio.run(story())

@@ -33,7 +33,7 @@ def test_the_pings_stop_once_no_output_can_page(with_outputs, receiver, dead_url
         for queue in queues[dead_urls:]:
             queue.report(None)
         assert outputs.delivery.healthy()
-        outputs.delivery.check_health(time.monotonic() + 61, time.time())
+        outputs.delivery.tick(time.monotonic() + 61, time.time())
         assert outputs.delivery.healthy() == healthy
 
     with_outputs(f"[heartbeat]\nurl = 'http://{receiver.address}'\n[alertmanager]\nurls = {urls}", story)

@@ -210,7 +210,7 @@ def test_a_service_that_refuses_everything_loses_nothing(with_outputs, receiver)
 
 
 def test_an_answer_that_never_ends_meets_the_deadline(with_outputs, receiver, monkeypatch):
-    monkeypatch.setattr("crewwatch.delivery.outputs.notify.sink._DEADLINE", 0.2)
+    monkeypatch.setattr("crewwatch.delivery.outputs.notify.output._DEADLINE", 0.2)
 
     async def story(outputs):
         receiver.open.clear()

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.marks import Marks, ack_of
 from crewwatch.core.model.facts import Silence
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.delivery.reminders import next_round
 from tests.support.receiver import alert
 
@@ -51,8 +51,8 @@ def test_a_clock_set_back_does_not_end_reminders():
 
 @pytest.mark.parametrize(("pages_people", "waiting"), [(True, [1]), (False, [])])
 def test_only_an_output_that_pages_takes_reminders_and_they_do_not_pile_up(pages_people, waiting):
-    queue = Queue("output", 10, {}, lambda *_: None)
-    queue.pages_people = pages_people
+    queue = OutputQueue("output", 10, {}, lambda *_: None)
+    queue.output.takes_reminders = pages_people
     for number in (1, 2, 3):
         queue.stage(replace(PAGE, reminder=number))
         queue.release()

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from crewwatch.delivery.outputs.jsonl import JsonLines
+from crewwatch.delivery.outputs.jsonl import AlertFileOutput
 from tests.support.programs import CREWWATCH, free_port, until
 from tests.support.receiver import alert
 
@@ -68,11 +68,11 @@ def test_an_output_that_keeps_failing_pages_on_the_others(daemons, broker, recei
 
 
 def test_a_write_that_hangs_is_reported_and_not_repeated(with_outputs, tmp_path, monkeypatch):
-    monkeypatch.setattr("crewwatch.delivery.deadlines._SLOW_WRITE", 0.05)
+    monkeypatch.setattr("crewwatch.delivery.sending._HANGS_AFTER", 0.05)
     path = tmp_path / "alerts.jsonl"
     answers = threading.Event()
-    write = JsonLines._append
-    monkeypatch.setattr(JsonLines, "_append", lambda sink, data: answers.wait() and write(sink, data))
+    write = AlertFileOutput._append
+    monkeypatch.setattr(AlertFileOutput, "_append", lambda output, data: answers.wait() and write(output, data))
 
     async def story(outputs):
         outputs.announce(alert())

@@ -16,11 +16,10 @@ from msgspec.structs import replace
 
 from crewwatch.config import values
 from crewwatch.config.model import Mqtt
-from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import RunView, notice
 from crewwatch.core.units import iso
-from crewwatch.delivery.base import SinkError
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.base import OutputError, Present
+from crewwatch.delivery.outbox import Outbox
 from crewwatch.fleet import output, refusals
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.link import Link, LostError, Publication
@@ -42,26 +41,17 @@ class Host:
 
     def __init__(self, url, **settings):
         self.sink = MqttOutput(Mqtt(url=values.broker(url), **settings), "devbox", "test")
-        self.queue = Queue("mqtt", 100, {}, lambda *_: None)
-        self.queue.kept = Queue("recent:mqtt", 100, {}, lambda *_: None)
+        self.outbox = Outbox(100, {}, lambda *_: None)
+        self.outbox.use(["mqtt"])
+        self.outbox.recent_severity = "low"
+        self.queue = self.outbox.queues["mqtt"]
         self.runs = []
-
-    def firing(self):
-        return []
-
-    def marks(self):
-        return Marks()
-
-    def usage_by_day(self):
-        return {}
-
-    def run_views(self):
-        return self.runs
+        self.present = Present(recent=self.outbox.recent, run_views=lambda: self.runs)
 
     def announce(self, rule, summary, **changes):
         message = replace(notice(rule, "high", "devbox", summary, "None.", time.time()), **changes)
-        self.queue.stage(message)
-        self.queue.release()
+        self.outbox.stage(message)
+        self.outbox.release()
         return message
 
     def add_runs(self, count):
@@ -71,7 +61,7 @@ class Host:
         """Serve while the story runs on a thread. An error of the output fails the test."""
 
         async def main():
-            serving = asyncio.create_task(self.sink.serve(self.queue, self))
+            serving = asyncio.create_task(self.sink.serve(self.queue, self.present))
             try:
                 await asyncio.to_thread(story)
             finally:
@@ -204,7 +194,7 @@ def test_findings_are_retained_for_a_day_and_online_is_repeated(broker, monkeypa
         until(lambda: list(broker.retained("+/+/findings/+")) == [f"crewwatch/devbox/findings/{fresh.id}"])
 
     host.play(story)
-    assert list(host.queue.kept.waiting.values()) == [fresh]
+    assert host.outbox.recent() == [fresh]
 
 
 @pytest.mark.parametrize("lack", ["retain_available false", "max_qos 0", "retain_available false\nmax_qos 0"])
@@ -300,7 +290,7 @@ def test_a_reset_in_mid_burst_is_noticed_at_once_and_the_burst_is_read(publishin
     ],
 )
 def test_a_refused_connection_names_its_cause_at_once(answer, error):
-    with pytest.raises(SinkError, match=error):
+    with pytest.raises(OutputError, match=error):
         with_scripted_broker(answer, None)
 
 
@@ -361,10 +351,10 @@ def test_a_ca_that_strict_checking_rejects_gets_an_error_that_says_how_to_fix_it
     url = broker.url.replace("mqtt://", "mqtts://")
     careless = certificate(tmp_path, "careless", key_usage=False)
     broker.start("allow_anonymous true\n" + tls_listener(tmp_path, careless))
-    with pytest.raises(SinkError, match=r"key usage.*Python 3\.13.*-addext keyUsage=critical,keyCertSign"):
+    with pytest.raises(OutputError, match=r"key usage.*Python 3\.13.*-addext keyUsage=critical,keyCertSign"):
         connect(url, ca_file=str(careless[0]))
     mended = certificate(tmp_path, "mended")
-    with pytest.raises(SinkError, match="certificate verify failed") as unknown_ca:
+    with pytest.raises(OutputError, match="certificate verify failed") as unknown_ca:
         connect(url, ca_file=str(mended[0]))
     assert "3.13" not in str(unknown_ca.value)
     broker.stop()

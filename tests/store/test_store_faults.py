@@ -9,8 +9,9 @@ from tests.support.faults import flip_in_schema, limited
 
 
 def attach(night, name="mqtt"):
-    queue = night.monitor.queues[name] = night.monitor.new_queue(name)
-    queue.min_severity = "high"
+    night.monitor.outbox.use(["test", name])
+    queue = night.monitor.outbox.queues[name]
+    queue.output.min_severity = "high"
     return queue
 
 

@@ -9,7 +9,7 @@ from crewwatch.core.model.facts import HostSample, Now, Pool
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.store.database import Store
 from crewwatch.system.watching import NoWatcher
 from tests.support.crew import Crew
@@ -74,7 +74,7 @@ class Night:
             recorder = Recorder(self.state, self.settings.store, self.wall, self.disk)
             host = HostWatch(self.state, self._headroom)
             self.monitor = Monitor(self.settings, recorder, NoWatcher(), host, self.now, self.proc.kernel, self.slept)
-            self.monitor.queues["test"] = Queue("test", 10_000, {}, lambda *_: None)
+            self.monitor.outbox.queues["test"] = OutputQueue("test", 10_000, {}, lambda *_: None)
             if settle:
                 self.settle()
             else:
@@ -173,7 +173,7 @@ class Night:
         # Saving usage takes no injected time. Only a budget's alerts depend on when it ends.
         if self.monitor.ledger.budgets:
             self.monitor.ledger.wait()
-        queue = self.monitor.queues["test"]
+        queue = self.monitor.outbox.queues["test"]
         for number, message in list(queue.waiting.items()):
             self.heard.append(Announcement(self.second, message))
             queue.sent(number)

@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import notice
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.base import Present
+from crewwatch.delivery.outbox import Outbox
 from crewwatch.delivery.runner import Delivery
 from tests.support.programs import PATIENCE
 
@@ -76,12 +77,13 @@ def alert(summary="build failed", **fields):
 
 
 class Outputs:
-    """The real `Delivery` and sinks, with queues in memory. Use it inside a running event loop."""
+    """The real `Delivery` and outputs, with queues in memory. Use it inside a running event loop."""
 
     def __init__(self, settings, outputs):
         self.conditions = []
-        self.queues = {}
-        self.delivery = Delivery(self, lambda name: Queue(name, 1000, {}, lambda *_: None), self.queues)
+        self.outbox = Outbox(1000, {}, lambda *_: None)
+        self.queues = self.outbox.queues
+        self.delivery = Delivery(self.outbox, Present(firing=lambda: self.conditions))
         self.delivery.apply(outputs, settings)
 
     @property
@@ -90,10 +92,9 @@ class Outputs:
         return next(iter(self.queues.values())).view()
 
     def announce(self, *messages):
-        for queue in self.queues.values():
-            for message in messages:
-                queue.stage(message)
-            queue.release()
+        for message in messages:
+            self.outbox.stage(message)
+        self.outbox.release()
 
     async def until(self, check):
         async with asyncio.timeout(PATIENCE):
@@ -103,15 +104,3 @@ class Outputs:
 
     async def drained(self):
         await self.until(lambda: not any(queue.waiting for queue in self.queues.values()))
-
-    def firing(self):
-        return self.conditions
-
-    def run_views(self):
-        return []
-
-    def usage_by_day(self):
-        return {}
-
-    def cost_today(self):
-        return 0.0

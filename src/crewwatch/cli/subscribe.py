@@ -5,7 +5,7 @@ import argparse
 from crewwatch import config
 from crewwatch.cli.common import add_json, add_mqtt, settings_of
 from crewwatch.core.model.facts import RANK
-from crewwatch.delivery.outputs.log import Format, Log, choose_format
+from crewwatch.delivery.outputs.log import Format, LogOutput, choose_format
 from crewwatch.fleet import subscriber
 
 
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     if args.check:
         subscriber.prepare(settings_of(args))
         return
-    own_log = Log(_log_format(args), args.min_severity, hosts=True)
+    own_log = LogOutput(_log_format(args), args.min_severity, hosts=True)
     subscriber.run(lambda: settings_of(args), config.state_dir(args.state_dir), own_log, args.session or None)
 
 

@@ -15,7 +15,6 @@ from crewwatch.daemon.open_runs import MAX_OPEN_RUNS, OpenRuns
 from crewwatch.daemon.process_watch import ProcessWatch
 from crewwatch.daemon.recorder import IDLE, LATER, SOON, Recorder
 from crewwatch.daemon.steps import Steps
-from crewwatch.delivery.outbox import Queue
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.view import ProcessView
@@ -55,7 +54,8 @@ class Monitor:
         self._sampler = self._processes.sampler
         self.ledger = LiveLedger(recorder.folder, settings, recorder.meta("spent", b""), now)
         self._steps = Steps(self.engine, recorder, self.ledger)
-        self.queues = self._steps.queues
+        self.outbox = self._steps.outbox
+        self.record = self._steps.record
         self.announced = self._steps.announced
         self.runs = OpenRuns(self.sources, self.engine, recorder, self._steps, self._sampler.forget, slept)
         self._sample_t = now.t
@@ -74,13 +74,9 @@ class Monitor:
         self.recorder.limits = settings.store
         self.engine.set_policy(settings.policy())
         self.ledger.configure(settings, self.now)
-        for queue in self.queues.values():
-            queue.limit = settings.store.outbox
+        self.outbox.set_limit(settings.store.outbox)
         for source in self.sources.values():
             source.configure(settings.watch.roots, settings.choices(), discover=settings.watch.discover)
-
-    def new_queue(self, name: str) -> Queue:
-        return self._steps.new_queue(name, self._settings.store.outbox)
 
     @property
     def busy(self) -> bool:
@@ -239,4 +235,4 @@ class Monitor:
         if self.now.t >= self.recorder.due_t:
             self.runs.save_cursors()
             self.recorder.flush()
-        self._steps.release()
+        self.outbox.release()

@@ -12,6 +12,7 @@ import structlog
 from crewwatch.config.model import Store as Limits
 from crewwatch.core.alerting.alert import Alert, Change
 from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.engine import refold
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Fact, Now, RunKey, Step
@@ -121,13 +122,15 @@ class Recorder:
         return self._ask(lambda store: [run.key for run in store.runs(only_open=True)], [])
 
     def host_alerts(self) -> list[Alert]:
-        return self._ask(lambda store: store.alerts_of(HOST), [])
+        """Those that the engine raised. Delivery keeps track of its own."""
+        alerts = self._ask(lambda store: store.alerts_of(HOST), list[Alert]())
+        return [alert for alert in alerts if alert.message.rule not in NOTICES]
 
-    def outbox(self, sink: str) -> dict[int, Message]:
-        return self._ask(lambda store: store.outbox(sink), {})
+    def outbox(self, output: str) -> dict[int, Message]:
+        return self._ask(lambda store: store.outbox(output), {})
 
-    def sinks(self) -> list[str]:
-        return self._ask(Store.sinks, [])
+    def outputs(self) -> list[str]:
+        return self._ask(Store.outputs, [])
 
     def recall(self, key: RunKey) -> Iterator[Past | None]:
         """Refold a run and prepare to record more of it. Yields None between pieces, and last its past."""

@@ -19,6 +19,7 @@ import uvloop
 from crewwatch import __version__
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import DaemonView, Status
+from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE, OUTPUT_FAILING
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon import control
@@ -26,11 +27,11 @@ from crewwatch.daemon.clock import Clock
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.delivery.base import active_findings
-from crewwatch.delivery.configured import Output, configured
-from crewwatch.delivery.outbox import Queue
-from crewwatch.delivery.outputs.log import Format, Log
-from crewwatch.delivery.runner import Delivery, Memory
+from crewwatch.delivery.base import Output, Present, active_findings
+from crewwatch.delivery.configured import relays
+from crewwatch.delivery.outbox import OutputQueue
+from crewwatch.delivery.outputs.log import Format, LogOutput
+from crewwatch.delivery.runner import Delivery, DeliveryStore
 from crewwatch.procs.headroom import Headroom
 from crewwatch.procs.kernel import Kernel
 from crewwatch.sources.io.files import is_absent
@@ -65,17 +66,30 @@ def run(load: Callable[[], Settings], folder: Path, form: Format) -> None:
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 < hard < 65536 else 65536, hard))
     fs.hurry()
-    own_log = Log(form)
+    own_log = LogOutput(form)
     own_log.install()
     try:
         settings = load()
-        outputs = configured(settings, str(folder))
+        outputs = _outputs(settings, folder)
         uvloop.run(_Service(load, settings, folder, own_log).run(outputs))
     finally:
         own_log.close()
 
 
-async def let_outputs_catch_up(queues: Collection[Queue], seconds: float) -> None:
+def _outputs(settings: Settings, folder: Path) -> list[Output]:
+    """All but the log. Raises UsageError."""
+    outputs = relays(settings)
+    if settings.mqtt.url:
+        from crewwatch.fleet.output import MqttOutput
+        from crewwatch.fleet.requests import RequestHandler
+
+        host = settings.watch.host
+        handler = RequestHandler(folder, host, "daemon") if settings.mqtt.accept_control else None
+        outputs.append(MqttOutput(settings.mqtt, host, str(folder), handler))
+    return outputs
+
+
+async def let_outputs_catch_up(queues: Collection[OutputQueue], seconds: float) -> None:
     """Wait while messages are leaving, for so long at most. An output that is down delays this only a moment."""
     deadline = time.monotonic() + seconds
     waiting = sum(len(queue.waiting) for queue in queues)
@@ -88,7 +102,7 @@ async def let_outputs_catch_up(queues: Collection[Queue], seconds: float) -> Non
 
 
 class _Service:
-    def __init__(self, load: Callable[[], Settings], settings: Settings, folder: Path, own_log: Log) -> None:
+    def __init__(self, load: Callable[[], Settings], settings: Settings, folder: Path, own_log: LogOutput) -> None:
         self._load = load
         self._settings = settings
         self._folder = folder
@@ -102,11 +116,17 @@ class _Service:
         host = HostWatch(folder, Headroom(kernel).sample)
         self._monitor = Monitor(settings, recorder, self._inotify, host, self._now(), kernel, self._clock.slept)
         self._monitor.ledger.catch_up = CatchUp(folder, self._monitor.now)
-        self._monitor.queues.update((name, self._monitor.new_queue(name)) for name in recorder.sinks())
-        memory = Memory(recorder.meta("delivery", ""), self._remember_delivery)
-        self._delivery = Delivery(
-            self._monitor, self._monitor.new_queue, self._monitor.queues, memory, marks=MarkFiles(folder).current
+        monitor = self._monitor
+        self._marks = MarkFiles(folder).current
+        present = Present(
+            firing=monitor.firing,
+            marks=self._marks,
+            run_views=monitor.run_views,
+            cost_today=monitor.cost_today,
+            usage_by_day=monitor.usage_by_day,
         )
+        store = DeliveryStore(recorder.meta("delivery", ""), self._remember_delivery, monitor.record)
+        self._delivery = Delivery(monitor.outbox, present, store)
         self._metrics: MetricsServer | None = None
         self._wake = asyncio.Event()
         self._stopping = False
@@ -117,10 +137,9 @@ class _Service:
     def _apply(self, outputs: list[Output]) -> None:
         for warning in self._settings.warnings():
             log.warning("setting_ignored", reason=warning)
-        # The log gets every alert, so `/metrics` and systemd's status line take the active findings from its queue.
-        shows_findings = self._settings.metrics.listen is not None or self._systemd.is_listening
-        own_log = Output(self._log, shows_findings, keeps_recent=shows_findings)
-        self._delivery.apply([own_log, *outputs], self._settings)
+        # The log gets every alert, so it asks for the findings that `/metrics` and systemd's status line show.
+        self._log.needs_recent = self._settings.metrics.listen is not None or self._systemd.is_listening
+        self._delivery.apply([self._log, *outputs], self._settings)
 
     def _remember_delivery(self, text: str) -> None:
         recorder = self._monitor.recorder
@@ -179,7 +198,7 @@ class _Service:
             monitor.turn(now := self._now())
             self._systemd.feed(now.t, self._status_line)
             if (took := self._now().t - now.t) > _LONG_TURN:
-                await let_outputs_catch_up(monitor.queues.values(), min(took, _LONGEST_CATCH_UP))
+                await let_outputs_catch_up(monitor.outbox.queues.values(), min(took, _LONGEST_CATCH_UP))
 
     def _listen(self) -> None:
         if self._inotify.handle is not None:
@@ -209,7 +228,7 @@ class _Service:
             settings = self._load()
             if settings.watch.host != self._settings.watch.host:
                 raise UsageError("watch.host changes only on a restart.")
-            outputs = configured(settings, str(self._folder))
+            outputs = _outputs(settings, self._folder)
             if settings.metrics != self._settings.metrics:
                 self._serve_metrics(settings)
         except UsageError as error:
@@ -229,14 +248,14 @@ class _Service:
             pid=os.getpid(),
             lag_s=round(monitor.lag(), 3),
             skipped_lines=monitor.runs.skipped_lines,
-            outputs={name: copy(queue.view()) for name, queue in monitor.queues.items()},
+            outputs={name: copy(queue.view()) for name, queue in monitor.outbox.queues.items()},
         )
-        return Status(daemon=daemon, alerts=[*monitor.firing(), *self._delivery.firing()], runs=monitor.run_views())
+        return Status(daemon=daemon, alerts=self._delivery.firing(), runs=monitor.run_views())
 
     def _status_line(self) -> str:
         monitor = self._monitor
-        alerts = [*monitor.firing(), *self._delivery.firing(), *active_findings(monitor.queues[Log.name])]
-        marks = self._delivery.marks()
+        alerts = [*self._delivery.firing(), *active_findings(monitor.outbox.recent())]
+        marks = self._marks()
         return status_line(len(monitor.engine.runs), [marks.mark(alert, monitor.now.wall) for alert in alerts])
 
     def _serve_metrics(self, settings: Settings) -> None:
@@ -259,6 +278,6 @@ class _Service:
             usage=copy(self._monitor.engine.host.usage),
             usage_by={spender: copy(usage) for spender, usage in self._monitor.engine.host.usage_by.items()},
             announced=self._monitor.announced.copy(),
-            findings=active_findings(self._monitor.queues[Log.name]),
-            rules=list(self._settings.policy().catalog.rules),
+            findings=active_findings(self._monitor.outbox.recent()),
+            rules=[*self._settings.policy().catalog.rules, OUTPUT_FAILING.name, MESSAGE_SET_ASIDE.name],
         )

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import structlog
 
+from crewwatch.core.alerting.alert import Change
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import Engine
 from crewwatch.core.model.facts import Fact, Now, RunKey
 from crewwatch.daemon.recorder import Recorder
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outbox import Outbox
 from crewwatch.usage.live import LiveLedger
 
 log = structlog.get_logger()
@@ -18,46 +19,43 @@ log = structlog.get_logger()
 class Steps:
     def __init__(self, engine: Engine, recorder: Recorder, ledger: LiveLedger) -> None:
         self.ledger = ledger
-        self.queues: dict[str, Queue] = {}
+        stored = {name: recorder.outbox(name) for name in recorder.outputs()}
+        self.outbox = Outbox(recorder.limits.outbox, stored, self._store_message)
         self.announced: Counter[tuple[str, str]] = Counter()  # by rule and severity
         self._engine = engine
         self._recorder = recorder
 
-    def new_queue(self, name: str, limit: int) -> Queue:
-        """An output's queue, with the messages that were stored for it."""
-        return Queue(name, limit, self._recorder.outbox(name), self._store_message)
-
     def take(self, key: RunKey | None, facts: Sequence[Fact], now: Now, store_within: float) -> None:
-        """Judge facts about a run, or about the host. Messages wait in the queues until `release`."""
+        """Judge facts about a run, or about the host. Messages wait in the queues until the outbox's `release`."""
         changes = self._engine.step(key, facts, now)
         self._recorder.note(key, facts, changes, store_within)
         for alert, announce in changes:
             if announce:
-                self._announce(alert.message)
+                self._count(alert.message)
+                self.outbox.stage(alert.message)
                 if alert.message.state == "firing" and alert.message.severity == "high":
                     self.ledger.record_page(key, alert.message.id, now)
         while self._engine.faults:
             log.error("internal_error", run=key.run if key else None, exc_info=self._engine.faults.pop())
 
-    def release(self) -> None:
-        for queue in self.queues.values():
-            queue.release()
+    def record(self, change: Change) -> None:
+        """Keep an alert about delivery among the host's own."""
+        self._recorder.part(None).alerts[change.alert.message.id] = change.alert
+        self._recorder.within(0.0)
+        if change.announce:
+            self._count(change.alert.message)
 
     def store_again(self, open_runs: Iterable[RunKey]) -> None:
         """Fill a new store with the alerts and messages in memory, after a corrupt one was set aside."""
         self._recorder.start_over(open_runs)
         for key, alert_set in self._engine.lifecycle.alert_sets.items():
             self._recorder.part(key).alerts.update((alert.message.id, alert) for alert in alert_set.alerts.values())
-        for queue in self.queues.values():
-            for number, message in queue.waiting.items():
-                self._store_message(queue.name, number, message)
+        self.outbox.store_again()
 
-    def _announce(self, message: Message) -> None:
+    def _count(self, message: Message) -> None:
         if message.state == "firing":
             self.announced[message.rule, message.severity] += 1
-        for queue in self.queues.values():
-            queue.stage(message)
 
-    def _store_message(self, sink: str, number: int, message: Message | None) -> None:
-        self._recorder.batch.outbox.note(sink, number, message)
+    def _store_message(self, output: str, number: int, message: Message | None) -> None:
+        self._recorder.batch.outbox.note(output, number, message)
         self._recorder.within(0.0)

@@ -9,7 +9,7 @@ import msgspec
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, Status
 from crewwatch.core.errors import UsageError
-from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.link import LostError, Publication
 from crewwatch.fleet.output import MqttOutput, daemon_login
@@ -37,7 +37,7 @@ async def broker_check(
         async with connector.connect(login) as link:
             # A clean disconnect discards the will, so the host's status stays as it is.
             await link.leave()
-    except (SinkError, UsageError) as error:
+    except (OutputError, UsageError) as error:
         fix = f"Check that it runs, mqtt.url, the login, the TLS files, and that it allows a will on {base}/status."
         return Check("broker", "fail", str(error), fix)
     if test is None:
@@ -75,6 +75,6 @@ async def _send_test(connector: Connector, login: Login, base: str, test: Messag
         return Check("broker", "warn", detail, f"Allow reading {base}/# in its ACL.")
     except LostError as error:
         return Check("broker", "fail", f"the test was not accepted: {error}", allow_writing)
-    except SinkError as error:
+    except OutputError as error:
         return Check("broker", "fail", str(error), "Check that it runs.")
     return Check("broker", "ok", f"the test went through {broker} and came back on {topic}")

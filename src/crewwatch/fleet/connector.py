@@ -17,7 +17,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from crewwatch.config.model import Mqtt
 from crewwatch.core.errors import UsageError
 from crewwatch.core.text import saved_text
-from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.link import Link, LostError
 
 _UNSUPPORTED_VERSION = 132
@@ -58,15 +58,15 @@ class Connector:
 
     @contextlib.asynccontextmanager
     async def connect(self, login: Login) -> AsyncIterator[Link]:
-        """Raises SinkError if it cannot connect, and LostError if the link fails inside the block."""
+        """Raises OutputError if it cannot connect, and LostError if the link fails inside the block."""
         try:
             link = await self._negotiate(login)
         except MqttConnectError as error:
             refused = "login" if _code_of(error) in _BAD_LOGIN else "connection"
-            raise SinkError(f"{self.broker} refused the {refused}: {str(error.rc).lower()}") from None
+            raise OutputError(f"{self.broker} refused the {refused}: {str(error.rc).lower()}") from None
         except (aiomqtt.MqttError, UsageError) as error:
             reason = _strict_rejection(error.__context__, self._tls) or error
-            raise SinkError(f"cannot connect to {self.broker}: {reason}") from None
+            raise OutputError(f"cannot connect to {self.broker}: {reason}") from None
         try:
             yield link
         except aiomqtt.MqttError as error:

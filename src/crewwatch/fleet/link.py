@@ -15,7 +15,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.base import OutputError
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class BrokerRefusal(NamedTuple):
     too_large: bool = False
 
 
-class LostError(SinkError):
+class LostError(OutputError):
     """A connection that was open has ended, or has stopped answering."""
 
 

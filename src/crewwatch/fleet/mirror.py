@@ -18,7 +18,7 @@ import aiomqtt
 from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import Message, RunView, SilenceView
 from crewwatch.core.units import plural
-from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_silence
 from crewwatch.fleet.incoming import BadMessageError, Incoming, incoming, read_alert, read_day, read_run
@@ -93,7 +93,7 @@ class Mirror:
                 self._unreadable.discard(message.topic.value)
 
     async def subscribe(self) -> None:
-        """Raises SinkError if not even the hosts' statuses may be read."""
+        """Raises OutputError if not even the hosts' statuses may be read."""
         link = self._link
         # At QoS 1 a broker would queue the replay, and drop what does not fit.
         if self._passing:
@@ -102,7 +102,7 @@ class Mirror:
                 await link.wait_for_replay(_QUIET)
         self.refused += await link.listen(*self._filters(["+"], self._kinds), qos=0)
         if (statuses := topic_filter(self._prefix, "+", TopicKind.STATUS)) in self.refused:
-            raise SinkError(f"the broker's ACL does not allow reading {statuses}")
+            raise OutputError(f"the broker's ACL does not allow reading {statuses}")
 
     async def gather(self, expected_hosts: Iterable[str] = ()) -> None:
         """Wait until the replay is over. Raises MqttError."""
@@ -194,7 +194,7 @@ def _update(table: dict[K, V], key: K, received: Incoming, read: Callable[[Incom
 async def mirrored(settings: Mqtt, kinds: Sequence[TopicKind]) -> AsyncIterator[tuple[Mirror, asyncio.Task[None]]]:
     """A mirror, once its retained topics have arrived, and the task that keeps it current.
 
-    Raises SinkError if the broker cannot be reached. The task raises if it is lost later.
+    Raises OutputError if the broker cannot be reached. The task raises if it is lost later.
     """
     async with Connector(settings).connect(Login(f"crewwatch-view-{secrets.token_hex(4)}")) as link:
         mirror = Mirror(link, settings.prefix, kinds)

@@ -13,7 +13,8 @@ import structlog
 
 from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import Message
-from crewwatch.delivery.base import RECENT_FOR, Feed, Present, SinkError
+from crewwatch.delivery.base import RECENT_FOR, Output, OutputError, Present
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.link import BrokerRefusal, Link, LostError, Publication, log_refused, until_one_ends
 from crewwatch.fleet.refusals import Refusals
@@ -55,12 +56,17 @@ class _OfferResult(NamedTuple):
     hopeless: str | None = None  # why the broker will never take it
 
 
-class MqttOutput:
+class MqttOutput(Output):
     name = "mqtt"
+    needs_recent = True
+    leaves_host = True
+    pages_people = True
+    takes_reminders = True
 
     def __init__(self, settings: Mqtt, host: str, instance: str, handler: RequestHandler | None = None) -> None:
         """With no `handler` it does not even listen for requests."""
         self._requests = RequestListener(settings.prefix, host, handler) if handler else None
+        self.settings = (settings, host)
         self.min_severity = settings.min_severity
         self._connector = Connector(settings)
         self._login = daemon_login(settings, host, instance)
@@ -80,20 +86,20 @@ class MqttOutput:
         self._may_subscribe_t = 0.0
         self._shortcomings: str | None = None
 
-    async def serve(self, feed: Feed, live: Present) -> None:
+    async def serve(self, queue: OutputQueue, present: Present) -> None:
         while True:
             self._refused_on_this_link = False
             try:
                 async with self._connector.connect(self._login) as link:
-                    await self._serve_link(link, feed, live)
+                    await self._serve_link(link, queue, present)
             except LostError:
                 if not self._refused_on_this_link:
                     raise
                 if problem := self._problem():
-                    feed.report(problem)
+                    queue.report(problem)
                 # Some brokers hang up on a message that they deny. Other topics must not wait for that.
                 await asyncio.sleep(_RECONNECT_AFTER_REFUSAL)
-            except SinkError:
+            except OutputError:
                 # The broker is down, so no message was to blame.
                 self._alert_refusals.clear()
                 self._state_refusals.clear()
@@ -103,7 +109,7 @@ class MqttOutput:
     def _problem(self) -> str | None:
         return self._alert_refusals.problem() or self._state_refusals.problem()
 
-    async def _serve_link(self, link: Link, feed: Feed, live: Present) -> None:
+    async def _serve_link(self, link: Link, queue: OutputQueue, present: Present) -> None:
         # The broker may have restarted and forgotten everything.
         self._held = dict.fromkeys(self._held)
         self._state.refresh()
@@ -112,26 +118,26 @@ class MqttOutput:
         self._shortcomings = shortcomings
         try:
             await until_one_ends(
-                asyncio.create_task(self._listen(link, feed, live)),
-                asyncio.create_task(self._deliver(link, feed, live)),
+                asyncio.create_task(self._listen(link, queue, present)),
+                asyncio.create_task(self._deliver(link, queue, present)),
             )
         except asyncio.CancelledError:
             with contextlib.suppress(aiomqtt.MqttError, TimeoutError):
                 async with asyncio.timeout(1):
                     # A silence that was set just before a reboot must get out.
-                    for topic, payload in self._state.silences(live.marks()).items():
+                    for topic, payload in self._state.silences(present.marks()).items():
                         if self._is_change(topic, payload):
                             await link.send(self._retained(topic, payload))
                     await link.send(Publication(self._status_topic, OFFLINE, retain=True))
                     await link.leave()
             raise
 
-    async def _listen(self, link: Link, feed: Feed, live: Present) -> None:
+    async def _listen(self, link: Link, queue: OutputQueue, present: Present) -> None:
         """Takes requests, learns of the retained topics that an earlier daemon left, and ends when the link does."""
         try:
             async for message in link.messages:
                 if self._requests and message.topic.value in self._requests.topics:
-                    await self._requests.receive(message, feed, live)
+                    await self._requests.receive(message, queue, present)
                 elif message.retain and message.payload:
                     self._held.setdefault(message.topic.value, None)
         except aiomqtt.MqttError:
@@ -139,7 +145,7 @@ class MqttOutput:
             await asyncio.sleep(0.05)
             raise
 
-    async def _deliver(self, link: Link, feed: Feed, live: Present) -> None:
+    async def _deliver(self, link: Link, queue: OutputQueue, present: Present) -> None:
         online_due_t = 0.0
         subscribed = False
         listen_until: float | None = None
@@ -150,12 +156,12 @@ class MqttOutput:
                     self._repeat_present()
             # A receipt goes out behind the topics that its request has changed.
             receipts = self._requests.take_receipts() if self._requests else []
-            await self._announce(link, feed)
-            await self._mirror(link, feed, live)
+            await self._announce(link, queue)
+            await self._mirror(link, queue, present)
             for receipt in receipts:
                 await link.send(receipt)
-            await self._retry_refused(link, feed)
-            feed.report(self._problem())
+            await self._retry_refused(link, queue)
+            queue.report(self._problem())
             # Subscribe only after publishing: with echoes in between, a broker's answers each wait 40 ms for TCP.
             if not subscribed and time.monotonic() >= self._may_subscribe_t:
                 await self._subscribe(link)
@@ -164,7 +170,7 @@ class MqttOutput:
             if listen_until is not None and time.monotonic() >= listen_until:
                 listen_until = None
                 await link.unsubscribe(self._own_filters)
-            await feed.wait(1.0 if listen_until is None else 0.25)
+            await queue.wait(1.0 if listen_until is None else 0.25)
 
     def _repeat_present(self) -> None:
         """With nothing retained, a subscriber that was away learns of conditions and silences only from a repeat."""
@@ -190,15 +196,15 @@ class MqttOutput:
         outcome = await self._offer(link, self._state_refusals, self._status_topic, self._status_topic, online)
         return outcome.sent
 
-    async def _announce(self, link: Link, feed: Feed) -> None:
+    async def _announce(self, link: Link, queue: OutputQueue) -> None:
         """Publish the queue in order, except on topics that the broker is refusing."""
-        for number, message in list(feed.waiting.items()):
+        for number, message in list(queue.waiting.items()):
             if self._alert_refusals.retry_t(alert_topic(self._base, message)) is None:
-                await self._publish_alert(link, feed, number, message)
+                await self._publish_alert(link, queue, number, message)
 
-    async def _retry_refused(self, link: Link, feed: Feed) -> None:
+    async def _retry_refused(self, link: Link, queue: OutputQueue) -> None:
         """This comes last, since each try may cost the link. The topic that has waited longest goes first."""
-        waiting = dict(feed.waiting)
+        waiting = dict(queue.waiting)
         topics = {number: alert_topic(self._base, message) for number, message in waiting.items()}
         self._alert_refusals.keep_only({(topic, number) for number, topic in topics.items()})
         retry_t = {
@@ -210,26 +216,26 @@ class MqttOutput:
             message = waiting[number]
             # A smaller message may overtake a refused one, but not one of the same alert.
             if (topic, message.id) not in held_back:
-                await self._publish_alert(link, feed, number, message)
-            if number in feed.waiting:
+                await self._publish_alert(link, queue, number, message)
+            if number in queue.waiting:
                 held_back.add((topic, message.id))
 
-    async def _publish_alert(self, link: Link, feed: Feed, number: int, message: Message) -> None:
+    async def _publish_alert(self, link: Link, queue: OutputQueue, number: int, message: Message) -> None:
         topic = alert_topic(self._base, message)
         publication = Publication(
             topic, msgspec.json.encode(message), expires_in=_REMINDER_LASTS if message.reminder else None
         )
         outcome = await self._offer(link, self._alert_refusals, topic, number, publication)
         if outcome.hopeless:
-            feed.drop(number, outcome.hopeless)
+            queue.drop(number, outcome.hopeless)
         elif outcome.sent:
-            feed.sent(number)
+            queue.sent(number)
             if message.state == "resolved":
                 self._held.setdefault(f"{self._base}/{TopicKind.ACTIVE}/{message.id}", None)
 
-    async def _mirror(self, link: Link, feed: Feed, live: Present) -> None:
+    async def _mirror(self, link: Link, queue: OutputQueue, present: Present) -> None:
         """Make the retained topics equal the present. An empty payload clears a topic."""
-        wanted = self._state.wanted(live, feed.recent())
+        wanted = self._state.wanted(present, present.recent())
         wanted |= {topic: b"" for topic in self._held if topic not in wanted}
         changes = [
             self._retained(topic, payload) for topic, payload in wanted.items() if self._is_change(topic, payload)
@@ -242,8 +248,8 @@ class MqttOutput:
             else:
                 await self._retain_together(link, changes[: link.window])
                 del changes[: link.window]
-            if feed.waiting:
-                await self._announce(link, feed)
+            if queue.waiting:
+                await self._announce(link, queue)
         self._singly = self._state_refusals.problem() is not None
 
     def _is_change(self, topic: str, payload: bytes) -> bool:

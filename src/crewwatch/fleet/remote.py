@@ -19,7 +19,7 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import iso
-from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import CLOCK_SLACK, LONGEST_SILENCE, MOST_ALERTS, Receipt, Request, Seen, read_receipt
 from crewwatch.fleet.incoming import BadMessageError, incoming
@@ -136,7 +136,7 @@ async def _send(settings: Settings, requests: list[Addressed], is_enough: Callab
 
     try:
         receipts = await _exchange(settings.mqtt, requests, is_enough)
-    except SinkError as error:
+    except OutputError as error:
         raise UsageError(f"The request cannot be sent: {error}.") from None
     obeyed = [receipt for receipt in receipts if receipt.acked or receipt.silence]
     acked = {alert.key: alert for receipt in receipts for alert in receipt.acked}
@@ -153,15 +153,15 @@ async def _send(settings: Settings, requests: list[Addressed], is_enough: Callab
 async def _exchange(
     settings: Mqtt, requests: Sequence[Addressed], is_enough: Callable[[list[Receipt]], bool]
 ) -> list[Receipt]:
-    """Returns the receipts that came in time. Raises SinkError if the broker does not take a request."""
+    """Returns the receipts that came in time. Raises OutputError if the broker does not take a request."""
     async with Connector(settings).connect(Login(f"crewwatch-control-{secrets.token_hex(4)}")) as link:
         if refused := await link.listen(topic_filter(settings.prefix, "+", TopicKind.RECEIPTS), qos=0):
-            raise SinkError(f"the broker's ACL does not allow reading {refused[0]}")
+            raise OutputError(f"the broker's ACL does not allow reading {refused[0]}")
         for host, request in requests:
             topic = topic_filter(settings.prefix, host, TopicKind.CONTROL)
             refusal = await link.send(Publication(topic, msgspec.json.encode(request), expires_in=int(LONGEST_SILENCE)))
             if refusal:
-                raise SinkError(f"the broker refuses the request: {refusal.reason}. Check its ACL for {topic}")
+                raise OutputError(f"the broker refuses the request: {refusal.reason}. Check its ACL for {topic}")
         return await _receipts(link, settings.prefix, {request.id for _, request in requests}, is_enough)
 
 

@@ -15,7 +15,8 @@ from crewwatch.core.alerting.messages import Message, SilenceView
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.units import epoch, iso
-from crewwatch.delivery.base import Feed, Present
+from crewwatch.delivery.base import Present
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.fleet.control import (
     CLOCK_SLACK,
     LONGEST_SILENCE,
@@ -147,7 +148,7 @@ class RequestListener:
         self._receipts: list[Publication] = []
         self._skips = SkipLog()
 
-    async def receive(self, message: aiomqtt.Message, feed: Feed, present: Present) -> None:
+    async def receive(self, message: aiomqtt.Message, queue: OutputQueue, present: Present) -> None:
         wall = time.time()
         try:
             request = read_request(incoming(self._prefix, message), wall)
@@ -155,11 +156,11 @@ class RequestListener:
             self._skips.note(message, error)
             return
         marks = present.marks()
-        alerts = [marks.mark(alert, wall) for alert in (*feed.recent(), *present.firing())]
+        alerts = [marks.mark(alert, wall) for alert in (*present.recent(), *present.firing())]
         if receipt := await self._handler.handle(request, self._host, alerts):
             topic = topic_filter(self._prefix, self._host, TopicKind.RECEIPTS)
             self._receipts.append(Publication(topic, msgspec.json.encode(receipt)))
-            feed.wake()
+            queue.wake()
 
     def take_receipts(self) -> list[Publication]:
         """Each is offered once. Its sender waits only a few seconds for it."""

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +19,11 @@ from crewwatch.core.alerting.messages import Message, resolved
 from crewwatch.core.alerting.notices import BROKER_OFFLINE
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
-from crewwatch.delivery.base import NoRuns, SinkError
-from crewwatch.delivery.configured import Output, relays
-from crewwatch.delivery.outbox import Queue
-from crewwatch.delivery.outputs.log import Log
-from crewwatch.delivery.runner import Delivery, Memory
+from crewwatch.delivery.base import Output, OutputError, Present
+from crewwatch.delivery.configured import relays
+from crewwatch.delivery.outbox import Outbox
+from crewwatch.delivery.outputs.log import LogOutput
+from crewwatch.delivery.runner import Delivery, DeliveryStore
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_request
 from crewwatch.fleet.incoming import BadMessageError, Incoming, SkipLog, read_alert
@@ -44,7 +44,7 @@ _HOST_RECONNECT = 8.0
 log = structlog.get_logger()
 
 
-def run(load: Callable[[], Settings], folder: Path, own_log: Log, session: str | None) -> None:
+def run(load: Callable[[], Settings], folder: Path, own_log: LogOutput, session: str | None) -> None:
     """Until SIGTERM or SIGINT. `load` is called again on SIGHUP. Raises UsageError at start-up."""
     # Until the loop takes it over, a reload must not kill us.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -68,8 +68,8 @@ def prepare(settings: Settings) -> SubscriberSetup:
     return SubscriberSetup(settings, Connector(settings.mqtt), relays(settings))
 
 
-class _Subscriber(NoRuns):
-    def __init__(self, setup: SubscriberSetup, state: SubscriberState, own_log: Log, session: str | None) -> None:
+class _Subscriber:
+    def __init__(self, setup: SubscriberSetup, state: SubscriberState, own_log: LogOutput, session: str | None) -> None:
         self._settings, self._connector, self._outputs = setup
         settings = setup.settings
         self._log = own_log
@@ -93,10 +93,12 @@ class _Subscriber(NoRuns):
         saved_outage = store.meta("broker_offline")
         self._outage = msgspec.json.decode(saved_outage, type=Message) if saved_outage else None
         self._skips = SkipLog()
-        queues = {name: self._new_queue(name) for name in store.sinks()}
-        memory = Memory(store.meta("delivery") or "", self._remember)
+        stored = {name: store.outbox(name) for name in store.outputs()}
+        self._outbox = Outbox(settings.store.outbox, stored, self._mirror)
         self._delivery = Delivery(
-            self, self._new_queue, queues, memory, is_watching=lambda: self._down_t is None, marks=self._marks.current
+            self._outbox,
+            Present(firing=self.firing, marks=self._marks.current, healthy=lambda: self._down_t is None),
+            DeliveryStore(store.meta("delivery") or "", self._remember, commit=state.commit),
         )
 
     def firing(self) -> list[Message]:
@@ -145,14 +147,12 @@ class _Subscriber(NoRuns):
         log.info("reloaded")
 
     def _apply_settings(self) -> None:
-        self._delivery.apply([Output(self._log, None), *self._outputs], self._settings)
+        self._outbox.set_limit(self._settings.store.outbox)
+        self._delivery.apply([self._log, *self._outputs], self._settings)
         self._news.configure(self._connector.keepalive, self._settings.host_offline)
 
-    def _new_queue(self, name: str) -> Queue:
-        return Queue(name, self._settings.store.outbox, self._store.outbox(name), self._mirror)
-
-    def _mirror(self, sink: str, number: int, message: Message | None) -> None:
-        self._store.mirror(sink, number, message)
+    def _mirror(self, output: str, number: int, message: Message | None) -> None:
+        self._store.mirror(output, number, message)
         if message is None:
             asyncio.get_running_loop().call_soon(self._state.commit)
 
@@ -185,7 +185,7 @@ class _Subscriber(NoRuns):
                         asyncio.create_task(self._receive_all(link, mirror)),
                         asyncio.create_task(self._subscribe(link, mirror, fleet_name)),
                     )
-            except SinkError as error:
+            except OutputError as error:
                 if self._down_t is None:
                     self._down_t = time.monotonic()
                     problem = None
@@ -198,7 +198,7 @@ class _Subscriber(NoRuns):
         """Ends only if it fails."""
         prefix = self._settings.mqtt.prefix
         if refused := await link.listen(topic_filter(prefix, "+", TopicKind.ALERTS)):
-            raise SinkError(f"the broker's ACL does not allow reading {refused[0]}")
+            raise OutputError(f"the broker's ACL does not allow reading {refused[0]}")
         if self._settings.mqtt.accept_control:
             log_refused(await link.listen(topic_filter(prefix, "+", TopicKind.CONTROL)))
         await mirror.subscribe()
@@ -256,7 +256,8 @@ class _Subscriber(NoRuns):
         wall = time.time()
         request = read_request(received, wall)
         marks = self._marks.current()
-        announced = [*self._delivery.recent_findings(), *self.firing(), *self._delivery.firing()]
+        findings = [message for message in self._outbox.recent() if message.kind == "finding"]
+        announced = [*findings, *self._delivery.firing()]
         host = None if received.host == EVERY_HOST else received.host
         if receipt := await self._handler.handle(request, host, [marks.mark(alert, wall) for alert in announced]):
             topic = topic_filter(self._settings.mqtt.prefix, EVERY_HOST, TopicKind.RECEIPTS)
@@ -291,23 +292,21 @@ class _Subscriber(NoRuns):
     def _announce(self, messages: list[Message]) -> None:
         if self._printed is not None:
             self._printed.update(message.id for message in messages)
-        self._queue([self._labelled(message) for message in messages], self._delivery.queues.values())
+        for message in messages:
+            self._outbox.stage(self._labelled(message))
+        # Store before any output sees them, so that a crash repeats a message and never loses it.
+        self._state.commit()
+        self._outbox.release()
 
     def _print_firing(self) -> None:
         if self._printed is not None:
-            earlier = [alert for alert in self.firing() if alert.id not in self._printed]
-            self._queue(earlier, [self._delivery.queues[Log.name]])
-            self._printed = None
-
-    def _queue(self, messages: list[Message], queues: Iterable[Queue]) -> None:
-        """Store before any output sees them, so that a crash repeats a message and never loses it."""
-        queues = list(queues)
-        for queue in queues:
-            for message in messages:
-                queue.stage(message)
-        self._state.commit()
-        for queue in queues:
+            queue = self._outbox.queues[LogOutput.name]
+            for alert in self._delivery.present_for(LogOutput.name).firing():
+                if alert.id not in self._printed:
+                    queue.stage(alert)
+            self._state.commit()
             queue.release()
+            self._printed = None
 
 
 def _now() -> Now:

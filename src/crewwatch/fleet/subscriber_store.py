@@ -49,8 +49,8 @@ class SubscriberStore:
             self._meta: dict[str, Any] = dict(self._db.execute("SELECT key, value FROM meta"))
             # Damage inside a message shows only when it is decoded.
             self.hosts()
-            for sink in self.sinks():
-                self.outbox(sink)
+            for output in self.outputs():
+                self.outbox(output)
 
     def close(self) -> None:
         self._db.close()
@@ -75,14 +75,14 @@ class SubscriberStore:
         self._meta[key] = value
         self._changes["meta", key] = ("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, value))
 
-    def sinks(self) -> list[str]:
+    def outputs(self) -> list[str]:
         return outbox.outputs(self._db)
 
-    def outbox(self, sink: str) -> dict[int, Message]:
-        return outbox.waiting(self._db, sink)
+    def outbox(self, output: str) -> dict[int, Message]:
+        return outbox.waiting(self._db, output)
 
-    def mirror(self, sink: str, number: int, message: Message | None) -> None:
-        self._outbox.note(sink, number, message)
+    def mirror(self, output: str, number: int, message: Message | None) -> None:
+        self._outbox.note(output, number, message)
 
     def revisions(self) -> dict[tuple[str, str], int]:
         rows = self._db.execute("SELECT host, id, revision FROM announced ORDER BY rowid")

@@ -66,7 +66,7 @@ def _gap(mirror: Mirror) -> str | None:
 
 
 async def fleet_usage(settings: Mqtt) -> tuple[list[tuple[str, DayUsage]], list[str]]:
-    """Each day with its host, and why some may be missing. Raises SinkError."""
+    """Each day with its host, and why some may be missing. Raises OutputError."""
     async with mirrored(settings, [TopicKind.USAGE]) as (mirror, _):
         hosts = sorted(mirror.hosts.items())
     doubts = [f"{problem}." for problem in (mirror.replay_problem(), mirror.reading_problem()) if problem]

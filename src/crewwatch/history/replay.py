@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import epoch, iso
@@ -37,7 +38,8 @@ def compare(folder: Path, policy: Policy, since: float) -> Comparison:
     with stored(folder) as store:
         if store is None:
             raise UsageError(f"There is no store in {folder}. Run `crewwatch watch` first, or give --state-dir.")
-        stored_alerts = store.alerts(since)
+        # No facts lie behind an alert about delivery, so it cannot be replayed.
+        stored_alerts = [alert for alert in store.alerts(since) if alert.message.rule not in NOTICES]
         history = store.history(_start_of(stored_alerts, since) - _LEAD_IN)
         changes = Player(policy, store.meta("host", "")).replay(history)
         replayed = _announced([change.alert for change in changes], since)

@@ -11,32 +11,18 @@ from pathlib import Path
 import structlog
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import Message, notice
 from crewwatch.core.errors import UsageError
 from crewwatch.daemon import control
-from crewwatch.delivery.base import NoRuns, Sink
+from crewwatch.delivery.base import Output, Present
 from crewwatch.delivery.configured import relays
-from crewwatch.delivery.outbox import Queue
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.delivery.outputs import journal
 from crewwatch.fleet.check import broker_check
 from crewwatch.sources.base import Check
 
 _PATIENCE = 15.0
 _ECHO_WAIT = 3.0
-
-
-class _Nothing(NoRuns):
-    """The present, for outputs that are only sent one test."""
-
-    def firing(self) -> list[Message]:
-        return []
-
-    def healthy(self) -> bool:
-        return True
-
-    def marks(self) -> Marks:
-        return Marks()
 
 
 async def output_checks(settings: Settings, folder: Path, *, send: bool) -> list[Check]:
@@ -52,7 +38,7 @@ async def output_checks(settings: Settings, folder: Path, *, send: bool) -> list
         outputs = relays(replace(settings, notify=replace(settings.notify, group_wait=0.0)))
     except UsageError as error:
         return [*checks, Check("outputs", "fail", str(error))]
-    return checks + await asyncio.gather(*(_relay(output.sink, message) for output in outputs))
+    return checks + await asyncio.gather(*(_relay(output, message) for output in outputs))
 
 
 def _daemon_may_run(folder: Path) -> bool:
@@ -87,22 +73,22 @@ def _is_in_journal(message: Message) -> bool:
     return False
 
 
-async def _relay(sink: Sink, message: Message | None) -> Check:
+async def _relay(output: Output, message: Message | None) -> Check:
     if message is None:
-        return Check(sink.name, "ok", "its settings are valid; --send-test tries it")
-    queue = Queue(sink.name, 1, {}, lambda *_: None)
-    queue.min_severity = sink.min_severity
+        return Check(output.name, "ok", "its settings are valid; --send-test tries it")
+    queue = OutputQueue(output.name, 1, {}, lambda *_: None)
+    queue.output = output
     queue.stage(message)
     queue.release()
-    serving = asyncio.create_task(sink.serve(queue, _Nothing()))
+    serving = asyncio.create_task(output.serve(queue, Present()))
     deadline = time.monotonic() + _PATIENCE
     while not (queue.has_worked or queue.view().error or serving.done()) and time.monotonic() < deadline:
         await asyncio.wait([serving], timeout=0.05)
     problem = serving.exception() if serving.done() else queue.view().error
     serving.cancel()
     if queue.has_worked and not queue.view().dropped:
-        return Check(sink.name, "ok", "the test was accepted")
+        return Check(output.name, "ok", "the test was accepted")
     detail = str(problem or "the test was not accepted")
-    if sink.name == "hook":
-        return Check(sink.name, "fail", detail, "Make it exit 0 for the rule `test`, as for any that it ignores.")
-    return Check(sink.name, "fail", detail, "Check its URL, and that the service is up.")
+    if output.name == "hook":
+        return Check(output.name, "fail", detail, "Make it exit 0 for the rule `test`, as for any that it ignores.")
+    return Check(output.name, "fail", detail, "Check its URL, and that the service is up.")

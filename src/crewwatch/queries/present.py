@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.alert import Alert, Slot
+from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.marks import Ack, Marks, silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
 from crewwatch.core.engine import refold
@@ -17,8 +17,7 @@ from crewwatch.core.model.facts import Now, Silence
 from crewwatch.core.model.views import Origin, run_view
 from crewwatch.core.text import encodable
 from crewwatch.daemon import control
-from crewwatch.delivery.base import SinkError
-from crewwatch.delivery.state import DeliveryState
+from crewwatch.delivery.base import OutputError
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
 from crewwatch.store.marks import ACKS, SILENCES
@@ -41,18 +40,9 @@ def alerts(folder: Path, seconds: float) -> list[Alert]:
     """The alerts that are firing, or have changed within so many seconds, with their marks."""
     wall = time.time()
     with stored(folder) as store:
-        found = store.alerts(wall - seconds) + _failing_outputs(store) if store else []
+        found = store.alerts(wall - seconds) if store else []
     current = _marks(folder, wall)
     return [replace(alert, message=current.mark(_with_project(alert.message), wall)) for alert in found]
-
-
-def _failing_outputs(store: Store) -> list[Alert]:
-    """These come from no rule, so the store keeps them apart, and only while they fire."""
-    messages = DeliveryState.parse(store.meta("delivery", "")).failing.values()
-    return [
-        Alert(message, Slot(message.rule, "", 0, message.id), 0, message.severity, 0.0, told=message.severity)
-        for message in messages
-    ]
 
 
 def host_status(folder: Path, since: float = DAY, *, finished: bool = False, acknowledged: bool = False) -> Status:
@@ -114,11 +104,11 @@ async def fleet_status(settings: Settings, since: float = DAY, *, everything: bo
     try:
         async with view.followed(settings.mqtt) as (mirror, _):
             return view.status(mirror, since, everything=everything)
-    except SinkError as error:
+    except OutputError as error:
         raise unreachable(error) from None
 
 
-def unreachable(error: SinkError) -> UsageError:
+def unreachable(error: OutputError) -> UsageError:
     return UsageError(f"The fleet cannot be read: {error}.")
 
 

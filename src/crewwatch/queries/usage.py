@@ -11,13 +11,13 @@ from crewwatch.usage.totals import Period, Totals, totals_of
 
 async def in_fleet(settings: Settings, period: Period, by: Sequence[str]) -> Totals:
     """Each host has its own days and prices. Raises UsageError."""
-    from crewwatch.delivery.base import SinkError
+    from crewwatch.delivery.base import OutputError
     from crewwatch.fleet.view import fleet_usage
     from crewwatch.queries.present import unreachable
 
     try:
         days, doubts = await fleet_usage(settings.mqtt)
-    except SinkError as error:
+    except OutputError as error:
         raise unreachable(error) from None
     rows = [replace(row, host=host, day=usage.day) for host, usage in days for row in usage.rows]
     first = earlier = ""

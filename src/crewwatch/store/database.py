@@ -134,10 +134,10 @@ class Store:
         rows = self._db.execute("SELECT data FROM alerts WHERE at >= ? OR firing ORDER BY at, rowid", (since,))
         return [unpack_alert(data) for (data,) in rows]
 
-    def outbox(self, sink: str) -> dict[int, Message]:
-        return outbox.waiting(self._db, sink)
+    def outbox(self, output: str) -> dict[int, Message]:
+        return outbox.waiting(self._db, output)
 
-    def sinks(self) -> list[str]:
+    def outputs(self) -> list[str]:
         return outbox.outputs(self._db)
 
     def verify(self) -> None:

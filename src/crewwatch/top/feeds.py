@@ -15,7 +15,7 @@ from crewwatch.core.alerting.messages import FleetStatus, HostView, Message, Run
 from crewwatch.core.errors import UsageError
 from crewwatch.core.evidence import Evidence, Related
 from crewwatch.core.model.facts import Silence
-from crewwatch.delivery.base import SinkError
+from crewwatch.delivery.base import OutputError
 from crewwatch.queries import present, respond
 from crewwatch.queries.evidence import inquiry
 from crewwatch.reports import status_view
@@ -124,7 +124,7 @@ class FleetFeed:
                         yield fleet_picture(view.status(mirror, everything=True))
                         await asyncio.wait([following], timeout=interval)
                     following.result()
-            except SinkError as error:
+            except OutputError as error:
                 yield Picture([], [plain(f"{present.unreachable(error)} Trying again.", "bold red")])
                 await asyncio.sleep(_RECONNECT_AFTER)
 

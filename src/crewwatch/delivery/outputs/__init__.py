@@ -1,1 +1,1 @@
-"""Where alerts go. Each output is one `Sink`, with a queue of its own."""
+"""Where alerts go. Each output is an `Output`, with a queue of its own."""

@@ -3,8 +3,9 @@
 import asyncio
 import re
 
-from crewwatch.config.model import Heartbeat as Settings
-from crewwatch.delivery.base import Feed, Present, SinkError
+from crewwatch.config.model import Heartbeat
+from crewwatch.delivery.base import Output, OutputError, Present
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.delivery.outputs.http import Endpoint
 
 _RETRY = 15.0
@@ -13,31 +14,28 @@ _CHECK_HEALTH_EVERY = 1.0
 _IGNORED = re.compile(r"OK \(([\w ]+)\)")
 
 
-class Heartbeat:
+class HeartbeatOutput(Output):
     name = "heartbeat"
     min_severity = None
 
-    def __init__(self, url: str, settings: Settings) -> None:
+    def __init__(self, url: str, settings: Heartbeat) -> None:
+        self.settings = settings
+        self.first_pause = self.longest_pause = min(settings.interval, _RETRY)
         self._endpoint = Endpoint("the heartbeat service", url)
         self._interval = settings.interval
 
-    async def serve(self, feed: Feed, present: Present) -> None:
+    async def serve(self, queue: OutputQueue, present: Present, /) -> None:
         while True:
-            if not present.healthy():
+            if present.healthy():
+                await self._ping()
+                queue.report(None)
+                await asyncio.sleep(self._interval)
+            else:
                 await asyncio.sleep(_CHECK_HEALTH_EVERY)
-                continue
-            problem = await self._ping()
-            feed.report(problem)
-            await asyncio.sleep(min(self._interval, _RETRY) if problem else self._interval)
 
-    async def _ping(self) -> str | None:
-        """Returns what went wrong, if anything did."""
-        try:
-            answer = await self._endpoint.request("GET")
-        except SinkError as error:
-            return str(error)
+    async def _ping(self) -> None:
+        answer = await self._endpoint.request("GET")
         if not answer.accepted:
-            return f"{self._endpoint.description} answered HTTP {answer.status}"
+            raise OutputError(f"{self._endpoint.description} answered HTTP {answer.status}")
         if ignored := _IGNORED.fullmatch(answer.body):
-            return f"{self._endpoint.description} ignored the ping: {ignored[1]}"
-        return None
+            raise OutputError(f"{self._endpoint.description} ignored the ping: {ignored[1]}")

@@ -6,75 +6,42 @@ import os
 import shutil
 import signal
 import subprocess
+from collections.abc import Sequence
 
 import msgspec
 
-from crewwatch.config.model import Hook as Settings
+from crewwatch.config.model import Hook
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import duration
-from crewwatch.delivery.base import Feed, Live
+from crewwatch.delivery.sending import BatchOutput, RefusedError
 
-_FIRST_PAUSE = 1.0
-_LONGEST_PAUSE = 60.0
 _STANDARD_ERROR = 2
 # Our settings may hold passwords and tokens. The others would let the program speak to systemd in our name.
 _WITHHELD = ("CREWWATCH_", "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET", "WATCHDOG_")
 _HARMLESS = frozenset({"CREWWATCH_STATE_DIR"})
 
 
-class Hook:
+class HookOutput(BatchOutput):
     """One call at a time, in order. An alert that the program fails on holds up no other alert."""
 
     name = "hook"
+    batch_size = 1
+    first_pause = 1.0
+    longest_pause = 60.0
+    settings: Hook
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Hook) -> None:
         self.min_severity = settings.min_severity
-        self._settings = settings
+        self.settings = settings
         program = settings.command[0]
         if shutil.which(program) is None:
             raise UsageError(f"hook.command: {program} is not a program that can be run. Check its path and its mode.")
 
-    async def serve(self, feed: Feed, _: Live) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            while not feed.waiting:
-                await feed.wait()
-            if problem := await self._call_for_waiting(feed):
-                feed.report(problem)
-                await feed.wait(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                feed.report(None)
-                pause = _FIRST_PAUSE
-
-    async def _call_for_waiting(self, feed: Feed) -> str | None:
-        """Returns what is wrong, if the program works for no message."""
-        problem = None
-        failed: dict[tuple[str, str], tuple[int, Message]] = {}
-        for number, message in list(feed.waiting.items()):
-            # An alert's end must not overtake its start.
-            if message.key in failed or number not in feed.waiting:
-                continue
-            problem = await self._call(message)
-            if problem:
-                failed[message.key] = (number, message)
-                feed.report(problem)
-                continue
-            feed.sent(number)
-            feed.report(None)
-            await self._settle(feed, list(failed.values()))
-            if failed:
-                return None
-        return problem
-
-    async def _settle(self, feed: Feed, failed: list[tuple[int, Message]]) -> None:
-        """The program has just worked. Either it has been repaired, or the fault is in these messages."""
-        for number, message in failed:
-            if problem := await self._call(message):
-                feed.drop(number, f"{problem}, though it works for other alerts")
-            else:
-                feed.sent(number)
+    async def send(self, batch: Sequence[Message]) -> None:
+        (message,) = batch
+        if problem := await self._call(message):
+            raise RefusedError(problem)
 
     async def _call(self, message: Message) -> str | None:
         """Returns how it failed, if it did. Its arguments may hold a token, so they are never named."""
@@ -83,10 +50,10 @@ class Hook:
         except OSError as error:
             return f"the program cannot be started: {error.strerror}"
         try:
-            async with asyncio.timeout(self._settings.timeout):
+            async with asyncio.timeout(self.settings.timeout):
                 status = await process.wait()
         except TimeoutError:
-            return f"the program was still running after {duration(self._settings.timeout)}, and was killed"
+            return f"the program was still running after {duration(self.settings.timeout)}, and was killed"
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -101,7 +68,7 @@ class Hook:
             text.write(msgspec.json.encode(message) + b"\n")
             text.seek(0)
             return await asyncio.create_subprocess_exec(
-                *self._settings.command,
+                *self.settings.command,
                 stdin=text,
                 # Our standard output may be a log of JSON lines.
                 stdout=_STANDARD_ERROR,

@@ -1,21 +1,56 @@
-"""HTTP requests to one URL, for Alertmanager and the heartbeat."""
+"""Requests with a deadline, and the HTTP client of Alertmanager and the heartbeat."""
 
+import asyncio
 import base64
 import contextlib
 import http.client
 import ipaddress
 import ssl
 import urllib.request
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from crewwatch.core.text import flat
-from crewwatch.delivery.base import SinkError
-from crewwatch.delivery.deadlines import Requests
+from crewwatch.delivery.base import OutputError
+from crewwatch.system import threads
 
+T = TypeVar("T")
+
+# These statuses may blame a message, but a wrong URL gets them too: a TLS port answers 400 to plain HTTP.
+PERHAPS_THE_MESSAGE = frozenset({400, 413, 422})
+_MAX_THREADS = 3
 _DEADLINE = 10.0
 _BODY_BYTES = 200
+
+
+class TimedRequests:
+    """Runs one output's blocking requests, each with a total deadline.
+
+    A socket's timeout is not enough: it starts again at every byte, so a server that answers slowly never meets it.
+    A thread cannot be stopped, so one that is given up runs on, and only a few of those are allowed.
+    """
+
+    def __init__(self, service: str, deadline: float) -> None:
+        self._service = service
+        self._deadline = deadline
+        self._started: list[Future[Any]] = []
+
+    async def run(self, request: Callable[[], T]) -> T:
+        """Raises OutputError at the deadline, and whatever the request raises."""
+        too_slow = OutputError(f"{self._service} did not answer within {self._deadline:g} s")
+        self._started = [earlier for earlier in self._started if not earlier.done()]
+        if len(self._started) > _MAX_THREADS:
+            raise too_slow
+        future = threads.start(request)
+        self._started.append(future)
+        try:
+            async with asyncio.timeout(self._deadline):
+                return await asyncio.wrap_future(future)
+        except TimeoutError:
+            raise too_slow from None
 
 
 class HttpAnswer(NamedTuple):
@@ -37,20 +72,22 @@ class Endpoint:
         self.description = f"{service} at {_without_login(self._url)}"
         if self._proxy:
             self.description += " (through the proxy)"
-        self._requests = Requests(self.description, _DEADLINE)
+        self._requests = TimedRequests(self.description, _DEADLINE)
 
     async def request(self, method: str, json: bytes | None = None) -> HttpAnswer:
-        """Raises SinkError if there is no answer in time."""
+        """Raises OutputError if there is no answer in time."""
         if self._proxy and not self._proxy.startswith("http://"):
-            raise SinkError(f"cannot reach {self.description}: only an http:// proxy works. Change it, or set NO_PROXY")
+            raise OutputError(
+                f"cannot reach {self.description}: only an http:// proxy works. Change it, or set NO_PROXY"
+            )
         try:
             return await self._requests.run(partial(self._request, method, json))
         except http.client.InvalidURL:
             # Its text quotes the address, perhaps with the proxy's password.
-            raise SinkError(f"cannot reach {self.description}: its address or the proxy's is not valid") from None
+            raise OutputError(f"cannot reach {self.description}: its address or the proxy's is not valid") from None
         except (OSError, http.client.HTTPException) as error:
             reason = network_fault(error) or flat(str(getattr(error, "reason", error)))
-            raise SinkError(f"cannot reach {self.description}: {reason}") from None
+            raise OutputError(f"cannot reach {self.description}: {reason}") from None
 
     def _request(self, method: str, json: bytes | None) -> HttpAnswer:
         url = self._url

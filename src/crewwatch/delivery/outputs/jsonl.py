@@ -1,8 +1,8 @@
 """A JSON Lines file of alerts, for log shippers."""
 
-import asyncio
 import contextlib
 import os
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -10,44 +10,41 @@ import msgspec
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Severity
-from crewwatch.delivery.base import Feed, Live, SinkError
-from crewwatch.delivery.deadlines import report_if_slow
+from crewwatch.delivery.base import OutputError, Present
+from crewwatch.delivery.outbox import OutputQueue
+from crewwatch.delivery.sending import BatchOutput
 from crewwatch.system.threads import in_thread
 
-_GATHER = 0.05
 _MODE = 0o640
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK
 
 
-class JsonLines:
+class AlertFileOutput(BatchOutput):
     name = "alert_file"
+    gather = 0.05
 
     def __init__(self, path: str, min_severity: Severity) -> None:
         self.min_severity = min_severity
+        self.settings = (path, min_severity)
+        self.problem_if_slow = f"writing {path} hangs"
         self._path = path
         # Do not create the file here: if `sudo crewwatch doctor` created it, the daemon could not write to it.
         target = path if os.path.exists(path) else os.path.dirname(path) + "/."
         if os.path.isdir(path) or not os.access(target, os.W_OK, effective_ids=True):
             raise UsageError(f"alert_file.path: cannot write {path}. Name a file in a folder that you can write to.")
 
-    async def serve(self, feed: Feed, _: Live) -> None:
+    async def serve(self, queue: OutputQueue, present: Present, /) -> None:
         # Even with nothing waiting, so that a log shipper finds the file.
-        await self._write(feed, dict(feed.waiting))
-        while True:
-            while not feed.waiting:
-                await feed.wait()
-            await asyncio.sleep(_GATHER)
-            await self._write(feed, dict(feed.waiting))
+        if not queue.waiting:
+            await self._offer(queue, {})
+            queue.report(None)
+        await super().serve(queue, present)
 
-    async def _write(self, feed: Feed, batch: dict[int, Message]) -> None:
-        lines = msgspec.json.Encoder().encode_lines(batch.values())
+    async def send(self, batch: Sequence[Message]) -> None:
         try:
-            await report_if_slow(in_thread(partial(self._append, lines)), feed, f"writing {self._path} hangs")
+            await in_thread(partial(self._append, msgspec.json.Encoder().encode_lines(batch)))
         except OSError as error:
-            raise SinkError(f"cannot write {self._path}: {error.strerror}") from None
-        for number in batch:
-            feed.sent(number)
-        feed.report(None)
+            raise OutputError(f"cannot write {self._path}: {error.strerror}") from None
 
     def _open(self) -> int:
         try:

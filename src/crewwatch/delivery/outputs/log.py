@@ -7,7 +7,7 @@ import os
 import queue
 import select
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from concurrent.futures import Future
 from datetime import UTC, datetime
 from functools import partial
@@ -21,9 +21,9 @@ from crewwatch.core.encoding import encode
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.text import flat, printable
 from crewwatch.core.units import epoch, iso
-from crewwatch.delivery.base import Feed, Live, SinkError
-from crewwatch.delivery.deadlines import report_if_slow
+from crewwatch.delivery.base import OutputError
 from crewwatch.delivery.outputs import journal
+from crewwatch.delivery.sending import BatchOutput
 from crewwatch.system import threads
 
 Format = Literal["console", "json", "journal"]
@@ -50,17 +50,19 @@ def _write_all(data: bytes) -> None:
         data = data[os.write(1, data) :]
 
 
-class Log:
+class LogOutput(BatchOutput):
     """Writes on a thread of its own, so that a frozen journald or an unread pipe stops nothing else."""
 
     name = "log"
+    batch_size = 1
 
     def __init__(self, form: Format, min_severity: Severity = "low", *, hosts: bool = False) -> None:
         self.min_severity = min_severity
+        self.problem_if_slow = f"nothing reads the {form} log"
         self._form = form
         self._show_hosts = hosts
         self._colour = os.isatty(1) and not os.environ.get("NO_COLOR")
-        self._send = journal.Journal().send if form == "journal" else _write_all
+        self._write = journal.Journal().send if form == "journal" else _write_all
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # One thread writes everything, so that lines keep their order.
         self._writer = threads.start(self._work)
@@ -83,19 +85,15 @@ class Log:
         self._jobs.put(None)
         threads.finishes(self._writer, 1.0)
 
-    async def serve(self, feed: Feed, _: Live) -> None:
-        while True:
-            for number, message in list(feed.waiting.items()):
-                written: Future[None] = Future()
-                written.set_running_or_notify_cancel()
-                self._jobs.put(partial(threads.run_into, partial(self._send, self._alert(message)), written))
-                try:
-                    await report_if_slow(asyncio.wrap_future(written), feed, f"nothing reads the {self._form} log")
-                except OSError as error:
-                    raise SinkError(f"cannot write to the {self._form} log: {error.strerror}") from None
-                feed.sent(number)
-                feed.report(None)
-            await feed.wait()
+    async def send(self, batch: Sequence[Message]) -> None:
+        (message,) = batch
+        written: Future[None] = Future()
+        written.set_running_or_notify_cancel()
+        self._jobs.put(partial(threads.run_into, partial(self._write, self._alert(message)), written))
+        try:
+            await asyncio.wrap_future(written)
+        except OSError as error:
+            raise OutputError(f"cannot write to the {self._form} log: {error.strerror}") from None
 
     def _work(self) -> None:
         for job in iter(self._jobs.get, None):
@@ -117,7 +115,7 @@ class Log:
         else:
             data = self._console(wall, event["level"], text)
         try:
-            self._send(data)
+            self._write(data)
         except OSError:
             with contextlib.suppress(OSError):
                 print(text, file=sys.stderr)

@@ -54,7 +54,7 @@ PRIORITIES = {
 }
 
 
-class Refusal(NamedTuple):
+class NotifyFailure(NamedTuple):
     status: int | None  # of HTTP, where Apprise tells it
     network_fault: str | None
 
@@ -86,10 +86,10 @@ class Target:
         # Services count an emoji as two characters.
         return len(as_sent.encode("utf-16-le")) // 2 <= int(room)
 
-    def send(self, messages: Sequence[Message]) -> Refusal | None:
+    def send(self, messages: Sequence[Message]) -> NotifyFailure | None:
         """Blocks. Returns None if the service accepted them. One that keeps incidents takes one at a time."""
         send_text = partial(self._send_text, compose(messages, self.fits))
-        listener = _RefusalListener()
+        listener = _FailureListener()
         apprise.logger.addHandler(listener)
         try:
             with _trusted_authorities() as path:
@@ -100,10 +100,10 @@ class Target:
                 else:
                     accepted = send_text()
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything, and its message may hold a token
-            return Refusal(listener.status, network_fault(error))
+            return NotifyFailure(listener.status, network_fault(error))
         finally:
             apprise.logger.removeHandler(listener)
-        return None if accepted else Refusal(listener.status, listener.network_fault)
+        return None if accepted else NotifyFailure(listener.status, listener.network_fault)
 
     def _send_text(self, notification: Notification) -> bool:
         if self._priorities:
@@ -119,7 +119,7 @@ class Target:
         return bool(accepted)
 
 
-class _RefusalListener(logging.Handler):
+class _FailureListener(logging.Handler):
     """Apprise tells why it failed only in its warnings. Their text may hold a token."""
 
     def __init__(self) -> None:
