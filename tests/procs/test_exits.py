@@ -8,8 +8,8 @@ import signal
 
 import pytest
 
+from crewwatch.procs.endings import OomCounters
 from crewwatch.procs.exits import Ending, Exits, ExitWatch
-from crewwatch.procs.oom import OomCounters
 from crewwatch.procs.stat import read_stat
 
 KERNEL = tuple(int(part) for part in os.uname().release.split("-")[0].split(".")[:2])

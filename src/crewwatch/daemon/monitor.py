@@ -1,25 +1,29 @@
 """One turn of the daemon: find, read, sample, judge and record. Time comes from the caller."""
 
+from collections.abc import Callable, Iterator
+
 import msgspec
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.engine import Engine
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.facts import Fact, Now, RunKey
 from crewwatch.core.model.statuses import RunState
 from crewwatch.core.model.views import run_view
+from crewwatch.core.rules.resources import RSS_GROWTH, RSS_HIGH
 from crewwatch.daemon.guard import GuardedSource
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.open_runs import MAX_OPEN_RUNS, OpenRuns
-from crewwatch.daemon.process_watch import ProcessWatch
 from crewwatch.daemon.recorder import IDLE, LATER, SOON, Recorder
 from crewwatch.daemon.steps import Steps
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
+from crewwatch.procs.memory import MemoryMeter
+from crewwatch.procs.sampler import ProcessSampler
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.io.files import why
-from crewwatch.sources.registry import FRAMEWORKS
+from crewwatch.sources.registry import FRAMEWORKS, process_traits
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
 from crewwatch.usage.live import LiveLedger
@@ -28,6 +32,32 @@ from crewwatch.usage.live import LiveLedger
 _AT_REST_AFTER = 30.0
 # Steps in which nothing happened, which need not be stored soon.
 _NO_NEWS = (f.Tick(), f.Sample(leader_alive=True), f.Sample(leader_alive=False), f.Sample())
+_MEMORY_RULES = frozenset({RSS_HIGH.name, RSS_GROWTH.name})
+
+
+class ProcessWatch:
+    """The facts about runs' processes: regular samples, exits as they happen, and shared memory on demand."""
+
+    def __init__(self, engine: Engine, claim: Callable[[ProcessView], Claim | None], kernel: Kernel) -> None:
+        self._engine = engine
+        self._meter = MemoryMeter(kernel)
+        self.sampler = ProcessSampler(claim, process_traits, kernel)
+
+    def sample(self, now: Now) -> dict[RunKey, list[Fact]]:
+        """For the runs whose backlog has been read. Raises OSError if descriptors run out."""
+        runs = {key: run for key, run in self._engine.runs.items() if run.reading.caught_up_t is not None}
+        measured = self._meter.measure(self._too_large(), self._engine.runs, now)
+        facts = self.sampler.sample(runs, now)
+        for key in measured.keys() & runs.keys():
+            facts[key] = measured[key] + facts.get(key, [])
+        return facts
+
+    def _too_large(self) -> Iterator[tuple[RunKey, str]]:
+        """The trees for which an alert about memory is held or firing."""
+        for key, alert_set in self._engine.lifecycle.alert_sets.items():
+            for slot in alert_set.watched:
+                if key and slot.rule in _MEMORY_RULES:
+                    yield key, slot.subject
 
 
 class Monitor:

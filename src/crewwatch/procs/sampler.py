@@ -1,12 +1,13 @@
 """One look at the processes of all open runs: what changed in them since the last."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from crewwatch.core.model.constants import LEADER, NEVER
-from crewwatch.core.model.facts import Booted, Fact, Now, Proc, RunKey, Sample
+from crewwatch.core.model.facts import Booted, Exited, Fact, Now, Proc, RunKey, Sample, TaskEnded
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import Stage
-from crewwatch.procs import unlisted
+from crewwatch.core.model.statuses import Stage, TaskState
+from crewwatch.core.model.task import Task, Worker
+from crewwatch.core.text import signal_of
 from crewwatch.procs.births import Births
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.endings import ProcessEndings
@@ -169,7 +170,7 @@ class ProcessSampler:
         news = self._table.news.pop(run.key, None) or RunNews()
         changed = tuple(self._proc(self._table.tracked[pid], run.key) for pid in news.changed)
         sample = Sample(changed, tuple(news.gone), tuple(sorted(receiving)), self._naming.leader_alive(run))
-        return [*unlisted.endings(run, now), *news.facts, sample]
+        return [*_unlisted_endings(run, now), *news.facts, sample]
 
     def _proc(self, process: Tracked, key: RunKey) -> Proc:
         stat = process.stat
@@ -210,3 +211,28 @@ def _is_notable(process: Tracked, before: Stat, run: Run, owner: Owner) -> bool:
         return False
     used = stat.own + stat.reaped - before.own - before.reaped
     return used >= _IDLE_CPU_SECONDS or abs(stat.rss - told.rss) >= _IDLE_MEMORY
+
+
+def _unlisted_endings(run: Run, now: Now) -> Iterator[Fact]:
+    """A task that no file tells of ends with its worker's process, once the run's last sample no longer has that."""
+    for name in sorted(run.active):
+        task = run.tasks[name]
+        if task.worker and task.worker.unlisted and not task.tree.has_worker:
+            yield from _unlisted_ending(run, task, task.worker, now)
+
+
+def _unlisted_ending(run: Run, task: Task, worker: Worker, now: Now) -> Iterator[Fact]:
+    ended = run.processes.ended.get(run.processes.outer_pid(worker.pid))
+    at = ended.at if ended else now.wall
+    code = ended.code if ended else None
+    signal = (ended.signal or signal_of(code)) if ended else ""
+    # A leader sends SIGTERM to a worker that lingers after its answer, and nothing records that it did.
+    dismissed = signal == "SIGTERM"
+    interrupted = run.leader.alive is False or run.life in run.lives.stopped
+    yield Exited(task.id, at, worker.pid, code, signal, stopped=dismissed or interrupted)
+    if interrupted:
+        yield TaskEnded(task.id, at, TaskState.CANCELLED)
+    elif (code or signal) and not dismissed:
+        yield TaskEnded(task.id, at, TaskState.FAILED, "its worker keeps no log that could say why")
+    else:
+        yield TaskEnded(task.id, at, TaskState.COMPLETED)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import msgspec
@@ -11,13 +11,13 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED
-from crewwatch.sources.io.files import why
+from crewwatch.core.text import signal_of
+from crewwatch.sources.io.files import read_part, why
 from crewwatch.sources.pi_crew import status_files
 from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Transcript
 from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
-from crewwatch.sources.pi_crew.steering import turn_limit_facts
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
 
@@ -29,6 +29,8 @@ _TRANSCRIPT = re.compile(rf"(?P<task>{ID.pattern})(?:\.attempt-(?P<attempt>\d{{1
 _AGENT_LOG_WAIT = 0.6
 # Logs of ended tasks are followed this long afterwards, and then only statted this often.
 _REST_AFTER = 5.0
+_LIMIT_WARNING = b"You have reached your turn limit"
+_STEERING_TAIL = 2**16
 
 
 class _CrewCursor(msgspec.Struct):
@@ -228,7 +230,7 @@ class CrewReader:
             self._dirty[name] = None
         facts += found
         if name == EVENTS:
-            facts += turn_limit_facts(self._key, found)
+            facts += _turn_limit_facts(self._key, found)
         return size
 
     def _look_for_logs(self, now: Now, facts: list[f.Fact]) -> None:
@@ -346,3 +348,28 @@ def _written_at(path: str, wall: float) -> float:
         return min(wall, fs.lstat(path).st_mtime)
     except OSError:
         return wall
+
+
+def _turn_limit_facts(key: RunKey, facts: Iterable[f.Fact]) -> list[f.Fact]:
+    """For the exits among these facts. pi-crew warns a worker at the limit, and signals it a few turns later.
+
+    The file through which it steers the worker holds the only trace of that.
+    """
+    found: list[f.Fact] = []
+    for fact in facts:
+        if type(fact) is not f.Exited or fact.stopped or not ID.fullmatch(fact.task):
+            continue
+        if (fact.signal or signal_of(fact.code)) in {"SIGTERM", "SIGKILL"}:
+            warned_at = _warned_at(f"{key.root}/artifacts/{key.run}/steering/{fact.task}.jsonl")
+            if warned_at is not None:
+                found.append(f.OverLimit(fact.task, warned_at, fact.pid, "turn limit"))
+    return found
+
+
+def _warned_at(path: str) -> float | None:
+    try:
+        status = fs.lstat(path)
+        text = read_part(path, -_STEERING_TAIL, _STEERING_TAIL)
+    except OSError:
+        return None
+    return status.st_mtime if _LIMIT_WARNING in text else None
