@@ -187,13 +187,17 @@ class Engine:
             try:
                 touched.add(fold(run, fact, now))
                 if isinstance(fact, f.Reply):
-                    project = self.policy.catalog.project(run.key.source, run.key.root, run.info.folder)
-                    self.host.note_reply(run, fact, project or "", now)
+                    self.host.note_reply(run, fact, self._project_of(run), now)
+                elif isinstance(fact, f.Billed):
+                    self.host.note_bill(run, fact, self._project_of(run), now)
                 elif isinstance(fact, (f.TaskEnded, f.TaskStatus)):
                     self.host.note_ending(run, fact, now)
             except Exception as error:  # noqa: BLE001 - one run must not stop the others
                 self._fault(run, error)
         return touched & run.tasks.keys()
+
+    def _project_of(self, run: Run) -> str:
+        return self.policy.catalog.project(run.key.source, run.key.root, run.info.folder) or ""
 
     def _judge_host(self, now: Now) -> list[Change]:
         judgement = _Judgement(None, self.policy.rules())

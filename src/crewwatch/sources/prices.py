@@ -1,32 +1,22 @@
-"""List prices, for agents that record tokens and no cost.
+"""What a reply costs, for agents that record tokens and no cost. The user's `[prices]` come before list prices."""
 
-The user's `[prices]` come first, then genai-prices' bundled table. Importing that costs more memory than
-the daemon may use, so the daemon asks this module as a program, once for each model.
-"""
-
-import os
-import subprocess
-import sys
-import time
 from collections.abc import Mapping
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from crewwatch.core.model.facts import Cost, TokenCount
+from crewwatch.core.model.timesheet import quarter_of
+from crewwatch.sources import list_prices
 
-_MAX_MODELS = 256
-_LOOKUP_SECONDS = 120.0
-# What genai-prices calls each field of a Price.
-_LISTED_AS = {
-    "input": "input_mtok",
-    "output": "output_mtok",
-    "cache_read": "cache_read_mtok",
-    "cache_write": "cache_write_mtok",
-    "long_cache_write": "cache_write_1h_mtok",
-}
+# Servers that run a model on the user's own machine, as agents name them, without dots, dashes and underscores.
+_LOCAL_PROVIDERS = ("ollama", "lmstudio", "llamacpp", "llamaserver", "vllm", "mlx", "local")
+_NO_PUNCTUATION = str.maketrans("", "", ".-_ ")
+_USUAL_TIERS = ("", "standard", "default", "auto")
+# Every other tier costs at least as much as the usual one.
+_CHEAPER_TIERS = ("flex", "batch")
 
 
 class Price(Struct, frozen=True):
@@ -37,15 +27,17 @@ class Price(Struct, frozen=True):
     cache_read: float | None = None
     cache_write: float | None = None
     long_cache_write: float | None = None  # for a cache that lasts an hour
+    searches: float | None = None  # dollars per thousand web searches
     long_from: int = 0  # a request with more input than this, cached or not, pays `long` for everything
     long: "Price | None" = None
+    is_lower_bound: bool = False  # it is the usual price, and the tier that was used costs more
 
     def for_request(self, tokens: TokenCount) -> "Price":
         if self.long and tokens.input + tokens.cache_read + tokens.cache_write > self.long_from:
-            return self.long
+            return self.long.for_request(tokens)
         return self
 
-    def of(self, tokens: TokenCount, long_cache: int = 0) -> Cost:
+    def of(self, tokens: TokenCount, long_cache: int = 0, searches: int = 0) -> Cost:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
         long_cache = min(long_cache, tokens.cache_write)
@@ -54,98 +46,66 @@ class Price(Struct, frozen=True):
         for_output = tokens.output * self.output / 1e6
         for_reads = tokens.cache_read * read / 1e6
         for_writes = written / 1e6
-        return Cost(for_input, for_output, for_reads, for_writes, for_input + for_output + for_reads + for_writes)
+        total = for_input + for_output + for_reads + for_writes + self.of_searches(searches)
+        return Cost(for_input, for_output, for_reads, for_writes, total)
+
+    def of_searches(self, searches: int) -> float:
+        return searches * (self.searches or 0.0) / 1000
 
 
-class _Lookup(NamedTuple):
-    model: str
-    child: "subprocess.Popen[bytes]"
-    deadline: float
+_FREE = Price(0.0, 0.0, searches=0.0)
 
 
 class PriceList:
-    def __init__(self, found: Mapping[str, Price | None] | None = None) -> None:
-        """`found` are list prices that were looked up before."""
-        self.given: Mapping[str, Price] = {}
-        self.in_background = False  # if not, a lookup imports the library here and waits for it
-        self.found = dict(found or {})
-        self._asking: _Lookup | None = None
+    def __init__(self, given: Mapping[str, Price] | None = None) -> None:
+        self.given = given or {}
 
-    def get(self, model: str) -> Price | None:
-        """None if the model has no price, or its price has not come yet."""
-        if model in self.given:
-            return self.given[model]
-        if self.is_pending(model):
-            if self.in_background:
-                self._ask(model)
-            else:
-                self.found[model] = list_price(model)
-        return self.found.get(model)
-
-    def is_pending(self, model: str) -> bool:
-        known = model in self.given or model in self.found
-        return bool(model) and not known and len(self.found) < _MAX_MODELS
-
-    def collect(self) -> None:
-        """Take the answer of a lookup that has ended."""
-        if self._asking is None:
-            return
-        model, child, deadline = self._asking
-        if child.poll() is None:
-            if time.monotonic() > deadline:
-                child.kill()
-            return
-        self._asking = None
-        answer, _ = child.communicate()
-        self.found[model] = msgspec.json.decode(answer, type=Price | None) if child.returncode == 0 else None
-
-    def _ask(self, model: str) -> None:
-        if self._asking:
-            return
-        # -P keeps the working folder off the module path.
-        argv = [sys.executable, "-P", "-m", __name__, model]
+    def get(self, model: str, provider: str, tier: str, at: float) -> Price | None:
+        """None if no price is known. The user's price for a model holds for every provider, tier and date."""
+        given = self.given.get(model)
         try:
-            child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        except OSError:
-            return  # it is tried again at the next reply
-        self._asking = _Lookup(model, child, time.monotonic() + _LOOKUP_SECONDS)
+            listed = _list_price(model, provider, "" if given else tier, quarter_of(at))
+        except (OSError, msgspec.DecodeError):
+            listed = None
+        if given is None:
+            return listed
+        return replace(given, searches=listed.searches or 0.0 if listed else 0.0)
 
 
-def list_version() -> str:
-    """Changes when another genai-prices is installed. It is not imported."""
-    spec = find_spec("genai_prices")
-    return str(os.stat(spec.origin).st_mtime_ns) if spec and spec.origin else ""
+def is_local(model: str, provider: str) -> bool:
+    """Ollama also passes on models from its own cloud, and says so in their names."""
+    name = provider.lower().translate(_NO_PUNCTUATION)
+    return (name == "oss" or name.startswith(_LOCAL_PROVIDERS)) and "cloud" not in name and not model.endswith("cloud")
 
 
-def list_price(model: str) -> Price | None:
-    """From the table that genai-prices ships. Nothing is fetched."""
-    import genai_prices
-
-    try:
-        listed = genai_prices.calc_price(genai_prices.Usage(), model.rpartition("/")[2]).model_price
-    except LookupError:
+@lru_cache(maxsize=256)
+def _list_price(model: str, provider: str, tier: str, at: float) -> Price | None:
+    if is_local(model, provider):
+        return _FREE
+    listed = list_prices.find(model, provider) if model else None
+    rates = listed.rates(at) if listed else None
+    if listed is None or rates is None:
         return None
-    rates = {ours: getattr(listed, theirs, None) for ours, theirs in _LISTED_AS.items()}
-    if rates["input"] is None or rates["output"] is None:
+    if not rates:
+        return _FREE
+    tier_rates = {} if tier in _USUAL_TIERS else listed.tier_rates(tier, at)
+    if "input" not in rates or (tier_rates is None and tier in _CHEAPER_TIERS):
         return None
-    usual = _price(rates, 0)
-    starts = [tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())]
-    if not starts:
-        return usual
-    return msgspec.structs.replace(usual, long_from=min(starts), long=_price(rates, min(starts) + 1))
+    return _price(rates | (tier_rates or {}), 0, is_lower_bound=tier_rates is None)
 
 
-def _rate(rate: Any, tokens: int) -> float | None:
-    if rate is None:
-        return None
-    reached = [tier.price for tier in getattr(rate, "tiers", ()) if tokens > tier.start]
-    return float(reached[-1] if reached else getattr(rate, "base", rate))
-
-
-def _price(rates: dict[str, Any], tokens: int) -> Price:
-    """For a request of so many tokens."""
-    return msgspec.convert({name: _rate(rate, tokens) for name, rate in rates.items()}, Price)
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(msgspec.json.encode(list_price(sys.argv[1])))
+def _price(rates: list_prices.Rates, size: int, *, is_lower_bound: bool) -> Price:
+    """For requests of more than `size` tokens."""
+    reached = {kind: [rate for start, rate in steps if start <= size][-1] for kind, steps in rates.items()}
+    next_size = min((start for steps in rates.values() for start, _ in steps if start > size), default=0)
+    return Price(
+        input=reached["input"],
+        output=reached.get("output", 0.0),
+        cache_read=reached.get("cache_read"),
+        cache_write=reached.get("cache_write"),
+        long_cache_write=reached.get("long_cache_write"),
+        searches=reached.get("searches"),
+        long_from=next_size,
+        long=_price(rates, next_size, is_lower_bound=is_lower_bound) if next_size else None,
+        is_lower_bound=is_lower_bound,
+    )

@@ -19,9 +19,10 @@ from crewwatch.config.model import Settings, Watch
 from crewwatch.core.model.facts import RunKey
 from crewwatch.history import runs
 from crewwatch.history.reading import from_files
+from crewwatch.sources import list_prices
 from crewwatch.sources.base import Listed, Skimmed, Source
 from crewwatch.sources.io.files import why
-from crewwatch.sources.prices import Price, PriceList, list_version
+from crewwatch.sources.prices import Price, PriceList
 from crewwatch.sources.registry import identity_of
 from crewwatch.usage.catch_up import CatchUpRequest
 from crewwatch.usage.store import UsageStore
@@ -31,12 +32,6 @@ from crewwatch.usage.totals import usage_of
 _COMMIT_EVERY = 0.5
 # A run's status file, which gives its time in a listing, may be this much older than its last reply.
 _LONGEST_SPELL = 86400.0
-_PRICES_NOTE = "list prices"
-
-
-class _ListPrices(msgspec.Struct):
-    version: str
-    by_model: dict[str, Price | None]
 
 
 class RunsOnDisk(NamedTuple):
@@ -63,7 +58,6 @@ def refresh(
         reading.read(progress(changed))
         # A fork may just have lost replies to the conversation that it copied them from.
         reading.read(reading.changed(recent))
-        reading.keep_list_prices()
     identities = {identity_of(listed.key) for listed in listing}
     if not as_guests:
         store.adopt(identities & store.guests())
@@ -77,11 +71,9 @@ class _FileReading:
         self._unsettled: set[RunKey] = set()  # those that get no stamp, and are read again next time
         self._store = store
         self._sources = sources
-        self._list_version = list_version()
         # Estimates are made as a run is read, so with other prices it is read again.
-        self._terms = crc32(msgspec.json.encode([__version__, self._list_version, given_prices], order="sorted"))
-        self._prices = PriceList(self._kept_list_prices())
-        self._prices.given = given_prices
+        self._terms = crc32(msgspec.json.encode([__version__, list_prices.version(), given_prices], order="sorted"))
+        self._prices = PriceList(given_prices)
         self._stamps: dict[RunKey, str] = {}
 
     def changed(self, listing: list[Listed]) -> list[Listed]:
@@ -119,17 +111,6 @@ class _FileReading:
         self._store.put_read(identity, read.usage, read.elsewhere)
         if key not in self._unsettled:
             self._store.set_stamp(identity, key, self._stamps[key])
-
-    def keep_list_prices(self) -> None:
-        """Looking up a first price takes longer than reading a week of transcripts."""
-        self._store.set_note(_PRICES_NOTE, msgspec.json.encode(_ListPrices(self._list_version, self._prices.found)))
-
-    def _kept_list_prices(self) -> dict[str, Price | None]:
-        with contextlib.suppress(msgspec.DecodeError):
-            kept = msgspec.json.decode(self._store.note(_PRICES_NOTE) or b"", type=_ListPrices)
-            if kept.version == self._list_version:
-                return kept.by_model
-        return {}
 
 
 class _CountedElsewhere(NamedTuple):

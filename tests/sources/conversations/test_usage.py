@@ -8,7 +8,7 @@ import pytest
 
 from crewwatch.history.reading import from_files
 from crewwatch.sources.registry import sources_for
-from tests.support.conversations import COST, SAMPLES, ClaudeTalk, PiTalk, watch
+from tests.support.conversations import COST, SAMPLES, ClaudeTalk, CodexTalk, PiTalk, watch
 
 KINDS = ("input", "output", "cache_read", "cache_write")
 
@@ -111,3 +111,64 @@ def test_real_transcripts_of_many_versions_add_up_exactly(corpus, transcripts):
     for source, agent in {"claude-code": "claude", "codex": "codex", "pi": "pi"}.items():
         assert tokens_of([run for run in runs if run.key.source == source]) == expected["totals"][agent]
     assert [run.reading.blind for run in runs if run.reading.blind] == []
+
+
+def cost_of(night):
+    (run,) = read_all(night.folder / "dev")
+    return run.usage.cost
+
+
+def claude_reply(talk, model, **usage):
+    usage = {"input_tokens": 100_000, "output_tokens": 0} | usage
+    talk.message("assistant", [], {"id": f"msg_{talk.new_call()}", "model": model, "usage": usage})
+
+
+@pytest.mark.parametrize(
+    "bill",
+    [
+        {"us.anthropic.claude-opus-4-8": (3, 200_000)},
+        {"arn:aws:bedrock:eu-west-1:1:application-inference-profile/x": (2.5, 200_000), "haiku": (0.5, 900)},
+        {"claude-opus-4-8": (1, 100_000), "opus": (2, 100_000)},
+        {"claude-opus-4-8": (1, 100_000), "claude-opus-4-8[1m]": (2, 100_000)},
+    ],
+)
+def test_a_bill_replaces_the_estimate_whatever_it_calls_the_model(night, bill):
+    talk = ClaudeTalk(night, started=False).work(0)
+    for _ in range(2):
+        claude_reply(talk, "claude-opus-4-8")
+    models = {name: {"costUSD": cost, "inputTokens": tokens} for name, (cost, tokens) in bill.items()}
+    talk.write(type="cost-state", modelUsage=models)
+    assert cost_of(night) == pytest.approx(3)
+
+
+def test_claude_codes_fast_mode_advisor_and_searches_are_priced(night):
+    talk = ClaudeTalk(night, started=False).work(0)
+    own = {"type": "message", "input_tokens": 100_000}
+    advice = {"type": "advisor_message", "model": "claude-opus-5", "input_tokens": 40_000}
+    searches = {"web_search_requests": 3}
+    claude_reply(talk, "claude-opus-5", speed="fast", iterations=[own, advice], server_tool_use=searches)
+    assert cost_of(night) == pytest.approx(1 + 0.2 + 0.03)
+
+
+def test_codexs_tier_and_searches_are_priced(night):
+    talk = CodexTalk(night, started=False).work(0)
+    for tier in ("priority", None):
+        talk.row("event_msg", type="thread_settings_applied", thread_settings={"service_tier": tier})
+        for action in ("search", "open_page"):
+            talk.row("response_item", type="web_search_call", action={"type": action})
+        talk.row("token_usage_record", response_id=talk.new_call(), model="gpt-5.5", usage={"input_tokens": 100_000})
+    assert cost_of(night) == pytest.approx(1.25 + 0.5 + 0.02)
+
+
+def test_the_counter_for_metrics_follows_bills_and_never_falls(night):
+    talk = ClaudeTalk(night, attended=True)
+    counted = []
+    for cost, replies in ((5, 1), (5 + COST / 4, 2)):
+        talk.work(1)
+        talk.write(type="cost-state", modelUsage={talk.model: {"costUSD": cost, "inputTokens": replies * 2170}})
+        night.wait(5)
+        counted.append(night.monitor.engine.host.usage.cost)
+    talk.work(1)
+    night.wait(5)
+    assert counted == pytest.approx([5, 5 + COST])
+    assert night.monitor.engine.host.usage.cost == pytest.approx(night.cost_today())

@@ -55,6 +55,7 @@ class Host:
     mounts: dict[str, str] = field(default_factory=dict)  # by root
     usage: Usage = field(default_factory=Usage)  # since the start
     usage_by: dict[Spender, Usage] = field(default_factory=dict)  # the same, split
+    overestimated: dict[Spender, float] = field(default_factory=dict)
     spent: f.Spent | None = None
     spending: dict[float, float] = field(default_factory=dict)  # dollars, by the start of each few seconds
     good_requests: GoodRequests = field(default_factory=GoodRequests)
@@ -88,16 +89,18 @@ class Host:
             elif reply.outcome is Outcome.ERROR:
                 self.good_requests.note_failure(run, task, reply.at)
         cost = reply.cost.total
-        self.usage.add(reply.tokens, cost)
         if cost or reply.tokens.total:
-            model = reply.model and plain_name(reply.model, OTHERS.model)
-            self._usage_of(Spender(project, run.key.source, model)).add(reply.tokens, cost)
+            self._count(project, run, reply.model, reply.tokens, cost)
         if cost:
             # By the reply's own time: a daemon that was paused reads many at once.
             bucket_t = (now.t - max(0.0, now.wall - reply.at)) // _SPEND_BUCKET * _SPEND_BUCKET
             if bucket_t not in self.spending:
                 self.spending = {t: spent for t, spent in self.spending.items() if t > now.t - _SPEND_KEPT}
             self.spending[bucket_t] = self.spending.get(bucket_t, 0.0) + cost
+
+    def note_bill(self, run: Run, bill: f.Billed, project: str, now: Now) -> None:
+        if not _is_old_backlog(run, bill.at, now):
+            self._count(project, run, bill.model, f.NO_TOKENS, bill.cost - bill.replaces)
 
     def note_ending(self, run: Run, fact: f.TaskEnded | f.TaskStatus, now: Now) -> None:
         """A failure may show a full disk, or be one of many with the same error."""
@@ -114,10 +117,17 @@ class Host:
         if isinstance(fact, f.TaskEnded) and fact.error and not aborted:
             self.failures.append(failure)
 
-    def _usage_of(self, spender: Spender) -> Usage:
+    def _count(self, project: str, run: Run, model: str, tokens: f.TokenCount, cost: float) -> None:
+        """A counter in Prometheus must never fall, so what a bill takes off is taken from the next costs."""
+        spender = Spender(project, run.key.source, model and plain_name(model, OTHERS.model))
         if spender not in self.usage_by and len(self.usage_by) >= _MAX_SPENDERS:
             spender = OTHERS
-        return self.usage_by.get(spender) or self.usage_by.setdefault(spender, Usage())
+        cost -= self.overestimated.pop(spender, 0.0)
+        if cost < 0:
+            self.overestimated[spender] = -cost
+            cost = 0.0
+        self.usage.add(tokens, cost)
+        (self.usage_by.get(spender) or self.usage_by.setdefault(spender, Usage())).add(tokens, cost)
 
     def mount_of(self, root: str) -> str:
         """Until a root's file system has been sampled, the root stands for it."""

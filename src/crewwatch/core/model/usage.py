@@ -31,6 +31,7 @@ class Usage(TokenSum):
     cost: float = 0.0
     partial: bool = False  # there were also model calls whose usage is in no file
     estimated: float = 0.0  # the part of the cost that is from list prices
+    has_price: bool = False  # so a cost of zero is right, as for a local model
 
     @property
     def is_unknown(self) -> bool:
@@ -40,7 +41,7 @@ class Usage(TokenSum):
     @property
     def known_cost(self) -> float | None:
         """None where tokens were used and no price is known for any of them."""
-        if (self.tokens or self.partial) and not self.cost:
+        if (self.tokens or self.partial) and not self.cost and not self.has_price:
             return None
         return self.cost
 

@@ -190,7 +190,6 @@ class Conversation:
 
     def settle(self, wall: float, quiet: float) -> None:
         """Make final the ends whose time has passed. `quiet` is how long the files have been still."""
-        self._facts += self._spending.late_prices()
         for thread in self.state.threads.values():
             ending = thread.ending
             if ending and max(quiet, wall - ending.at) >= ending.unless_within and not self._lingers(thread):

@@ -1,7 +1,7 @@
 """Counting each reply once, however many rows and files repeat it."""
 
+from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.facts import NO_TOKENS, TokenCount
-from crewwatch.sources.conversations.events import ModelBill
 
 Bills = dict[str, ModelBill]
 

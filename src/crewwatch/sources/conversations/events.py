@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
@@ -87,11 +88,8 @@ class Used(Event):
     long_cache: int = 0  # cache writes that are kept for an hour, which cost more
     copied_from: str = ""  # the conversation that paid for it, if this one is a fork
     provider: str = ""
-
-
-class ModelBill(Struct, array_like=True):
-    cost: float
-    tokens: int
+    tier: str = ""  # of service, such as "fast" or "priority"
+    searches: int = 0  # of the web, which the provider charges for
 
 
 class Bill(Event):

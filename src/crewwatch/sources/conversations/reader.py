@@ -157,7 +157,7 @@ class ConversationReader:
         if quiet > _GIVE_UP:
             self._transcripts.forgive(facts)
         unbound = self.agent is None and state.status is RunState.IDLE and quiet <= _SEARCH_AGAIN
-        if unbound or self._dropped_t is not None or self._spending.awaits_prices:
+        if unbound or self._dropped_t is not None:
             shared.restless.add(self._key)
 
     # Finding its process

@@ -83,7 +83,7 @@ class Conversations(Source):
 
     def scan(self, now: Now) -> list[RunKey]:
         shared = self._shared
-        shared.watching = shared.prices.in_background = True
+        shared.watching = True
         shared.counted_replies.limit = _REMEMBERED_REPLIES
         self._meet_processes(now)
         if now.t - self._roots_t >= _ROOTS_EVERY:
@@ -325,7 +325,6 @@ class Conversations(Source):
     def _tick(self, now: Now) -> None:
         shared = self._shared
         self._tick_t = now.t
-        shared.prices.collect()
         restless = shared.restless
         shared.restless = set()
         for key in restless & shared.readers.keys():

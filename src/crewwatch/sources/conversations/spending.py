@@ -6,6 +6,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.charges import ModelBill, settle, shares
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.counted import Bills, CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN
@@ -22,21 +23,12 @@ class _Unbilled(Struct, array_like=True):
     estimate: float = 0.0
 
 
-class _Unpriced(Struct, array_like=True):
-    task: str
-    model: str
-    at: float
-    tokens: f.TokenCount
-    long_cache: int
-
-
 class Spent(Struct):
     """What is saved with the cursor."""
 
     model: str = ""
     last_reply: str = ""
     recent: dict[str, f.TokenCount] = field(default_factory=dict)
-    unpriced: list[_Unpriced] = field(default_factory=list)  # waiting for a price to be looked up
     unbilled: dict[str, dict[str, _Unbilled]] = field(default_factory=dict)  # by model and task, since the last bill
     billed: Bills | None = field(default_factory=dict)  # None in a fork whose parent's totals are unknown
 
@@ -53,10 +45,6 @@ class Spending:
         self._exists = lru_cache(maxsize=8)(exists)
         for reply, tokens in spent.recent.items():
             counted_replies.count(run, reply, tokens)
-
-    @property
-    def awaits_prices(self) -> bool:
-        return bool(self._spent.unpriced)
 
     def used(self, task: str, used: e.Used) -> Iterator[f.Reply]:
         spent = self._spent
@@ -79,24 +67,12 @@ class Spending:
         unbilled = self._unbilled(model, task)
         unbilled.tokens += total
         cost = _NO_COST
-        if price := self._prices.get(model):
-            cost = price.for_request(used.tokens).of(tokens, used.long_cache)
+        if price := self._prices.get(model, used.provider, used.tier, used.at):
+            # A reply's later rows repeat its searches.
+            searches = used.searches if tokens == used.tokens else 0
+            cost = price.for_request(used.tokens).of(tokens, used.long_cache, searches)
             unbilled.estimate += cost.total
-        elif self._prices.is_pending(model):
-            self._await_price(_Unpriced(task, model, used.at, tokens, used.long_cache))
         yield f.Reply(task, used.at, model, tokens, cost, part=True, estimated=price is not None)
-
-    def late_prices(self) -> Iterator[f.Fact]:
-        """The cost of replies that came before their model's price did."""
-        waiting = self._spent.unpriced
-        self._spent.unpriced = []
-        for each in waiting:
-            if price := self._prices.get(each.model):
-                cost = price.of(each.tokens, each.long_cache)
-                self._unbilled(each.model, each.task).estimate += cost.total
-                yield f.Reply(each.task, each.at, each.model, cost=cost, part=True, estimated=True)
-            elif self._prices.is_pending(each.model):
-                self._spent.unpriced.append(each)
 
     def billed(self, bill: e.Bill) -> Iterator[f.Billed]:
         """The agent's own cost takes the place of the estimates since its last bill."""
@@ -108,19 +84,16 @@ class Spending:
         self._replies.note_bill(self._run, spent.last_reply, spent.billed)
         if before is None:
             return
-        for model, total in spent.billed.items():
-            earlier = before.get(model, e.ModelBill(0.0, 0))
-            cost = total.cost - earlier.cost
-            tasks = unbilled.get(model) or {MAIN: _Unbilled()}
-            tokens = sum(own.tokens for own in tasks.values())
-            estimate = sum(own.estimate for own in tasks.values())
-            # A bill lacks the share of a process that was killed, so an estimate may be the better figure.
-            if cost <= 0 or (total.tokens - earlier.tokens < tokens and cost < estimate):
-                continue
-            spent.unpriced = [each for each in spent.unpriced if each.model != model]
-            # The bill does not say which subagent spent what, so it is shared out by tokens.
-            for task, own in tasks.items():
-                share = cost * own.tokens / tokens if tokens else cost
+        estimates = {
+            model: ModelBill(sum(own.estimate for own in tasks.values()), sum(own.tokens for own in tasks.values()))
+            for model, tasks in unbilled.items()
+        }
+        for models, cost, _ in settle(spent.billed, before, estimates):
+            # The bill does not say which subagent spent what.
+            parts = [(model, task, own) for model in models for task, own in unbilled.get(model, {}).items()]
+            parts = parts or [(models[0], MAIN, _Unbilled())]
+            weights = [ModelBill(own.estimate, own.tokens) for _, _, own in parts]
+            for (model, task, own), share in zip(parts, shares(cost, weights), strict=True):
                 yield f.Billed(task, bill.at, model, share, own.estimate, own.tokens)
 
     def _remember(self, reply: str) -> None:
@@ -135,12 +108,3 @@ class Spending:
         if model not in unbilled and len(unbilled) >= _MAX_MODELS:
             return _Unbilled()
         return unbilled.setdefault(model, {}).setdefault(task, _Unbilled())
-
-    def _await_price(self, new: _Unpriced) -> None:
-        """Replies of the same hour are added up, so that a long backlog stays small."""
-        for each in self._spent.unpriced[-_RECENT:]:
-            if (each.task, each.model, each.at // 3600) == (new.task, new.model, new.at // 3600):
-                each.tokens += new.tokens
-                each.long_cache += new.long_cache
-                return
-        self._spent.unpriced.append(new)

@@ -28,6 +28,7 @@ from crewwatch.sources.io.digests import reads_as_error, result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import decode
 from crewwatch.sources.io.loose import NULL, amount, is_blank, table, whole
+from crewwatch.sources.prices import is_local
 
 _TELLING = frozenset({"message_end", "tool_execution_start", "tool_execution_end", "compaction_end"})
 _NEW_TURN = frozenset({"session", "turn_start"})
@@ -200,8 +201,11 @@ def _reply(task: str, at: float, record: WorkerRecord, message: _WorkerMessage |
     elif not calls and parts is not None and _is_blank(parts):
         outcome = Outcome.EMPTY
     model = label(message.model or record.model)
+    provider = label(message.provider)
+    # A cost of zero usually means that pi has no price.
+    is_free = not cost.total and is_local(model, provider)
     return Reply(
-        task, at, model, tokens, cost, calls, outcome, error, provider=label(message.provider), diagnosis=diagnosis
+        task, at, model, tokens, cost, calls, outcome, error, estimated=is_free, provider=provider, diagnosis=diagnosis
     )
 
 

@@ -89,6 +89,7 @@ def _add_usage(run: Run, task: Task, fact: f.Reply) -> None:
         totals.append(run.turn.usage)
     for usage in totals:
         usage.add(fact.tokens, cost, cost if fact.estimated else 0.0)
+        usage.has_price = usage.has_price or fact.estimated
     if cost:
         task.replies.cost += fact.cost
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
+from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
@@ -63,6 +64,8 @@ _OTHER_ROWS = (
     "api-request-shape",
     "api-request-blob",
 )
+# Only the start of a reply's id says who served it.
+_PROVIDERS = {"msg_bdrk_": "bedrock", "msg_vrtx_": "vertex"}
 _TURN_REQUESTS = ("repl_main_thread", "sdk", "agent")
 
 
@@ -81,12 +84,23 @@ class _CacheWrites(Struct, gc=False):
     ephemeral_1h_input_tokens: Count = 0
 
 
+class _ServerToolUse(Struct, gc=False):
+    web_search_requests: Count = 0
+
+
 class _Usage(Struct, gc=False):
     input_tokens: Count = 0
     output_tokens: Count = 0
     cache_read_input_tokens: Count = 0
     cache_creation_input_tokens: Count = 0
     cache_creation: _CacheWrites | None = None
+    server_tool_use: _ServerToolUse | None = None
+    service_tier: str | None = None
+    speed: str | None = None
+    iterations: "list[_Usage] | None" = None
+    # Of an iteration
+    type: str = ""
+    model: str | None = None
 
 
 class _Message(Struct, gc=False):
@@ -345,10 +359,11 @@ class ClaudeParser(Parser):
     def _bill(self, row: _Row) -> list[e.Event]:
         if row.has_unknown_model_cost:
             return []
-        models = {
-            label(model).removesuffix("[1m]"): e.ModelBill(used.cost, used.tokens)
-            for model, used in (row.model_usage or {}).items()
-        }
+        models: dict[str, ModelBill] = {}
+        for model, used in (row.model_usage or {}).items():
+            line = models.setdefault(label(model).removesuffix("[1m]"), ModelBill(0.0, 0))
+            line.cost += used.cost
+            line.tokens += used.tokens
         return [e.Bill(self.at, models)]
 
 
@@ -379,16 +394,31 @@ def _result(at: float, block: _Block) -> e.Result:
 
 
 def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]:
+    """An advisor's tokens are only in the reply's iterations. The other iterations are in the reply's own totals."""
     usage = message.usage
     if usage is None:
         return []
+    reply = label(message.id)
+    events: list[e.Event] = []
+    for number, iteration in enumerate(usage.iterations or ()):
+        if iteration.type == "advisor_message":
+            events += _used(at, reply and f"{reply}/{number}", iteration.model or "advisor", iteration, copied_from)
+    return events + _used(at, reply, message.model, usage, copied_from)
+
+
+def _used(at: float, reply: str, model: str, usage: _Usage, copied_from: str) -> list[e.Event]:
     tokens = TokenCount(
         usage.input_tokens, usage.output_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens
     )
     if not tokens.total:
         return []
-    long_cache = usage.cache_creation.ephemeral_1h_input_tokens if usage.cache_creation else 0
-    return [e.Used(at, label(message.id), label(message.model), tokens, None, long_cache, copied_from)]
+    used = e.Used(at, reply, label(model), tokens, copied_from=copied_from, provider=_PROVIDERS.get(reply[:9], ""))
+    if usage.cache_creation:
+        used.long_cache = usage.cache_creation.ephemeral_1h_input_tokens
+    if usage.server_tool_use:
+        used.searches = usage.server_tool_use.web_search_requests
+    used.tier = (usage.service_tier if usage.speed in (None, "standard") else usage.speed) or ""
+    return [used]
 
 
 class ClaudeCode(Dialect):

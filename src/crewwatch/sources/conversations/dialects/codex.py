@@ -88,6 +88,10 @@ class _Item(Struct, gc=False):
     aggregated_output: Raw = NULL
 
 
+class _ThreadSettings(Struct, gc=False):
+    service_tier: str | None = None
+
+
 class _Payload(Struct, gc=False):
     type: str = ""
     # The first row
@@ -105,6 +109,7 @@ class _Payload(Struct, gc=False):
     approval_policy: str | dict[str, Any] = ""
     last_agent_message: Raw = NULL
     error: _TurnError | str | None = None
+    thread_settings: _ThreadSettings | None = None
     # Replies and calls
     role: str = ""
     name: str = ""
@@ -141,6 +146,8 @@ class CodexParser(Parser):
     total: int | None = None
     model: str = ""
     provider: str = ""
+    tier: str = ""
+    searches: int = 0  # of the web, since the last record of usage
     may_ask: bool = False
     attended: bool | None = None
     answering: bool = False
@@ -216,6 +223,9 @@ class CodexParser(Parser):
                 return [e.Ended(at, TurnOutcome.INTERRUPTED)]
             case "token_count":
                 return self._token_count(at, payload)
+            case "thread_settings_applied" if payload.thread_settings:
+                self.tier = label(payload.thread_settings.service_tier)
+                return [e.Noted(at)]
             case "item_completed":
                 self._note_command(payload.item)
                 return [e.Noted(at)]
@@ -241,6 +251,9 @@ class CodexParser(Parser):
         said = payload.type == "message" and payload.role == "assistant"
         if not (said or payload.type in _CALLS or payload.type in ("reasoning", "web_search_call")):
             return []
+        # Opening a page that was found is the same kind of item, and is free.
+        if payload.type == "web_search_call" and parsed(bytes(payload.action)).get("type", "search") == "search":
+            self.searches += 1
         calls = (self._call(payload),) if payload.type in _CALLS and not self.skips_calls else ()
         events: list[e.Event] = [e.Answer(at, self.model, calls, continued=self.answering, provider=self.provider)]
         self.answering = True
@@ -299,7 +312,12 @@ class CodexParser(Parser):
         cached = usage.cached_input_tokens
         written = usage.cache_write_input_tokens
         tokens = TokenCount(max(0, usage.input_tokens - cached - written), usage.output_tokens, cached, written)
-        return [e.Used(at, reply, model or self.model, tokens, provider=self.provider)] if tokens.total else []
+        if not tokens.total:
+            return []
+        used = e.Used(at, reply, model or self.model, tokens, provider=self.provider, tier=self.tier)
+        used.searches = self.searches
+        self.searches = 0
+        return [used]
 
 
 def _diagnosis(at: float, error: _TurnError) -> Diagnosis:
