@@ -28,12 +28,12 @@ from crewwatch.core.units import epoch
 from crewwatch.daemon import control
 from crewwatch.history import player, runs
 from crewwatch.history.reading import from_files, store_knows_more
+from crewwatch.history.verdict import problems_among
 from crewwatch.procs.family import everyone, family
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.view import ProcessView
 from crewwatch.queries import present
 from crewwatch.queries.calls import last_calls
-from crewwatch.reports.verdict import problems_among
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Source
 from crewwatch.sources.registry import FRAMEWORKS, Choices, sources_for
 from crewwatch.store.database import Store

@@ -2,22 +2,25 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from crewwatch.config import Settings
+from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import RunState
+from crewwatch.core.model.statuses import RUN_ENDED, RunState
+from crewwatch.core.model.task import Task
 from crewwatch.history import player, runs
+from crewwatch.history.observers import Events, Resources
 from crewwatch.history.reading import fold_all, from_files, store_knows_more
-from crewwatch.reports.inputs import ReportInput
-from crewwatch.reports.observers import Events, Resources
+from crewwatch.history.turns import Turn
+from crewwatch.history.verdict import problems_among
 from crewwatch.sources.base import EvidenceRequest, Source
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
@@ -36,6 +39,59 @@ class Request:
     quotes_prompt: bool
     resources: str | None  # a file of samples
     profile: str
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+
+@dataclass(kw_only=True)
+class ReportInput:
+    """All that a report is made from."""
+
+    run: Run
+    project: str | None
+    anomalies: list[Alert]
+    live_alerts: list[Alert]
+    events: Events
+    resources: Resources
+    goal: str | None
+    facts_from: str  # "files" or "store"
+    samples_from: str | None
+    profile: str
+    wall: float
+    problem_names: Mapping[str, str]  # where the framework's own analyzer names an event differently
+
+    @cached_property
+    def problems(self) -> list[Alert]:
+        return problems_among(self.anomalies, self.live_alerts)
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        """Empty unless the run is a conversation."""
+        return self.events.turns.latest
+
+    @property
+    def span(self) -> Span | None:
+        """From the run's creation to its last end, or to its last sign of life."""
+        run = self.run
+        start = run.log.first_at or run.info.created_at
+        if run.reading.gap and run.info.created_at:
+            start = run.info.created_at
+        if not start:
+            return None
+        if self.turns:
+            return Span(start, max(start, *(turn.last_at for turn in self.turns)))
+        if run.status in RUN_ENDED:
+            return Span(start, max(start, self.events.ended_at or run.info.at))
+        return Span(start, max(start, run.log.last_at))
+
+    def tasks(self) -> list[Task]:
+        def order(task: Task) -> tuple[float, str]:
+            return task.timeline.first_started_at or task.started_at or float("inf"), task.id
+
+        return sorted(self.run.tasks.values(), key=order)
 
 
 class _Reading(NamedTuple):

@@ -12,10 +12,10 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.text import exit_meaning
 from crewwatch.core.units import iso
-from crewwatch.reports.inputs import ReportInput
+from crewwatch.history.turns import Turn
+from crewwatch.history.verdict import verdict_on
+from crewwatch.queries.report import ReportInput
 from crewwatch.reports.resource_data import milliseconds, resources_of_run, resources_of_task
-from crewwatch.reports.turns import Turn
-from crewwatch.reports.verdict import verdict_on
 from crewwatch.sources.digest import RUN, Json
 
 # The analyzer ranks problems from 1, the worst, to 5.

@@ -13,8 +13,8 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.text import flat
 from crewwatch.core.units import at_least, compact, duration, epoch, money, size
-from crewwatch.reports.inputs import ReportInput, Span
-from crewwatch.reports.observers import Point
+from crewwatch.history.observers import Point
+from crewwatch.queries.report import ReportInput, Span
 from crewwatch.sources.digest import RUN
 
 _COLOURS = 8

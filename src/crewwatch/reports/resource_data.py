@@ -4,7 +4,7 @@ import math
 
 from crewwatch.core.model.facts import Proc
 from crewwatch.core.model.task import Task
-from crewwatch.reports.observers import Resources, Sighting
+from crewwatch.history.observers import Resources, Sighting
 from crewwatch.sources.digest import Json
 
 _TRAJECTORY_POINTS = 80

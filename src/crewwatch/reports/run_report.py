@@ -7,9 +7,9 @@ import jinja2
 
 from crewwatch.core.model.facts import Logged
 from crewwatch.core.text import printable
+from crewwatch.queries.report import ReportInput
 from crewwatch.reports import charts, sections
 from crewwatch.reports.analysis import analyse
-from crewwatch.reports.inputs import ReportInput
 from crewwatch.reports.safe import Folder, file_name, inline, table
 from crewwatch.reports.sections import Section
 

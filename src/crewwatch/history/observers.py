@@ -12,7 +12,7 @@ import msgspec
 from crewwatch.core.model.facts import Fact, Logged, Proc, Resumed, TurnBegan
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Stats
-from crewwatch.reports.turns import Turns
+from crewwatch.history.turns import Turns
 
 _GAPS = 15
 _MAX_POINTS = 600
