@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from crewwatch.daemon.clock import Clock
 from crewwatch.daemon.recorder import Recorder
+from crewwatch.daemon.service import Clock
 
 HOUR = 3600
 

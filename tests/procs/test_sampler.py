@@ -14,7 +14,7 @@ from crewwatch.core.model.run import Run
 from crewwatch.procs.headroom import Headroom
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.stat import HZ, PAGE, ProcFile, Stat, parse_stat, read_stat
-from crewwatch.procs.tracked import Owner, ProcessTable
+from crewwatch.procs.tracked import ProcessOwner, ProcessTable
 from tests.support.crew import started
 from tests.support.proc import stat_line
 from tests.support.programs import until
@@ -157,7 +157,7 @@ def test_a_process_that_has_not_run_is_read_only_now_and_then(python, monkeypatc
     until(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_SLEEPING)
     table = ProcessTable("/proc")
     key = RunKey("any", "/root", "run")
-    table.own(sleeper.pid, read_stat("/proc", sleeper.pid), key, Owner("build", "worker"))
+    table.own(sleeper.pid, read_stat("/proc", sleeper.pid), key, ProcessOwner("build", "worker"))
     reads = []
     read = ProcFile.read
     monkeypatch.setattr(ProcFile, "read", lambda file: reads.append(file) or read(file))

@@ -23,7 +23,6 @@ from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE, OUTPUT_FAILING
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon import control
-from crewwatch.daemon.clock import Clock
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
 from crewwatch.daemon.recorder import Recorder
@@ -54,6 +53,30 @@ _LONGEST_CATCH_UP = 2.0
 _NO_PROGRESS = 0.05
 _DRAIN_ON_EXIT = 3.0
 log = structlog.get_logger()
+
+
+class Clock:
+    """The monitor's clock. It stands still while the host sleeps, and goes on across a restart."""
+
+    def __init__(self, recorder: Recorder, boot: str) -> None:
+        wall = time.time()
+        awake = time.monotonic()
+        last_t = recorder.meta("t", 0.0)
+        if recorder.meta("clock_boot", "") == boot:
+            # The kernel's monotonic clock has gone on since the last daemon, and has left out every sleep.
+            t = max(awake + recorder.meta("clock_offset", 0.0), last_t)
+            slept = (wall - recorder.meta("written_at", wall)) - (t - last_t)
+        else:
+            # The wall clock may have been set back since the last daemon.
+            t = max(wall, last_t)
+            slept = time.clock_gettime(time.CLOCK_BOOTTIME) - awake
+        self._offset = t - awake
+        # For how long the host slept while no daemon was watching.
+        self.slept = max(0.0, slept)
+        recorder.batch.meta.update(clock_boot=boot, clock_offset=self._offset)
+
+    def now(self) -> Now:
+        return Now(time.monotonic() + self._offset, time.time())
 
 
 def run(load: Callable[[], Settings], folder: Path, form: Format) -> None:

@@ -11,7 +11,7 @@ from crewwatch.core.model.statuses import TASK_ENDED
 from crewwatch.procs.claims import ProcessTraits
 from crewwatch.procs.locate import Locator, Missing
 from crewwatch.procs.ownership import Ownership
-from crewwatch.procs.tracked import Owner, ProcessTable
+from crewwatch.procs.tracked import ProcessOwner, ProcessTable
 from crewwatch.procs.view import ProcessView
 from crewwatch.system import fs
 
@@ -20,7 +20,7 @@ _RETRY_UNCERTAIN = 2.0
 
 class _Name(NamedTuple):
     pid: int  # as the run gives it
-    owner: Owner
+    owner: ProcessOwner
     at: float  # when the run last gave it
 
 
@@ -147,7 +147,7 @@ class Naming:
                 if worker.exited_at is None or worker.pid not in names.found:
                     continue
                 pid = names.found[worker.pid]
-                if self._table.owner(pid, run.key) != Owner(task.id, "worker"):
+                if self._table.owner(pid, run.key) != ProcessOwner(task.id, "worker"):
                     continue
                 view = self._view(pid)
                 if view and view.again():
@@ -162,13 +162,13 @@ def _names_of(run: Run, traits: ProcessTraits) -> Iterator[_Name]:
     else:
         tasks = [run.tasks[name] for name in run.active]
     workers = [
-        _Name(task.worker.pid, Owner(task.id, "worker"), task.worker.named_at)
+        _Name(task.worker.pid, ProcessOwner(task.id, "worker"), task.worker.named_at)
         for task in tasks
         if task.worker and task.worker.pid and task.worker.exited_at is None
     ]
     leader = run.current_leader
     if leader and all(worker.pid != leader.pid for worker in workers):
-        yield _Name(leader.pid, Owner(LEADER, "leader"), leader.at)
+        yield _Name(leader.pid, ProcessOwner(LEADER, "leader"), leader.at)
     yield from workers
 
 

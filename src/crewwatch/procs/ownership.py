@@ -16,7 +16,7 @@ from crewwatch.core.model.statuses import TASK_ACTIVE
 from crewwatch.procs.births import Births
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.stat import Stat
-from crewwatch.procs.tracked import Owner, ProcessTable, Tracked
+from crewwatch.procs.tracked import ProcessOwner, ProcessTable, Tracked
 from crewwatch.procs.view import ProcessView
 
 # An agent's launcher may take this long to start the real program, or to rename itself.
@@ -114,19 +114,19 @@ class Ownership:
         elif claim:
             self._strays[pid] = _Stray(stat.start, claim, is_worker)
 
-    def _inheritance(self, stat: Stat, claim: Claim | None, *, is_worker: bool) -> tuple[RunKey, Owner] | None:
+    def _inheritance(self, stat: Stat, claim: Claim | None, *, is_worker: bool) -> tuple[RunKey, ProcessOwner] | None:
         """The run and task that a process gets from its parent. A leader passes on nothing."""
         parent = self._table.tracked.get(stat.ppid)
         tasks = {key: owner.task for key, owner in parent.owners.items() if owner.task != LEADER} if parent else {}
         if not tasks:
             return None
         if claim and claim.key in tasks:
-            return claim.key, Owner(tasks[claim.key], "child")
+            return claim.key, ProcessOwner(tasks[claim.key], "child")
         key = next(iter(tasks))
         # Another run's worker, or a command of a run that shares the parent but has not named it yet.
         if claim and (is_worker or (len(tasks) > 1 and claim.key.source == key.source)):
             return None
-        return key, Owner(tasks[key], "child")
+        return key, ProcessOwner(tasks[key], "child")
 
     def take_strays(self, runs: Mapping[RunKey, Run]) -> None:
         for pid, stray in list(self._strays.items()):
@@ -136,20 +136,20 @@ class Ownership:
             if stat is None or stat.start != stray.start:
                 del self._strays[pid]
             elif (run := runs.get(stray.claim.key)) and (task := stray.claim.task or _shared_task(run)):
-                self.take(pid, stat, run.key, Owner(task, "worker" if stray.is_worker else "child"))
+                self.take(pid, stat, run.key, ProcessOwner(task, "worker" if stray.is_worker else "child"))
                 if self._table.owner(pid, run.key):
                     self._table.news[run.key].facts += stray.claim.facts
 
     # Processes that a run names
 
-    def take(self, pid: int, stat: Stat, key: RunKey, owner: Owner) -> None:
+    def take(self, pid: int, stat: Stat, key: RunKey, owner: ProcessOwner) -> None:
         """Give a process to a run, with everything below it."""
         self.give(pid, stat, key, owner)
         if owner.task != LEADER:
             self.take_descendants(pid, key, owner.task)
             self._check_depth(self._claim(self._view(pid, stat)), key, owner)
 
-    def give(self, pid: int, stat: Stat, key: RunKey, owner: Owner) -> None:
+    def give(self, pid: int, stat: Stat, key: RunKey, owner: ProcessOwner) -> None:
         """Give a run one process. Runs that had it only as a child lose it, with what is below it."""
         process = self._table.tracked.get(pid)
         earlier = [other for other, held in process.owners.items() if held.role == "child"] if process else []
@@ -167,7 +167,7 @@ class Ownership:
             for child in children.pop(parent, ()):
                 stat = self._table.stat(child)
                 if stat and stat.ppid == parent and self._may_take(child, stat, key):
-                    self._move(child, stat, key, Owner(task, "child"))
+                    self._move(child, stat, key, ProcessOwner(task, "child"))
                     parents.append(child)
 
     def let_go(self, pid: int, key: RunKey) -> None:
@@ -195,7 +195,7 @@ class Ownership:
             return claim.key == key
         return process is None
 
-    def _move(self, pid: int, stat: Stat, key: RunKey, owner: Owner) -> None:
+    def _move(self, pid: int, stat: Stat, key: RunKey, owner: ProcessOwner) -> None:
         self._strays.pop(pid, None)
         if self._table.owner(pid, key) != owner:
             self._table.own(pid, stat, key, owner)
@@ -219,7 +219,7 @@ class Ownership:
             yield member
             members += children.pop(member, ())
 
-    def _check_depth(self, claim: Claim | None, key: RunKey, owner: Owner) -> None:
+    def _check_depth(self, claim: Claim | None, key: RunKey, owner: ProcessOwner) -> None:
         if claim and 0 < claim.max_depth < claim.depth:
             self._table.news[key].facts.append(Nested(owner.task, claim.depth, claim.max_depth))
 

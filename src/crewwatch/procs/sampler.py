@@ -17,7 +17,7 @@ from crewwatch.procs.naming import Naming
 from crewwatch.procs.ownership import Ownership
 from crewwatch.procs.stat import HZ, Stat, read_stat
 from crewwatch.procs.streams import Streams
-from crewwatch.procs.tracked import Owner, ProcessTable, RunNews, Tracked
+from crewwatch.procs.tracked import ProcessOwner, ProcessTable, RunNews, Tracked
 from crewwatch.procs.view import ProcessView
 
 # The processes of an idle run are read this often, and the run hears only of changes larger than these.
@@ -147,7 +147,7 @@ class ProcessSampler:
             proc = run.tree_of(task).procs[pid]
             stat = self._table.stat(pid)
             if stat and stat.start == proc.start and run.processes.boot == self._boot:
-                self._ownership.give(pid, stat, run.key, Owner(task, proc.role))
+                self._ownership.give(pid, stat, run.key, ProcessOwner(task, proc.role))
             else:
                 news.gone.append(pid)
         for pid, task in owners.items():
@@ -201,7 +201,7 @@ class ProcessSampler:
         return leads or key != next(iter(process.owners))
 
 
-def _is_notable(process: Tracked, before: Stat, run: Run, owner: Owner) -> bool:
+def _is_notable(process: Tracked, before: Stat, run: Run, owner: ProcessOwner) -> bool:
     """Whether a change is more than the jitter of a process that waits."""
     stat = process.stat
     told = run.tree_of(owner.task).procs.get(process.pid) if process.pid in run.processes.owners else None

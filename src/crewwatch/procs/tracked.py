@@ -12,7 +12,7 @@ _MAX_TRACKED = 20_000
 _MOST_SKIPS = 9
 
 
-class Owner(NamedTuple):
+class ProcessOwner(NamedTuple):
     task: str  # or LEADER
     role: Role
 
@@ -25,7 +25,7 @@ class Tracked:
     raw: bytes = b""
     cpu_ns: int | None = None  # its CPU clock when it was last read; None if that is unknown
     skips: int = 0  # since then
-    owners: dict[RunKey, Owner] = field(default_factory=dict)  # oldest first
+    owners: dict[RunKey, ProcessOwner] = field(default_factory=dict)  # oldest first
     # A parent's `reaped` comes to include children that another run was charged for.
     foreign_due: float = 0.0  # CPU seconds of such children that it does not show yet
     foreign: float = 0.0  # those that it does
@@ -65,11 +65,11 @@ class ProcessTable:
             return process.stat
         return read_stat(self._proc, pid)
 
-    def owner(self, pid: int, key: RunKey) -> Owner | None:
+    def owner(self, pid: int, key: RunKey) -> ProcessOwner | None:
         process = self.tracked.get(pid)
         return process.owners.get(key) if process else None
 
-    def own(self, pid: int, stat: Stat, key: RunKey, owner: Owner) -> None:
+    def own(self, pid: int, stat: Stat, key: RunKey, owner: ProcessOwner) -> None:
         process = self.tracked.get(pid)
         if process is None:
             if len(self.tracked) >= _MAX_TRACKED:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from crewwatch.core.model import facts as f
 from crewwatch.sources.io.tail import MAX_LINE, Tail
-from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Place, Transcript
+from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, LogPlace, Transcript
 
 
 def append(path, data):
@@ -37,7 +37,7 @@ def drain(log, budget=2**20):
 def stored(log):
     """Its place, as after a restart."""
     log.tail.close()
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(log.place), type=Place)
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(log.place), type=LogPlace)
 
 
 def event(seq):

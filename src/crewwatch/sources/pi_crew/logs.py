@@ -20,7 +20,7 @@ _MAX_RANGES = 128
 _ALL_LINES = 2**62
 
 
-class Place(Struct, array_like=True):
+class LogPlace(Struct, array_like=True):
     """How far a log has been read. Below `repeat_until`, a replaced file may hold what was read before."""
 
     position: Position
@@ -30,9 +30,9 @@ class Place(Struct, array_like=True):
     seen: list[int] = []  # numbers read, as the sorted starts and ends of ranges
 
 
-class Log:
-    def __init__(self, path: str, place: Place | None) -> None:
-        self.place = place or Place(Position())
+class CrewLog:
+    def __init__(self, path: str, place: LogPlace | None) -> None:
+        self.place = place or LogPlace(Position())
         self.tail = Tail(path, self.place.position)
 
     def read(self, wall: float, budget: int) -> tuple[list[f.Fact], int, bool]:
@@ -87,10 +87,10 @@ class Log:
         raise NotImplementedError
 
 
-class Transcript(Log):
+class Transcript(CrewLog):
     """Its lines have no numbers or times. At the task's end pi-crew replaces it with a copy, cut if it is large."""
 
-    def __init__(self, path: str, place: Place | None, task: str, date: Callable[[float], float]) -> None:
+    def __init__(self, path: str, place: LogPlace | None, task: str, date: Callable[[float], float]) -> None:
         super().__init__(path, place)
         self._task = task
         self._date = date
@@ -114,10 +114,10 @@ class Transcript(Log):
         return records.transcript_facts(self._task, lines, self._date(wall))
 
 
-class AgentLog(Log):
+class AgentLog(CrewLog):
     """Numbered in order, and only ever appended to by pi-crew."""
 
-    def __init__(self, path: str, place: Place | None, task: str) -> None:
+    def __init__(self, path: str, place: LogPlace | None, task: str) -> None:
         super().__init__(path, place)
         self._task = task
 
@@ -132,10 +132,10 @@ class AgentLog(Log):
         return facts, bad
 
 
-class EventLog(Log):
+class EventLog(CrewLog):
     """Compacted to its last events, or rotated. Its numbers may be out of order, and repeat in old versions."""
 
-    def __init__(self, path: str, place: Place | None, run: str, takes_records: Callable[[str], bool]) -> None:
+    def __init__(self, path: str, place: LogPlace | None, run: str, takes_records: Callable[[str], bool]) -> None:
         super().__init__(path, place)
         self._run = run
         self._takes_records = takes_records

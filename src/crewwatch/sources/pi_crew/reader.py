@@ -15,7 +15,7 @@ from crewwatch.core.text import signal_of
 from crewwatch.sources.io.files import read_part, why
 from crewwatch.sources.pi_crew import status_files
 from crewwatch.sources.pi_crew.cache import ManifestCache
-from crewwatch.sources.pi_crew.logs import AgentLog, EventLog, Log, Place, Transcript
+from crewwatch.sources.pi_crew.logs import AgentLog, CrewLog, EventLog, LogPlace, Transcript
 from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
 from crewwatch.system import fs
@@ -34,7 +34,7 @@ _STEERING_TAIL = 2**16
 
 
 class _CrewCursor(msgspec.Struct):
-    places: dict[str, Place] = {}
+    places: dict[str, LogPlace] = {}
     # Which kind of log each task's records are read from. Reading two kinds would count them twice.
     channels: dict[str, str] = {}
 
@@ -53,7 +53,7 @@ class CrewReader:
         self._folder = run_folder(key)
         self._transcripts = f"{key.root}/artifacts/{key.run}/transcripts"
         self._cursor = msgspec.msgpack.decode(cursor, type=_CrewCursor) if cursor else _CrewCursor()
-        self._logs: dict[str, Log] = {}
+        self._logs: dict[str, CrewLog] = {}
         self._log_tasks: dict[str, str] = {}
         self._dirty: dict[str, None] = {}
         self._blind: dict[str, str] = {}
@@ -300,7 +300,7 @@ class CrewReader:
             channels[task] = _AGENTS if ID.fullmatch(task) and self._has_agent_log(task) else EVENTS
         return channels.get(task) == EVENTS
 
-    def _add_log(self, name: str, task: str, log: Log) -> None:
+    def _add_log(self, name: str, task: str, log: CrewLog) -> None:
         self._logs[name] = log
         self._log_tasks[name] = task
         self._dirty[name] = None

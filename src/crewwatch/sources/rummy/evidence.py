@@ -11,7 +11,7 @@ from crewwatch.sources.io.quotes import command_of
 from crewwatch.sources.io.sqlite import EmptyError, UnreadableError
 from crewwatch.sources.rummy import tables
 from crewwatch.sources.rummy.holder import holder
-from crewwatch.sources.rummy.tables import Entry, Status
+from crewwatch.sources.rummy.tables import LogEntry, RummyStatus
 
 # A turn has about ten entries: its actions, and what was sent to the model and came back.
 _LAST_ENTRIES = 1000
@@ -41,7 +41,7 @@ def _read(db: sqlite3.Connection, key: str) -> Excerpts | None:
     if run is None:
         return None
     query = "SELECT prompt FROM loops WHERE run_id = ? AND status != ? ORDER BY id DESC LIMIT 1"
-    prompts = [str(prompt or "") for (prompt,) in db.execute(query, (run.id, Status.QUEUED)).fetchall()]
+    prompts = [str(prompt or "") for (prompt,) in db.execute(query, (run.id, RummyStatus.QUEUED)).fetchall()]
     found = Excerpts(goal=prompts[0] if prompts else "")
     has_log = tables.generation_of(db).has_log
     after_view = _view_before_the_last(db, run.id) if has_log else 0
@@ -53,7 +53,7 @@ def _read(db: sqlite3.Connection, key: str) -> Excerpts | None:
             found.error = entry.body if is_of_last_loop else ""
         elif entry.action != "update":
             found.calls.append(_call(db, run.id, entry))
-    if loop and loop.status == Status.DONE:
+    if loop and loop.status == RummyStatus.DONE:
         found.error = ""
     elif loop and not found.error:
         found.error = loop.reason
@@ -65,7 +65,7 @@ def _view_before_the_last(db: sqlite3.Connection, run: int) -> int:
     return next((view for (view,) in db.execute(query, (run, _LAST_ENTRIES)).fetchall()), 0)
 
 
-def _call(db: sqlite3.Connection, run: int, entry: Entry) -> Call:
+def _call(db: sqlite3.Connection, run: int, entry: LogEntry) -> Call:
     targets = {name: entry.attributes[name] for name in _TARGETS if entry.attributes.get(name)}
     call = Call(at=iso(entry.at) if entry.at else None, tool=entry.action, command=command_of(targets))
     if entry.state in ("proposed", "streaming"):

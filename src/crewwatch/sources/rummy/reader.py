@@ -22,7 +22,7 @@ from crewwatch.sources.io.files import Stamp
 from crewwatch.sources.io.sqlite import BackgroundRead, EmptyError, UnreadableError
 from crewwatch.sources.rummy import layout, markers, tables
 from crewwatch.sources.rummy.holder import holder
-from crewwatch.sources.rummy.tables import ACTIVE, Entry, History, Loop, RunRow, Status, Turn
+from crewwatch.sources.rummy.tables import ACTIVE, History, LogEntry, LoopRow, RummyStatus, RunRow, TurnRow
 
 TASK = "agent"
 # The run id that stands for a benchmark task whose database cannot be read.
@@ -40,7 +40,7 @@ _PAUSE: Final = None
 _Facts = Iterator[f.Fact | None]
 
 
-class _Cursor(msgspec.Struct):
+class _RummyCursor(msgspec.Struct):
     loop: int = 0  # the newest loop begun
     loop_turns: int = 0
     status: RunState = RunState.QUEUED
@@ -53,7 +53,7 @@ class _Cursor(msgspec.Struct):
     judged: bool = False  # the verifier's verdict has been taken in
 
 
-class _Files(NamedTuple):
+class _FileState(NamedTuple):
     stamps: tuple[Stamp | None, Stamp | None]
     reward: int | None
 
@@ -70,7 +70,7 @@ class _Fetched(NamedTuple):
     reward: int | None  # the verdict, if it is about this run
 
 
-def _fetch(path: str, key: str, cursor: _Cursor, reward: int | None, db: sqlite3.Connection) -> _Fetched | None:
+def _fetch(path: str, key: str, cursor: _RummyCursor, reward: int | None, db: sqlite3.Connection) -> _Fetched | None:
     run = next((run for run in tables.runs(db, tables.id_in(key)) if run.key == key), None)
     if run is None:
         return None
@@ -83,7 +83,7 @@ def run_stamp(run: RunRow | None, reward: int | None) -> str:
     return f"{run.status}:{run.progress}:{reward}" if run else f"None:None:{reward}"
 
 
-class RunReader:
+class RummyReader:
     """Polled, since a write to a WAL says nothing about which run it is for.
 
     `floor` is when watching began. If the database has been written since then, the times of its last loop are
@@ -94,8 +94,8 @@ class RunReader:
         self._path = key.root
         self._id = key.run
         self._floor = floor
-        self._cursor = msgspec.msgpack.decode(cursor, type=_Cursor) if cursor else _Cursor()
-        self._files: _Files | None = None  # as they were when the last fetch began
+        self._cursor = msgspec.msgpack.decode(cursor, type=_RummyCursor) if cursor else _RummyCursor()
+        self._files: _FileState | None = None  # as they were when the last fetch began
         self._fetching: BackgroundRead[_Fetched | None] | None = None
         self._following: _Facts | None = None
         self._run: RunRow | None = None
@@ -140,7 +140,7 @@ class RunReader:
         return facts
 
     def _fetch_if_changed(self, now: Now) -> None:
-        files = _Files(sqlite.stamps(self._path), layout.reward(self._path))
+        files = _FileState(sqlite.stamps(self._path), layout.reward(self._path))
         found_holder = self._find_holder(now)
         if files != self._files or self._closing_t is not None or found_holder:
             self._files = files
@@ -195,7 +195,7 @@ class RunReader:
         cursor = self._cursor
         entries = [entry for entry in history.entries if not entry.inherited]
         # A queued prompt has a loop that has not begun.
-        loops = [loop for loop in history.loops if loop.id >= cursor.loop and loop.status != Status.QUEUED]
+        loops = [loop for loop in history.loops if loop.id >= cursor.loop and loop.status != RummyStatus.QUEUED]
         for loop in loops:
             # A new prompt changes the run's status before its loop begins.
             last = loop is loops[-1] and (loop.status in ACTIVE or history.run.status not in ACTIVE)
@@ -207,7 +207,7 @@ class RunReader:
                     yield f.Problem(self._at, "an old schema", ProblemKind.NOTE, detail=note, own_words=True)
             if cursor.ended_at is None:
                 status = self._ending_status(loop, history.run, now) if last else loop.status
-                if loop.status in ACTIVE and status == Status.ABORTED and self._was_killed(history.run):
+                if loop.status in ACTIVE and status == RummyStatus.ABORTED and self._was_killed(history.run):
                     yield f.LeaderLost(self._time(history.written_at, floor))
                 yield from self._turns(history, loop, entries, status, loop_floor)
             if loop is not loops[-1]:
@@ -226,7 +226,7 @@ class RunReader:
         self._at = max(self._at, at or 0.0, floor)
         return self._at
 
-    def _begin(self, loop: Loop, floor: float, now: Now) -> Iterator[f.Fact]:
+    def _begin(self, loop: LoopRow, floor: float, now: Now) -> Iterator[f.Fact]:
         cursor = self._cursor
         at = self._time(loop.at, floor)
         if cursor.loop:
@@ -247,8 +247,8 @@ class RunReader:
         )
         self._find_holder(now)
 
-    def _ending_status(self, loop: Loop, run: RunRow, now: Now) -> int:
-        status = Status.ABORTED if run.status in ACTIVE and self._was_killed(run) else run.status
+    def _ending_status(self, loop: LoopRow, run: RunRow, now: Now) -> int:
+        status = RummyStatus.ABORTED if run.status in ACTIVE and self._was_killed(run) else run.status
         if loop.status not in ACTIVE or status in ACTIVE:
             self._closing_t = None
             return loop.status
@@ -265,12 +265,12 @@ class RunReader:
             return self._reward is not None and holder(self._path) is None
         return self._holder is not None and holder(self._path) != self._holder.pid
 
-    def _turns(self, history: History, loop: Loop, entries: list[Entry], status: int, floor: float) -> _Facts:
+    def _turns(self, history: History, loop: LoopRow, entries: list[LogEntry], status: int, floor: float) -> _Facts:
         """A turn is closed only once a later one exists, or its loop has ended."""
         cursor = self._cursor
         ended = status not in ACTIVE
         turns = [turn for turn in history.turns if turn.loop == loop.id]
-        own: list[Entry] = []
+        own: list[LogEntry] = []
         for turn in turns:
             at = self._time(turn.at, floor)
             closed = ended or turn is not turns[-1]
@@ -298,7 +298,7 @@ class RunReader:
             yield from self._end(loop, status, own, floor)
 
     def _close(
-        self, turn: Turn, entries: list[Entry], history: History, floor: float, *, goes_on: bool
+        self, turn: TurnRow, entries: list[LogEntry], history: History, floor: float, *, goes_on: bool
     ) -> Iterator[f.Fact]:
         at = self._time(entries[-1].at if entries else None, floor)
         for repair in markers.repairs(entries)[:1]:
@@ -312,12 +312,12 @@ class RunReader:
             actions = [(e.action, e.attributes, e.body, e.outcome) for e in own if e.action not in {"error", "update"}]
             yield f.ToolResult(TASK, at, zlib.crc32(repr(actions or turn.id).encode()))
 
-    def _end(self, loop: Loop, status: int, last_entries: list[Entry], floor: float) -> Iterator[f.Fact]:
+    def _end(self, loop: LoopRow, status: int, last_entries: list[LogEntry], floor: float) -> Iterator[f.Fact]:
         cursor = self._cursor
         at = self._time(None, floor)
         marker, words = markers.ending(status, loop.reason, last_entries)
         cursor.ended_at = at
-        if status == Status.DONE:
+        if status == RummyStatus.DONE:
             cursor.status = RunState.COMPLETED
             cursor.error = ""
         else:
@@ -325,18 +325,18 @@ class RunReader:
             cursor.error = excerpt(words)
         if marker:
             yield f.Mark(at, _RULES.get(marker, marker), cursor.error or "no reason given")
-        elif status == Status.ABORTED:
+        elif status == RummyStatus.ABORTED:
             yield f.Mark(at, "max_loop_turns", value=cursor.loop_turns)
         yield from (
             f.Logged(at, f"run.{cursor.status}", ends_run=True),
             f.TaskEnded(TASK, at, cursor.status.value, cursor.error),
         )
 
-    def _statuses(self, history: History, loop: Loop | None, floor: float) -> Iterator[f.Fact]:
+    def _statuses(self, history: History, loop: LoopRow | None, floor: float) -> Iterator[f.Fact]:
         cursor = self._cursor
         run = history.run
         started = max(loop.at or 0.0, floor) if loop else None
-        asked_at = history.proposal_at or (self._at if run.status == Status.PROPOSED else None)
+        asked_at = history.proposal_at or (self._at if run.status == RummyStatus.PROPOSED else None)
         asked_at = max(asked_at, floor) if asked_at and cursor.ended_at is None else None
         pid, pid_at = self._holder or (None, None)
         statuses: tuple[f.Fact, ...] = (
@@ -383,7 +383,7 @@ class RunReader:
         return list(self._told)
 
 
-def _reply(turn: Turn, run: RunRow, at: float) -> Iterator[f.Fact]:
+def _reply(turn: TurnRow, run: RunRow, at: float) -> Iterator[f.Fact]:
     # rummy's prompt tokens include the cached ones. A turn whose call failed keeps its zero counts.
     tokens = f.TokenCount(max(0, turn.prompt - turn.cached), turn.completion, turn.cached)
     outcome = Outcome.ABORTED if tokens == f.TokenCount() else Outcome.OK
@@ -391,6 +391,6 @@ def _reply(turn: Turn, run: RunRow, at: float) -> Iterator[f.Fact]:
     yield f.ToolStarted(TASK, at, "action", 0)
 
 
-def _up_to(turn: Turn, entries: list[Entry]) -> list[Entry]:
+def _up_to(turn: TurnRow, entries: list[LogEntry]) -> list[LogEntry]:
     """The leading entries that belong to a turn, or were filed under an earlier one."""
     return list(takewhile(lambda entry: entry.place <= turn.place, entries))

@@ -21,7 +21,7 @@ from crewwatch.sources.io.sqlite import BackgroundRead, UnreadableError
 from crewwatch.sources.io.sweep import Change, Layout, Seen, Sweeper, walk
 from crewwatch.sources.rummy import layout, tables
 from crewwatch.sources.rummy.evidence import read_evidence
-from crewwatch.sources.rummy.reader import NO_RUN, RunReader, run_stamp
+from crewwatch.sources.rummy.reader import NO_RUN, RummyReader, run_stamp
 from crewwatch.system import fs
 from crewwatch.system.watching import NoWatcher, Watcher
 
@@ -104,8 +104,8 @@ class Rummy(Source):
         self._begin_reads()
         return list(self._finish_reads(now))
 
-    def open(self, key: RunKey, cursor: bytes | None) -> RunReader:
-        return RunReader(key, cursor, self.since(key))
+    def open(self, key: RunKey, cursor: bytes | None) -> RummyReader:
+        return RummyReader(key, cursor, self.since(key))
 
     def since(self, key: RunKey) -> float:
         return self._since(key.root)

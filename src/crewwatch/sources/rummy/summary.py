@@ -12,7 +12,16 @@ from crewwatch.core.text import flat
 from crewwatch.sources.digest import NONE, Json, RunPages
 from crewwatch.sources.io.loose import amount, table, whole
 from crewwatch.sources.rummy import markers, tables
-from crewwatch.sources.rummy.tables import ACTIVE, PACKET_ROLES, Entry, History, Place, RunRow, Status, Turn
+from crewwatch.sources.rummy.tables import (
+    ACTIVE,
+    PACKET_ROLES,
+    History,
+    LogEntry,
+    RummyStatus,
+    RunRow,
+    TurnPlace,
+    TurnRow,
+)
 
 _VARYING = (
     (re.compile(r"^log://turn_\d+"), "log://turn_*"),
@@ -34,7 +43,7 @@ class Given(NamedTuple):
 
 def digest(db: Connection, run: RunRow, given: Given) -> RunPages:
     history = tables.history(db, run)
-    entries: dict[Place, list[Entry]] = defaultdict(list)
+    entries: dict[TurnPlace, list[LogEntry]] = defaultdict(list)
     for entry in sorted(history.entries, key=lambda entry: entry.id):
         entries[entry.place].append(entry)
     turns = {turn.place: turn for turn in history.turns}
@@ -92,7 +101,7 @@ def _totals(history: History, given: Given) -> Json:
 
 
 def _markers(
-    history: History, entries: dict[Place, list[Entry]], numbers: dict[Place, int], status: int, given: Given
+    history: History, entries: dict[TurnPlace, list[LogEntry]], numbers: dict[TurnPlace, int], status: int, given: Given
 ) -> list[str]:
     endings = set()
     named = os.environ.get("RUMMY_MAX_LOOP_TURNS", "")
@@ -105,7 +114,7 @@ def _markers(
         marker, _ = markers.ending(ended, loop.reason, last_entries)
         if marker:
             endings.add(marker)
-        elif ended == Status.ABORTED and len(turns) >= cap:
+        elif ended == RummyStatus.ABORTED and len(turns) >= cap:
             endings.add("max_loop_turns")
         # An alert names only the cause, such as an overflow. A digest lists what came of it too.
         if markers.is_abandoned(ended, loop.reason, last_entries):
@@ -113,7 +122,7 @@ def _markers(
     found = []
     if given.reward == 1:
         found.append("passed")
-    elif given.reward == 0 and status == Status.DONE:
+    elif given.reward == 0 and status == RummyStatus.DONE:
         found.append("claim_success_verifier_fail")
     order = ("max_loop_turns", "context_overflow", "dispatch_500", "strike_abandon", "loop_detected")
     found += [marker for marker in order if marker in endings]
@@ -128,11 +137,11 @@ def _markers(
     return found
 
 
-def _emissions(entries: list[Entry]) -> list[Entry]:
+def _emissions(entries: list[LogEntry]) -> list[LogEntry]:
     return [entry for entry in entries if entry.action not in {"update", "error"}]
 
 
-def _turn_row(number: int, place: Place, turn: Turn | None, entries: list[Entry]) -> Json:
+def _turn_row(number: int, place: TurnPlace, turn: TurnRow | None, entries: list[LogEntry]) -> Json:
     update = next((entry for entry in reversed(entries) if entry.action == "update"), None)
     return {
         "turn": number,
@@ -153,11 +162,11 @@ def _turn_row(number: int, place: Place, turn: Turn | None, entries: list[Entry]
     }
 
 
-def _fate(entry: Entry) -> Json:
+def _fate(entry: LogEntry) -> Json:
     return {"state": entry.state, "outcome": entry.outcome}
 
 
-def _detail(entry: Entry) -> Json:
+def _detail(entry: LogEntry) -> Json:
     return {
         "slug": unquote(entry.slug),
         "query": entry.attributes.get("query"),
@@ -172,7 +181,7 @@ def _source_pattern(path: str) -> str:
     return _NAMED.sub(r"\1://*", path)
 
 
-def _error(entry: Entry, turn: int, by_path: dict[str, Entry], given: Given) -> Json:
+def _error(entry: LogEntry, turn: int, by_path: dict[str, LogEntry], given: Given) -> Json:
     path = str(entry.attributes.get("sourcePath") or "") or None
     source = by_path.get(path or "")
     outcome = str(entry.attributes.get("outcome") or entry.outcome or "") or None

@@ -12,7 +12,7 @@ from crewwatch.sources.io.loose import amount, parsed, whole
 from crewwatch.sources.io.sqlite import UnreadableError
 
 
-class Status(enum.IntEnum):
+class RummyStatus(enum.IntEnum):
     """Of a run or a loop. rummy borrows HTTP's numbers, and may use others."""
 
     QUEUED = 100
@@ -24,12 +24,12 @@ class Status(enum.IntEnum):
     CRASHED = 500
 
 
-class Place(NamedTuple):
+class TurnPlace(NamedTuple):
     loop: int  # its number where turns restart in each loop, and else 0
     turn: int
 
 
-ACTIVE = (Status.QUEUED, Status.RUNNING, Status.PROPOSED)
+ACTIVE = (RummyStatus.QUEUED, RummyStatus.RUNNING, RummyStatus.PROPOSED)
 PACKET_ROLES = ("system", "user", "assistant", "reasoning", "model")
 
 _BY_TURN = re.compile(r"log://turn_(?P<turn>\d{1,9})/(?P<action>[^/]+)/?(?P<slug>.*)", re.DOTALL)
@@ -78,7 +78,7 @@ def id_in(key: str) -> int:
 
 
 @dataclass(slots=True)
-class Loop:
+class LoopRow:
     id: int
     number: int
     status: int
@@ -87,10 +87,10 @@ class Loop:
 
 
 @dataclass(slots=True)
-class Turn:
+class TurnRow:
     id: int
     loop: int  # the loop's id
-    place: Place
+    place: TurnPlace
     prompt: int
     cached: int
     completion: int
@@ -103,10 +103,10 @@ class Turn:
 
 
 @dataclass(slots=True)
-class Entry:
+class LogEntry:
     id: int
     view: int
-    place: Place
+    place: TurnPlace
     action: str
     slug: str
     path: str
@@ -124,9 +124,9 @@ class History:
 
     generation: Generation
     run: RunRow
-    loops: list[Loop]
-    turns: list[Turn]
-    entries: list[Entry] = field(default_factory=list)
+    loops: list[LoopRow]
+    turns: list[TurnRow]
+    entries: list[LogEntry] = field(default_factory=list)
     proposal_at: float | None = None
     folder: str = ""  # where it works
 
@@ -205,21 +205,21 @@ def history(
     if generation.has_log:
         found.entries = _entries(db, run.id, after_view, chars)
         proposed = "v.run_id = ? AND v.state = 'proposed' AND e.scope = ? AND coalesce(v.loop_id = ?, 1)"
-        current = max((loop.id for loop in loops if loop.status != Status.QUEUED), default=0)
+        current = max((loop.id for loop in loops if loop.status != RummyStatus.QUEUED), default=0)
         query = f"SELECT min(v.created_at), count(*) FROM {_VIEWS} WHERE {proposed}"
         at, count = db.execute(query, (run.id, f"run:{run.id}", current)).fetchall()[0]
         found.proposal_at = (epoch(at) or found.written_at) if count else None
     return found
 
 
-def _loop_numbers(generation: Generation, loops: list[Loop]) -> dict[int, int]:
+def _loop_numbers(generation: Generation, loops: list[LoopRow]) -> dict[int, int]:
     """By id. Empty where turns do not restart in each loop."""
     return {loop.id: loop.number for loop in loops} if generation is Generation.LATER else {}
 
 
-def _loop(row: dict[str, Any]) -> Loop:
+def _loop(row: dict[str, Any]) -> LoopRow:
     result = parsed(row["result"])
-    return Loop(
+    return LoopRow(
         id=row["id"],
         number=whole(row["sequence"]) or 0,
         status=whole(row["status"]) or 0,
@@ -228,14 +228,14 @@ def _loop(row: dict[str, Any]) -> Loop:
     )
 
 
-def _turn(row: dict[str, Any], loop_numbers: dict[int, int], chars: int) -> Turn:
+def _turn(row: dict[str, Any], loop_numbers: dict[int, int], chars: int) -> TurnRow:
     loop = whole(row.get("loop_id")) or 0
     reasoning = _text(row.get("reasoning_content"))
     length = len(reasoning) if reasoning.isascii() else len(reasoning.encode("utf-16-le", "replace")) // 2
-    return Turn(
+    return TurnRow(
         id=row["id"],
         loop=loop,
-        place=Place(loop_numbers.get(loop, 0), whole(row.get("sequence")) or 0),
+        place=TurnPlace(loop_numbers.get(loop, 0), whole(row.get("sequence")) or 0),
         prompt=int(amount(row.get("prompt_tokens"))),
         cached=int(amount(row.get("cached_tokens"))),
         completion=int(amount(row.get("completion_tokens"))),
@@ -248,7 +248,7 @@ def _turn(row: dict[str, Any], loop_numbers: dict[int, int], chars: int) -> Turn
     )
 
 
-def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> list[Entry]:
+def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> list[LogEntry]:
     rows = db.execute(
         "SELECT e.id, v.id, e.path, substr(e.body, 1, ?), e.attributes, v.state, v.outcome, e.scope, v.created_at "
         f"FROM {_VIEWS} WHERE v.run_id = ? AND v.id > ? AND substr(e.path, 1, 6) = 'log://' ORDER BY v.id",
@@ -261,10 +261,10 @@ def _entries(db: sqlite3.Connection, run: int, after_view: int, chars: int) -> l
         if match is None:
             continue
         entries.append(
-            Entry(
+            LogEntry(
                 id=entry,
                 view=view,
-                place=Place(int(match.groupdict().get("loop", 0)), int(match["turn"])),
+                place=TurnPlace(int(match.groupdict().get("loop", 0)), int(match["turn"])),
                 action=match["action"],
                 slug=match["slug"],
                 path=match.string,
@@ -287,16 +287,16 @@ def prompt(db: sqlite3.Connection, run: int) -> str | None:
     return next((_text(body) for (body,) in db.execute(query, (run,)).fetchall()), None)
 
 
-def packets(db: sqlite3.Connection, found: History) -> dict[Place, dict[str, str]]:
+def packets(db: sqlite3.Connection, found: History) -> dict[TurnPlace, dict[str, str]]:
     """What was sent to the model and what came back, by turn and role."""
     if not found.generation.has_log:
         return {}
     numbers = _loop_numbers(found.generation, found.loops)
     roles = " OR ".join(f"e.path GLOB '{role}://[0-9]*'" for role in PACKET_ROLES)
     query = f"SELECT e.path, e.body, v.loop_id FROM {_VIEWS} WHERE v.run_id = ? AND ({roles})"
-    by_turn: dict[Place, dict[str, str]] = {}
+    by_turn: dict[TurnPlace, dict[str, str]] = {}
     for path, body, loop in db.execute(query, (found.run.id,)).fetchall():
         if match := _PACKET.fullmatch(_text(path)):
-            place = Place(numbers.get(loop, 0), int(match["turn"]))
+            place = TurnPlace(numbers.get(loop, 0), int(match["turn"]))
             by_turn.setdefault(place, {})[match["role"]] = _text(body)
     return by_turn
