@@ -49,7 +49,9 @@ def _rule_row(configured: ConfiguredRule) -> str:
 def _causes() -> Iterator[str]:
     yield from ("", "## Causes", "", "| Cause | Action | Effects | With the same | Why |", "|---|---|---|---|---|")
     for row in CATALOG.causes.rows:
-        causes, effects = (", ".join(f"`{name}`" for name in names) for names in (row.causes, row.effects))
+        causes, effects = (
+            ", ".join(f"`{name}`" for name in CATALOG.causes.names(side)) for side in (row.causes, row.effects)
+        )
         action = "mutes" if row.action is Action.MUTE else "lowers to medium"
         same = ", ".join(row.same) or "host"
         if row.begins_within < math.inf:

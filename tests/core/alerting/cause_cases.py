@@ -151,4 +151,17 @@ CONVERSATIONS = {
     ),
 }
 
+# The cases that are part of a shared row, with that row's name.
+JOINS = {
+    "problem_ends_run": "failure_ends_run",
+    "no_room_for_transcript": "no_space",
+    "nobody_wrote_transcript": "run_lost",
+    "dead_worker_leaves_no_result": "dead_worker",
+    "restarts_end_task": "errors_end_task",
+    "timeout_of_unverified_task": "timeout_of_troubled_task",
+    "crew_failure_ends_run": "failure_ends_run",
+    "provider_outage_and_fallback": "provider_outage_in_run",
+    "ending_is_named": "failure_ends_run",
+}
+
 CASES = SHARED | PI_CREW | RUMMY | CONVERSATIONS

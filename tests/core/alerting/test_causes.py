@@ -13,7 +13,7 @@ from crewwatch.core.model.facts import Now, Silence
 from crewwatch.core.model.host import Host
 from crewwatch.core.rules.breach import Breach, Identity, Label
 from crewwatch.sources.registry import CATALOG
-from tests.core.alerting.cause_cases import CASES, FOR_EVER, Needs
+from tests.core.alerting.cause_cases import CASES, FOR_EVER, JOINS, Needs
 
 ROWS = {row.name: row for row in CATALOG.causes.rows}
 RULES = [*CATALOG.rules.values(), *(rule for judging in CATALOG.frameworks.values() for rule in judging.rules)]
@@ -22,10 +22,14 @@ A_WEEK = 7 * 86400
 each_row = pytest.mark.parametrize("name", CASES)
 
 
+def row_of(name):
+    return JOINS.get(name, name)
+
+
 @cache
 def table_of(name):
     """The row by itself, because rows overlap, and another could do its work."""
-    return CauseTable([ROWS[name]], RULES)
+    return CauseTable([ROWS[row_of(name)]], RULES)
 
 
 def found(alert, key, severity="high", differing=()):
@@ -74,7 +78,7 @@ def hidden(name):
 
 
 def test_every_row_has_a_case():
-    assert ROWS.keys() == CASES.keys(), "each row of the table of causes needs one line in cause_cases.py"
+    assert ROWS.keys() == set(map(row_of, CASES)), "each row of the table of causes needs one line in cause_cases.py"
     assert all(pairs(name) for name in CASES)
 
 
@@ -87,9 +91,9 @@ def test_each_cause_hides_each_effect_where_only_the_named_labels_are_equal(name
             assert fate(table_of(name), cause, effect, differing=[label]) == "announced", (cause, effect, label)
 
 
-@each_row
+@pytest.mark.parametrize("name", ROWS)
 def test_no_other_alert_is_a_cause_or_an_effect(name):
-    causes, effects = zip(*pairs(name), strict=True)
+    causes, effects = zip(*(pair for case in CASES if row_of(case) == name for pair in pairs(case)), strict=True)
     for alert in EVERY_ALERT:
         names = {alert, alert.partition(":")[0]}
         if names.isdisjoint(causes):

@@ -1,12 +1,14 @@
 """The table of causes: which alerts explain which, so that one incident is one page.
 
-These rows are about the shared rules. Each framework adds rows about its own.
+These rows are about the shared rules. A framework's own rule joins a row by declaring a role that the row names.
+A framework adds rows only for what no shared row says.
 """
 
 import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
+from crewwatch.core.rules.base import CauseRole
 from crewwatch.core.rules.breach import Label
 
 # A condition that has just resolved still explains what follows from it.
@@ -37,11 +39,11 @@ class Notice(IntEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cause:
-    """One row. Alerts are named as `rule`, or as `rule:variety` for one variety of a rule."""
+    """One row. Alerts are named as `rule`, as `rule:variety` for one variety of a rule, or by a role."""
 
     name: str
-    causes: tuple[str, ...]
-    effects: tuple[str, ...]
+    causes: tuple[str | CauseRole, ...]
+    effects: tuple[str | CauseRole, ...]
     same: tuple[Label, ...]  # both alerts must have these labels, with equal values
     reason: str
     action: Action = Action.MUTE
@@ -61,7 +63,7 @@ SAME_TASK = (Label.RUN, Label.TASK)
 SAME_FAULT = (Label.USER, Label.ROUTE, Label.SERVICE, Label.FAULT)
 FALSE_SUCCESS = ("false_completion:task", "zero_output_completion")
 # These only say again, for the whole run, that something in it went wrong.
-SUMMARIES = (
+_SUMMARIES = (
     "run_not_completed",
     "high_failure_rate",
     "false_completion:run",
@@ -133,14 +135,22 @@ SHARED_CAUSES = (
     Cause(
         name="no_space",
         causes=("disk_exhaustion",),
-        effects=("task_failed:disk",),
+        effects=("task_failed:disk", CauseRole.FOLLOWS_FULL_DISK),
         same=(Label.MOUNT,),
-        reason="The task's own error says that the disk is full.",
+        reason="Nothing can be written to a full disk.",
     ),
     Cause(
         name="run_lost",
         causes=("leader_died", "run_vanished"),
-        effects=("stalled", "worker_died", "task_failed", "graph_deadlock", "waiting_for_human", "run_problem:timeout"),
+        effects=(
+            "stalled",
+            "worker_died",
+            "task_failed",
+            "graph_deadlock",
+            "waiting_for_human",
+            "run_problem:timeout",
+            CauseRole.FOLLOWS_LOST_RUN,
+        ),
         same=SAME_RUN,
         reason="Without its leader or its files, nothing in a run can go on.",
     ),
@@ -155,7 +165,7 @@ SHARED_CAUSES = (
     Cause(
         name="dead_worker",
         causes=("worker_died",),
-        effects=("task_failed", *FALSE_SUCCESS),
+        effects=("task_failed", *FALSE_SUCCESS, CauseRole.FOLLOWS_DEAD_WORKER),
         same=SAME_TASK,
         reason="The page for the worker says how its task ended.",
     ),
@@ -176,11 +186,11 @@ SHARED_CAUSES = (
     ),
     Cause(
         name="errors_end_task",
-        causes=("api_error_storm",),
+        causes=("api_error_storm", CauseRole.RETRIES),
         effects=("task_failed",),
         same=SAME_TASK,
         needs=Notice.PAGE,
-        reason="The task gave up on the provider.",
+        reason="The task gave up on the provider, or ran out of attempts.",
     ),
     Cause(
         name="trouble_ends_task",
@@ -201,7 +211,7 @@ SHARED_CAUSES = (
     ),
     Cause(
         name="timeout_of_troubled_task",
-        causes=("worker_died", "task_failed", *FALSE_SUCCESS, "stalled"),
+        causes=("worker_died", "task_failed", *FALSE_SUCCESS, "stalled", CauseRole.ENDS_TASK),
         effects=("run_problem:timeout",),
         same=SAME_TASK,
         needs=Notice.PAGE,
@@ -224,19 +234,21 @@ SHARED_CAUSES = (
     ),
     Cause(
         name="failure_ends_run",
-        causes=("worker_died", "task_failed", "zero_output_completion", "leader_died", "run_vanished", "spawn_storm"),
-        effects=SUMMARIES,
+        causes=(
+            "worker_died",
+            "task_failed",
+            "zero_output_completion",
+            "leader_died",
+            "run_vanished",
+            "spawn_storm",
+            "false_completion",
+            "run_problem",
+            CauseRole.ENDS_RUN,
+        ),
+        effects=_SUMMARIES,
         same=SAME_RUN,
         needs=Notice.PAGE,
         reason="The run ended because of a failure that you were paged for.",
-    ),
-    Cause(
-        name="problem_ends_run",
-        causes=("false_completion", "run_problem"),
-        effects=SUMMARIES,
-        same=SAME_RUN,
-        needs=Notice.PAGE,
-        reason="The run ended because of a problem that you were paged for.",
     ),
     Cause(
         name="many_failures_end_run",
@@ -259,8 +271,8 @@ SHARED_CAUSES = (
     ),
     Cause(
         name="provider_outage_in_run",
-        causes=PROVIDER_FAILURES,
-        effects=PROVIDER_FAILURES,
+        causes=(*PROVIDER_FAILURES, CauseRole.PROVIDER_FAILURE),
+        effects=(*PROVIDER_FAILURES, CauseRole.PROVIDER_FAILURE),
         same=(Label.RUN, Label.PROVIDER),
         action=Action.LOWER,
         needs=Notice.OWN_PAGE,

@@ -16,7 +16,7 @@ from crewwatch.core.alerting.alert import HISTORY, Alert
 from crewwatch.core.alerting.causes import Action, Cause, Notice
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.model.providers import GoodRequests
-from crewwatch.core.rules.base import Rule
+from crewwatch.core.rules.base import CauseRole, Rule
 from crewwatch.core.rules.breach import Label
 
 _NOTICE_OF: dict[Severity, Notice] = {"low": Notice.LOW, "medium": Notice.MEDIUM, "high": Notice.PAGE}
@@ -101,7 +101,12 @@ class CauseTable:
         if len({row.name for row in self.rows}) < len(self.rows):
             raise ValueError("two rows of the table of causes have the same name")
         self._named: dict[str, set[Variety]] = defaultdict(set)
+        self._playing: dict[CauseRole, list[str]] = defaultdict(list)
         for rule in rules:
+            for role in rule.roles:
+                self._playing[role].append(rule.name)
+            for variety, role in rule.variety_roles.items():
+                self._playing[role].append(str(Variety(rule.name, variety)))
             for variety in ("", *rule.varieties):
                 kind = Variety(rule.name, variety)
                 self._named[rule.name].add(kind)
@@ -115,10 +120,17 @@ class CauseTable:
                 self.as_effect[kind].append(row)
         self._depths = self._find_depths()
 
-    def expand(self, names: Iterable[str]) -> set[Variety]:
+    def names(self, named: Iterable[str | CauseRole]) -> list[str]:
+        """With each role replaced by the rules and varieties that declare it."""
+        names = []
+        for each in named:
+            names += self._playing[each] if isinstance(each, CauseRole) else [each]
+        return names
+
+    def expand(self, named: Iterable[str | CauseRole]) -> set[Variety]:
         """Every kind of alert that the names stand for. A rule's name stands for all of its varieties."""
         kinds: set[Variety] = set()
-        for name in names:
+        for name in self.names(named):
             if name not in self._named:
                 raise ValueError(f"there is no rule or variety named {name}")
             kinds |= self._named[name]

@@ -34,6 +34,18 @@ class Signal(Enum):
     COST = auto()  # the provider normally reports what a reply cost
 
 
+class CauseRole(Enum):
+    """A place in the shared rows of the table of causes. A framework's rule that declares one joins those rows."""
+
+    ENDS_RUN = auto()  # after its page, that the run failed is no news
+    ENDS_TASK = auto()  # after its page, that the task timed out is no news
+    RETRIES = auto()  # after its page, that the task gave up is no news
+    PROVIDER_FAILURE = auto()  # it is one of the ways in which failed replies show
+    FOLLOWS_LOST_RUN = auto()  # a dead leader or deleted files explain it
+    FOLLOWS_DEAD_WORKER = auto()
+    FOLLOWS_FULL_DISK = auto()
+
+
 class LimitType(StrEnum):
     DURATION = "duration"
     SIZE = "size"
@@ -72,6 +84,8 @@ class Rule:
     limits: Mapping[str, Limit] = field(default_factory=dict)
     needs: tuple[Signal, ...] = ()
     varieties: tuple[str, ...] = ()  # causes and hints can name one, as `rule:variety`
+    roles: tuple[CauseRole, ...] = ()
+    variety_roles: Mapping[str, CauseRole] = field(default_factory=dict)  # roles that only one variety has
     calm: float = 0.0  # how long a breach may pause and still be the same alert
     per_turn: bool = False  # in a conversation, each turn can raise it again
     for_each_root: bool = False  # its host check is also made for each root that has settings for it

@@ -9,7 +9,6 @@ from crewwatch.core.alerting.causes import (
     PROVIDER_FAILURES,
     SAME_RUN,
     SAME_TASK,
-    SUMMARIES,
     Action,
     Cause,
     Notice,
@@ -20,7 +19,7 @@ from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TaskState
 from crewwatch.core.model.task import Task
-from crewwatch.core.rules.base import Limits, Rule, Signal, above, number_limit, outage_labels
+from crewwatch.core.rules.base import CauseRole, Limits, Rule, Signal, above, number_limit, outage_labels
 from crewwatch.core.rules.breach import Breach, Label, Measure, Timing, Verdict
 from crewwatch.core.text import plain_name
 from crewwatch.core.units import plural
@@ -60,6 +59,7 @@ MODEL_CASCADE = Rule(
     "high",
     "A task tries one fallback model after another. Only finished attempts count.",
     {"failed": number_limit(3, "failed attempts allowed"), "attempts": number_limit(5, "attempts allowed")},
+    roles=(CauseRole.RETRIES, CauseRole.ENDS_RUN, CauseRole.PROVIDER_FAILURE, CauseRole.FOLLOWS_DEAD_WORKER),
     task=_model_cascade,
 )
 
@@ -104,6 +104,7 @@ WORKER_RESPAWN_CHURN = Rule(
     "medium",
     "One task is started again and again, and neither model fallback nor a resume explains it.",
     {"limit": number_limit(3, "starts allowed"), "high": number_limit(10, "high above this")},
+    roles=(CauseRole.RETRIES, CauseRole.ENDS_RUN),
     task=_worker_respawn_churn,
 )
 
@@ -124,6 +125,7 @@ VERIFICATION_FAILED = Rule(
     "finding",
     "high",
     "A task was marked completed without passing its verification.",
+    roles=(CauseRole.ENDS_TASK, CauseRole.ENDS_RUN, CauseRole.FOLLOWS_DEAD_WORKER),
     ended=_verification_failed,
 )
 
@@ -145,6 +147,7 @@ MISSING_TRANSCRIPT = Rule(
     "finding",
     "medium",
     "A worker ran to its end and left neither an agent log nor a transcript.",
+    roles=(CauseRole.FOLLOWS_LOST_RUN, CauseRole.FOLLOWS_DEAD_WORKER, CauseRole.FOLLOWS_FULL_DISK),
     ended=_missing_transcript,
 )
 
@@ -165,27 +168,6 @@ _TOGETHER = 30.0
 _JUDGED_WITHIN = 120.0
 _CAUSES = (
     Cause(
-        name="no_room_for_transcript",
-        causes=("disk_exhaustion",),
-        effects=("missing_transcript",),
-        same=(Label.MOUNT,),
-        reason="The transcript could not be written.",
-    ),
-    Cause(
-        name="nobody_wrote_transcript",
-        causes=("leader_died", "run_vanished"),
-        effects=("missing_transcript",),
-        same=SAME_RUN,
-        reason="The leader writes the transcripts, into the run's folder.",
-    ),
-    Cause(
-        name="dead_worker_leaves_no_result",
-        causes=("worker_died",),
-        effects=("verification_failed", "missing_transcript", "model_cascade"),
-        same=SAME_TASK,
-        reason="A dead worker leaves nothing to verify, and pi-crew tries the next model.",
-    ),
-    Cause(
         name="failed_before_transcript",
         causes=("task_failed",),
         effects=("missing_transcript",),
@@ -199,14 +181,6 @@ _CAUSES = (
         same=SAME_TASK,
         after_resolving=math.inf,
         reason="pi-crew tries the next model when one gives errors.",
-    ),
-    Cause(
-        name="restarts_end_task",
-        causes=_RESTARTS,
-        effects=("task_failed",),
-        same=SAME_TASK,
-        needs=Notice.PAGE,
-        reason="The task ran out of attempts.",
     ),
     Cause(
         name="cascade_is_retries",
@@ -244,34 +218,6 @@ _CAUSES = (
         effects=("verification_failed",),
         same=SAME_TASK,
         reason="Work that was not done cannot pass.",
-    ),
-    Cause(
-        name="timeout_of_unverified_task",
-        causes=("verification_failed",),
-        effects=("run_problem:timeout",),
-        same=SAME_TASK,
-        needs=Notice.PAGE,
-        reason="The timeout adds nothing to the task's own page.",
-    ),
-    Cause(
-        name="crew_failure_ends_run",
-        causes=("verification_failed", *_RESTARTS),
-        effects=SUMMARIES,
-        same=SAME_RUN,
-        needs=Notice.PAGE,
-        reason="The run ended because of a failure that you were paged for.",
-    ),
-    Cause(
-        name="provider_outage_and_fallback",
-        causes=("model_cascade", *PROVIDER_FAILURES),
-        effects=("model_cascade", *PROVIDER_FAILURES),
-        same=(Label.RUN, Label.PROVIDER),
-        action=Action.LOWER,
-        needs=Notice.OWN_PAGE,
-        after_resolving=OUTAGE,
-        finding_lasts=OUTAGE,
-        mutual=True,
-        reason="Trying other models after failed replies is part of the same outage.",
     ),
     Cause(
         name="goal_runner_lost",

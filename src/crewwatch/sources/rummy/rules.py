@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from crewwatch.core.alerting.catalog import Judging
-from crewwatch.core.alerting.causes import SAME_RUN, Cause, Notice
+from crewwatch.core.alerting.causes import SAME_RUN, Cause
 from crewwatch.core.model.diagnosis import UNDIAGNOSED
 from crewwatch.core.model.facts import Mark, Now, Severity
 from crewwatch.core.model.run import Run
-from crewwatch.core.rules.base import Limits, Rule, Signal, number_limit
+from crewwatch.core.rules.base import CauseRole, Limits, Rule, Signal, number_limit
 from crewwatch.core.rules.breach import Breach, Identity, Measure, Timing, Verdict
 from crewwatch.core.rules.loops import TOOL_LOOP
 from crewwatch.core.rules.outcome import RUN_NOT_COMPLETED, run_not_completed
@@ -54,10 +54,17 @@ class _Marked:
 
 
 def _finding(
-    name: str, severity: Severity, description: str, summary: str, hint: str, *, names_cause: bool = False
+    name: str,
+    severity: Severity,
+    description: str,
+    summary: str,
+    hint: str,
+    *,
+    names_cause: bool = False,
+    roles: tuple[CauseRole, ...] = (),
 ) -> Rule:
     check: Callable[[Run, Limits, Now], Verdict] = _Marked(name, summary, hint, names_cause=names_cause)
-    return Rule(name, "finding", severity, description, run=check)
+    return Rule(name, "finding", severity, description, roles=roles, run=check)
 
 
 def _not_completed(run: Run, limits: Limits, now: Now) -> Verdict:
@@ -75,6 +82,7 @@ _RULES = (
         "A rummy run ended because its context no longer fits the model.",
         "The run ended because its context is too large for the model",
         "Use a model with a larger context, or a smaller task.",
+        roles=(CauseRole.ENDS_RUN,),
     ),
     _finding(
         "dispatch_500",
@@ -83,6 +91,7 @@ _RULES = (
         "The run crashed",
         "Check the provider's status and the API key.",
         names_cause=True,
+        roles=(CauseRole.ENDS_RUN,),
     ),
     _finding(
         "strike_abandon",
@@ -90,6 +99,7 @@ _RULES = (
         "rummy abandoned a run after consecutive bad turns.",
         "rummy gave up on the run after too many bad turns",
         "The model keeps sending replies that rummy rejects. Try another model.",
+        roles=(CauseRole.ENDS_RUN,),
     ),
     Rule(
         "max_loop_turns",
@@ -104,6 +114,7 @@ _RULES = (
             limit="turns",
             unit="turns",
         ),
+        roles=(CauseRole.ENDS_RUN,),
     ),
     _finding(
         "claim_success_verifier_fail",
@@ -150,6 +161,7 @@ _RULES = (
     replace(
         TOOL_LOOP,
         varieties=(*TOOL_LOOP.varieties, "mark"),
+        variety_roles={"mark": CauseRole.ENDS_RUN},
         run=_Marked(
             "tool_loop",
             "rummy ended the run because it kept repeating the same actions",
@@ -168,14 +180,6 @@ _CAUSES = (
         effects=("strike_abandon", "tool_loop"),
         same=SAME_RUN,
         reason="rummy retries a request that is too large, and then calls that a loop or gives up.",
-    ),
-    Cause(
-        name="ending_is_named",
-        causes=("context_overflow", "dispatch_500", "strike_abandon", "max_loop_turns", "tool_loop:mark"),
-        effects=("run_not_completed",),
-        same=SAME_RUN,
-        needs=Notice.PAGE,
-        reason="The page says how the run ended.",
     ),
     Cause(
         name="database_lost",
