@@ -26,3 +26,5 @@ class ProcessTraits(NamedTuple):
     names_own_pids: bool = True
     # Whether a worker does all of a run's tasks, and may serve other runs before, beside and after it.
     outlives_runs: bool = False
+    # Whether a worker is only a launcher, whose child talks to the model.
+    works_in_child: bool = False

@@ -71,7 +71,9 @@ class Streams:
                         continue
                 if sockets_due:
                     served = runs[key].active if traits.outlives_runs else {owner.task} & runs[key].active
-                    silent[process.pid] += [(key, name) for name in served if _is_silent(runs[key], name, now)]
+                    waiting = [(key, name) for name in served if _is_silent(runs[key], name, now)]
+                    for pid in self._with_children(process) if waiting and traits.works_in_child else [process.pid]:
+                        silent[pid] += waiting
             for key, name in self._waiting_for(process, runs):
                 tasks[key].add(name)
         if sockets_due:
@@ -85,6 +87,9 @@ class Streams:
         self._traffic.pop(pid, None)
         if reads := self._reads.pop(pid, None):
             reads.file.close()
+
+    def _with_children(self, launcher: Tracked) -> list[int]:
+        return [launcher.pid, *(each.pid for each in self._table.tracked.values() if each.stat.ppid == launcher.pid)]
 
     def _reading(self, process: Tracked) -> _InputSign:
         pid = process.pid

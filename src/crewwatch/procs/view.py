@@ -93,6 +93,14 @@ class ProcessView:
         links = descriptor_links(self.proc, self.pid).values()
         return tuple(link for link in links if link.startswith("/") and not link.endswith(" (deleted)"))
 
+    def position_in(self, ending: str) -> int | None:
+        """Where its descriptor stands in the open file whose path ends so."""
+        for number, link in descriptor_links(self.proc, self.pid).items():
+            if link.endswith(ending):
+                words = read_once(f"{self.folder}/fdinfo/{number}", 64).split()
+                return int(words[1]) if len(words) > 1 else None
+        return None
+
     @cached_property
     def at_terminal(self) -> bool | None:
         """Whether descriptors 0 and 1 are both a terminal. None if we cannot see them."""

@@ -40,7 +40,7 @@ class Framework(NamedTuple):
 
 
 def conversations_of(dialect: Dialect) -> Framework:
-    judging = conversation_rules.judging(dialect.resume)
+    judging = conversation_rules.judging(dialect)
     places = "an agent's folder or one transcript"
     return Framework(dialect.name, "conversations:Conversations", judging, places, (dialect,))
 

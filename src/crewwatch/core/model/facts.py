@@ -388,6 +388,7 @@ class Reply(Record, frozen=True, tag=31):
     estimated: bool = False  # the cost is from list prices
     provider: str = ""  # who serves the model, if the agent records that
     diagnosis: Diagnosis | None = None  # of `error`
+    unmetered: bool = False  # what it used is in no file
 
 
 class Billed(Record, frozen=True, tag=62):

@@ -10,6 +10,7 @@ from crewwatch.procs.exits import ExitWatch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations.dialect import Dialect, Held, Launch
 from crewwatch.sources.conversations.endings import Exit
+from crewwatch.sources.conversations.events import Event
 
 # A young process is looked at every second until it has a conversation. Others wait for a sign, or this long.
 _YOUNG = 30.0
@@ -28,6 +29,8 @@ class Agent:
         self.launch = launch
         self.roots = roots  # as the daemon reaches them
         self.inner_pid = view.inner_pid
+        self.uid = view.uid if launch.reports_folder else None
+        self.reports_folder = view.reachable(launch.reports_folder) if launch.reports_folder else None
         self.folder = label(view.cwd, 4096)
         self.started_at = view.started_at
         # `timeout` keeps Ctrl-C from its command, and sends signals that look like a person's.
@@ -52,11 +55,6 @@ class Agent:
             self.alive_at = wall
             self.close()
         return self.exit is None
-
-    @property
-    def holds_files(self) -> bool:
-        """Such a process can take up another conversation with no sign but the transcript."""
-        return bool(self.paths) and self.held is not None
 
     def has(self, run: str) -> bool:
         if run == self.stand_in:
@@ -90,7 +88,7 @@ class Agent:
 
     def runs_tool(self, name: str, since: float) -> bool:
         self._forget_ended_tools()
-        return any(marker == name and view.started_at >= since for marker, view in self.tools)
+        return any(marker in (name, "") and view.started_at >= since for marker, view in self.tools)
 
     def close(self) -> None:
         self._watch.close()
@@ -161,17 +159,40 @@ class Agents:
         return self.notice(view, surely=True) if view and self._dialect.held(view, root) else None
 
     def note_tool(self, view: ProcessView, marker: str) -> Agent | None:
-        """Returns the process that ran the tool, if that is still its ancestor."""
+        """Returns the process that ran the tool, if that is still its ancestor. `marker` is empty if it has no id."""
         for ancestor in view.ancestors():
             agent = self.find(ancestor.pid, ancestor.stat.start)
             # A launcher or a sandbox can look like the agent, but holds no conversation.
             if agent and agent.launch.foreign:
                 return None
-            if agent and (agent.held != {} or not ancestor.variable(self._dialect.tool_variable)):
+            if agent and (agent.held != {} or not marker or not ancestor.variable(self._dialect.tool_variable)):
                 agent.marked = marker
                 agent.add_tool(marker, view)
                 return agent
         return None
+
+    def sole_owner(self, view: ProcessView) -> Agent | None:
+        """For a tool's process that has lost its parent, and has no id: the only agent that can have started it."""
+        parent = view.other(view.stat.ppid)
+        if parent and parent.variable(self._dialect.tool_marker):
+            return None
+        roots = set(map(view.reachable, self._dialect.roots_of(view)))
+        live = [agent for agent in self if agent.exit is None and agent.started_at <= view.started_at]
+        owners = [agent for agent in live if roots.intersection(agent.roots)]
+        return owners[0] if len(owners) == 1 else None
+
+    def may_take_another(self, agent: Agent) -> bool:
+        """Whether it may take up a conversation with no sign but the transcript."""
+        return agent.exit is None and (not agent.used or (agent.held is not None and not self._dialect.state_pattern))
+
+    def last_words(self, agent: Agent, since: float) -> list[Event]:
+        exit_ = agent.exit
+        if exit_ is None or exit_.signal or not agent.reports_folder:
+            return []
+        try:
+            return self._dialect.last_words(exit_.code, agent.reports_folder, agent.uid, since, exit_.at)
+        except OSError:
+            return []
 
     def search(self, now: Now, *, pause: float = 0.5) -> bool:
         """Look at every process, since one may have become the agent long after it began.

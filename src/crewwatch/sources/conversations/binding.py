@@ -21,6 +21,7 @@ class Clues(NamedTuple):
     last_at: float
     turn_began_at: float
     working: bool
+    prompt: int = 0
 
 
 def holder(root: str, run: str, agents: Iterable[Agent]) -> Agent | None:
@@ -41,7 +42,8 @@ def candidates(clues: Clues, agents: Iterable[Agent], others: Sequence[Clues]) -
     # A person can begin another conversation in the same process, once the one before has come to rest.
     resting = {other.run for other in others if not other.working and other.last_at < clues.turn_began_at}
     moved_on = [agent for agent in possible if agent.guessed in resting and agent.exit is None]
-    return fresh or free or moved_on
+    prompted = [agent for agent in free if clues.prompt and agent.launch.prompt == clues.prompt]
+    return [agent for agent in prompted if agent in fresh] or prompted or fresh or free or moved_on
 
 
 def guess(clues: Clues, agents: Sequence[Agent], bound: Sequence[Clues], unbound: Sequence[Clues]) -> Agent | None:

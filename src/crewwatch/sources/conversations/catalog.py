@@ -1,10 +1,10 @@
-"""Which files are transcripts, and whose. An old file is not opened until its conversation matters."""
+"""Whose each transcript is. An old one is not opened until its conversation matters."""
 
 import contextlib
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -13,56 +13,12 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.dialect import MAIN, Dialect, Owner
 from crewwatch.sources.conversations.events import Noted
+from crewwatch.sources.conversations.layout import Layout
+from crewwatch.sources.conversations.storage import HEAD_BYTES, Stored
 from crewwatch.sources.io.files import read_part
-from crewwatch.sources.io.sweep import Inside
 from crewwatch.system import fs
 
-_MAX_FIRST_LINE = 2**19
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
-class Layout:
-    """A dialect's patterns, as the sweeper wants them."""
-
-    def __init__(self, dialect: Dialect) -> None:
-        patterns = [*dialect.patterns, *filter(None, [dialect.state_pattern])]
-        self._patterns = [pattern.split("/") for pattern in patterns]
-        self.depth = max(map(len, self._patterns)) - 1  # of the deepest folder
-        self.main_depth = len(self._patterns[0]) - 1  # of the folders in which conversations begin
-
-    def patterns_below(self, names: Sequence[str]) -> list[list[str]]:
-        """What is left of each pattern that leads through the folder with these names below a root."""
-        depth = len(names)
-        return [each[depth:] for each in self._patterns if len(each) > depth and _matches(each[:depth], names)]
-
-    def inside(self, folder: str, names: Sequence[str], entries: list[fs.Entry]) -> tuple[Inside, list[str]]:
-        """What matters in a folder, and the names of the links that stand where a folder would matter."""
-        patterns = self.patterns_below(names)
-        folders = []
-        files = []
-        links = []
-        for entry in entries:
-            lengths = {len(each) for each in patterns if fnmatchcase(entry.name, each[0])}
-            if entry.is_folder:
-                if lengths - {1}:
-                    folders.append(f"{folder}/{entry.name}")
-            elif 1 in lengths:
-                files.append(f"{folder}/{entry.name}")
-            elif entry.is_link and lengths:
-                links.append(entry.name)
-        return Inside(folders, files), links
-
-    def root_of(self, path: str) -> str | None:
-        """The root under which this would be one of the agent's files."""
-        names = path.split("/")
-        for pattern in self._patterns:
-            if len(names) > len(pattern) and _matches(pattern, names[-len(pattern) :]):
-                return "/".join(names[: -len(pattern)]) or "/"
-        return None
-
-
-def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
-    return all(map(fnmatchcase, names, pattern))
 
 
 class Filed(NamedTuple):
@@ -84,8 +40,27 @@ class Catalog:
         self._subagents: dict[str, str] = {}  # the run of each
         self._old: dict[str, dict[str, float]] = defaultdict(dict)  # by root: files not yet filed, and their times
         self._foreign: set[str] = set()  # the transcripts of other frameworks' workers
+        self._headers: dict[str, dict[str, bytes]] = defaultdict(dict)  # by file, then by transcript in it
+        self._marks: dict[str, int] = {}  # by file: how far its storage has looked for changes
         self._horizons: dict[str, float] = {}
         self.wanted: deque[tuple[str, str, float]] = deque()  # old files to file after all: root, path and time
+
+    def transcripts_in(self, file: str) -> list[Stored]:
+        """Raises OSError."""
+        return self._note_headers(file, self._dialect.storage(file).transcripts(file))
+
+    def changed_in(self, file: str, written_at: float) -> list[Stored]:
+        """The transcripts that a write to this file may have changed. Raises OSError."""
+        changed, mark = self._dialect.storage(file).changed(file, written_at, self._marks.get(file, 0))
+        if mark:
+            self._marks[file] = mark
+        return self._note_headers(file, changed)
+
+    def _note_headers(self, file: str, found: list[Stored]) -> list[Stored]:
+        for stored in found:
+            if stored.header:
+                self._headers[file][stored.path] = stored.header
+        return found
 
     def file(self, root: str, path: str, written_at: float) -> Filed | None:
         """None if it is foreign, or its start is unfinished. Raises OSError if it cannot be read."""
@@ -96,7 +71,7 @@ class Catalog:
             filed = self._filed[path] = known._replace(written_at=max(written_at, known.written_at))
             return filed
         owner = self._owner(path)
-        foreign = self._dialect.is_foreign(partial(read_part, path, 0, _MAX_FIRST_LINE)) if owner else None
+        foreign = self._dialect.is_foreign(partial(read_part, path, 0, HEAD_BYTES)) if owner else None
         if foreign:
             self.disown(root, path)
         if owner is None or foreign is not False:
@@ -136,6 +111,10 @@ class Catalog:
         self._foreign.add(path)
 
     def forget(self, root: str, path: str) -> None:
+        """For a file or a transcript."""
+        self._marks.pop(path, None)
+        for transcript in self._headers.pop(path, ()):
+            self.forget(root, transcript)
         self._foreign.discard(path)
         self._old[root].pop(path, None)
         if filed := self._filed.pop(path, None):
@@ -148,9 +127,13 @@ class Catalog:
         return self._filed.get(path)
 
     def files_of(self, root: str, run: str) -> dict[str, Filed]:
-        """The most recently written last."""
+        """The most recently written last. Those that the agent has copied into a newer layout are left out."""
         paths = sorted(self._paths.get((root, run), ()), key=lambda path: self._filed[path].written_at)
-        return {path: self._filed[path] for path in paths}
+        older = {path for path in paths if self._dialect.storage(path).is_older_layout}
+        upgraded = {self._filed[path].task for path in paths if path not in older} if older else ()
+        return {
+            path: self._filed[path] for path in paths if path not in older or self._filed[path].task not in upgraded
+        }
 
     def runs(self) -> Iterator[tuple[str, str]]:
         return iter(list(self._paths))
@@ -170,30 +153,22 @@ class Catalog:
 
     def _owner(self, path: str) -> Owner | None:
         unfinished = False
+        storage = self._dialect.storage(path)
+        file = storage.file_of(path)
 
-        def first_line() -> bytes:
+        def first_record() -> bytes:
             nonlocal unfinished
-            line, unfinished = first_line_of(path)
-            return line
+            record = self._headers.get(file, {}).get(path) or storage.first_record(path)
+            unfinished = record is None
+            return record or b""
 
-        owner = self._dialect.owner(self._agents_path(path), first_line)
+        owner = self._dialect.owner(self._agents_path(file) + path.removeprefix(file), first_record)
         if owner or unfinished:
             return owner
         # Its header is damaged or of a new kind. The rest may be fine, and if not, the reader says so.
-        name = os.path.basename(path).removesuffix(".jsonl")
+        name = os.path.splitext(os.path.basename(path))[0]
         found = _UUID.search(name)
         return Owner(found[0] if found else label(name))
-
-
-def first_line_of(path: str) -> tuple[bytes, bool]:
-    """The first line that is not blank, and whether its end has yet to be written."""
-    start = b""
-    for size in (2**15, _MAX_FIRST_LINE):
-        start = read_part(path, 0, size)
-        line, newline, _ = start.lstrip().partition(b"\n")
-        if newline or len(start) < size:
-            return line, not newline
-    return start, False
 
 
 def run_at(dialect: Dialect, path: str) -> RunKey | None:
@@ -204,7 +179,7 @@ def run_at(dialect: Dialect, path: str) -> RunKey | None:
     # Only the given path shows the root if a folder on the way is a link.
     named = given if layout.root_of(given) and fs.realpath(os.path.dirname(given)) == os.path.dirname(real) else real
     root = layout.root_of(named)
-    if root and real.endswith(".jsonl"):
+    if root and real.endswith((".jsonl", ".json")) and not fnmatchcase(named, f"{root}/{dialect.state_pattern}"):
         with contextlib.suppress(OSError):
             if filed := Catalog(dialect, lambda _: named).file(root, real, 0.0):
                 return RunKey(dialect.name, fs.realpath(root), filed.run)
@@ -215,6 +190,6 @@ def speaks(dialect: Dialect, path: str) -> bool:
     """Whether a file that lies outside any agent's folder is a transcript in this dialect."""
     parser = dialect.parser()
     with contextlib.suppress(OSError):
-        lines = read_part(path, 0, _MAX_FIRST_LINE).splitlines()[:50]
+        lines = read_part(path, 0, HEAD_BYTES).splitlines()[:50]
         return any(not isinstance(event, Noted) for line in lines for event in parser.parse(line) or ())
     return False

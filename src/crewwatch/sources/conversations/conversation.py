@@ -103,6 +103,8 @@ class Conversation:
             self._end_turns_before(event.at)
         match event:
             case e.Used():
+                if thread.unmetered and thread.unmetered.id == event.id:
+                    thread.unmetered = None
                 self._facts += self._spending.used(task, event)
             case e.Bill():
                 self._facts += self._spending.billed(event)
@@ -114,13 +116,24 @@ class Conversation:
                 self._close(state.threads[event.task], event.at, TurnOutcome.FINISHED)
             case e.Prompt() | e.Working() | e.Answer() | e.Failure() | e.Ended():
                 self._advance(thread, event)
-            case e.Result() if thread.working:
+            case _ if thread.working:
+                self._within_turn(thread, event)
+
+    def _within_turn(self, thread: Thread, event: e.Event) -> None:
+        match event:
+            case e.Result():
                 self._facts += thread.returned(event)
                 self._note_wait(thread, event.at)
-            case e.Compacted() if thread.working:
-                self._facts.append(f.Compacted(task, event.at, event.unmetered))
-            case e.Alive() if thread.working:
-                self._facts.append(f.SignOfLife(task, event.at))
+            case e.ApprovalAsked():
+                thread.approval_asked()
+                self._note_wait(thread, event.at)
+            case e.Compacted():
+                self._facts.append(f.Compacted(thread.task, event.at, event.unmetered))
+            case e.Unmetered():
+                self._facts += thread.give_up_tokens()
+                thread.unmetered = event
+            case e.Alive():
+                self._facts.append(f.SignOfLife(thread.task, event.at))
 
     def apply_copied(self, task: str, copied: e.Copied) -> None:
         """For a look at the past when a fork's parent is gone: nothing else on disk tells of that work."""
@@ -131,6 +144,8 @@ class Conversation:
         """The files have been read, and there is no process to ask, so they have the last word."""
         state = self.state
         self.settle(float("inf"), 0.0)
+        for thread in state.threads.values():
+            self._facts += thread.give_up_tokens()
         if state.left or (state.attended is False and not self.working):
             self.conclude(Exit(state.last_at, orderly=state.left or None))
 
@@ -164,6 +179,7 @@ class Conversation:
                 self._end_turn(thread, thread.ending)
             thread.calls = []
             thread.last_reply = None
+            thread.prompt = event.digest
             if thread is self.main:
                 self._facts.append(f.TurnBegan(event.at, event.automatic))
         thread.ending = None
@@ -209,6 +225,7 @@ class Conversation:
         state = self.state
         at = ending.at
         self._facts += thread.waits(at, asking=False, excused=False)
+        self._facts += thread.give_up_tokens()
         thread.working = False
         thread.ending = None
         thread.calls = []

@@ -1,19 +1,25 @@
-"""What a dialect provides: where an agent's files are, what its lines mean, and which process is the agent.
+"""What a dialect provides: where an agent's files are, what its records mean, and which process is the agent.
 
 Tailing, sweeping, binding, counting each reply once and judging are shared, so a dialect has none of them.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from enum import Enum, StrEnum
 from typing import Any, ClassVar, NamedTuple
+from zlib import crc32
 
-from msgspec import Struct
+from msgspec import Raw, Struct, field
 
+from crewwatch.core.text import label
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.conversations.events import Event
+from crewwatch.sources.conversations import events as e
+from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
 from crewwatch.sources.io.quotes import Quote
 
 MAIN = "agent"  # the task of the agent that was prompted; each subagent is another
+_INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
+_REVISABLE_RECORDS = 8
 
 
 class Owner(NamedTuple):
@@ -26,13 +32,53 @@ class Owner(NamedTuple):
 
 
 class Parser(Struct):
-    """Reads one file from its start. Its fields are saved with the file's position, so they hold no content."""
+    """Reads one transcript from its start. Its fields are saved with the cursor, so they hold no content."""
 
     skips_calls: bool = False  # for `usage`: give no `Call` and no `Result`, whose digests are the costly part
 
-    def parse(self, record: bytes) -> list[Event] | None:
+    def parse(self, record: bytes) -> list[e.Event] | None:
         """The record's events: none for a row of no interest, and None for a malformed one."""
         raise NotImplementedError
+
+
+class RevisingParser(Parser):
+    """For an agent whose latest records may come again, revised."""
+
+    told: dict[str, list[str]] = field(default_factory=dict)  # by record: the names of the events that it has given
+
+    def once(self, at: float, record_id: str, events: list[e.Event]) -> list[e.Event]:
+        """Of all that a record says now, what it has not said before."""
+        record_id = label(record_id)
+        told = self.told.setdefault(record_id, []) if record_id else []
+        if len(self.told) > _REVISABLE_RECORDS:
+            del self.told[next(iter(self.told))]
+        known = set(told)
+        new: list[e.Event] = []
+        for event in events:
+            name = _name_of(event)
+            if isinstance(event, e.Answer):
+                event.calls = tuple(call for call in event.calls if f"call {call.id}" not in known)
+                event.continued = name in known
+                names = [f"call {call.id}" for call in event.calls] + ([] if event.continued else [name])
+            else:
+                names = [] if name in known else [name]
+            # Tokens are counted once by their own id, and a revision may raise them.
+            if names or isinstance(event, e.Used):
+                new.append(event)
+                told += names
+                known.update(names)
+        return new or [e.Noted(at)]
+
+
+def _name_of(event: e.Event) -> str:
+    """What tells an event from the others of its record."""
+    kind = type(event).__name__
+    match event:
+        case e.Result():
+            return f"{kind} {event.call}"
+        case e.Failure() | e.ApprovalAsked() | e.Returned():
+            return f"{kind} {event.at}"
+    return kind
 
 
 class GivenWork(Enum):
@@ -49,6 +95,8 @@ class Launch(NamedTuple):
     attended: bool | None = None
     work: GivenWork | None = None
     foreign: bool = False  # it works for another framework's run, which shows and judges it
+    prompt: int = 0  # the digest of a prompt on its command line, which tells it from others in its folder
+    reports_folder: str = ""  # where it may leave its `last_words`
 
 
 class Activity(StrEnum):
@@ -74,17 +122,30 @@ class Dialect:
     title: ClassVar[str]
     home_folder: ClassVar[str]  # its root, below a user's home
     root_variables: ClassVar[tuple[str, ...]] = ()  # environment variables that name other roots
+    below_variables: ClassVar[str] = ""  # what the agent adds to their values
     patterns: ClassVar[tuple[str, ...]]  # its transcripts, below a root
     state_pattern: ClassVar[str] = ""  # below a root: files in which its processes say what they do, named by pid
     parser: ClassVar[type[Parser]]
-    tool_variable: ClassVar[str]  # gives a tool's processes the id of their conversation or subagent
+    tool_variable: ClassVar[str] = ""  # gives a tool's processes the id of their conversation or subagent
+    tool_marker: ClassVar[str] = ""  # failing that, a variable that only shows that a process is a tool's
     resume: ClassVar[str]  # the command that continues the conversation {run}
     cannot_show: ClassVar[str]  # for `doctor`: completes "It does not show"
     process_names: ClassVar[tuple[str, ...]]
     streams_with_read: ClassVar[bool] = False  # whether /proc/PID/io counts what it receives from a model
+    works_in_child: ClassVar[bool] = False  # its process is a launcher, whose child talks to the model
+    starts_within: ClassVar[float] = 5.0  # a job that has no transcript after so many seconds is followed without one
+    healthy_growth: ClassVar[str] = ""  # the default of `rss_growth`, if it needs more than the usual
 
-    def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
-        """None if the file does not say. Calling `first_line` opens it, so prefer the path."""
+    def owns(self, path: str) -> bool:
+        """Whether a file that fits `patterns` is this agent's, by its path."""
+        return True
+
+    def storage(self, path: str) -> Storage:
+        """How a file or a transcript is kept."""
+        return APPENDED_LINES
+
+    def owner(self, path: str, first_record: Callable[[], bytes]) -> Owner | None:
+        """None if the file does not say. Calling `first_record` opens it, so prefer the path."""
         raise NotImplementedError
 
     def is_foreign(self, start: Callable[[], bytes]) -> bool | None:
@@ -103,13 +164,32 @@ class Dialect:
         """The transcript that a tool's process names, which shows a root that nothing else may."""
         return None
 
+    def last_words(self, code: int | None, reports: str, uid: int | None, since: float, at: float) -> list[e.Event]:
+        """Why a process ended in mid-turn, if its exit code or its `reports_folder` tells. It may raise OSError.
+
+        `since` is the time of its last record, and `at` of its end.
+        """
+        return []
+
     def quote(self, row: dict[str, Any]) -> Iterable[Quote]:
         """The prompt, calls, results and error in a row, for a person to read. The daemon never asks."""
         return ()
 
+    def moved_roots(self, variable: Callable[[str], str | None]) -> tuple[str, ...]:
+        return tuple(value + self.below_variables for value in map(variable, self.root_variables) if value)
+
     def roots_of(self, process: ProcessView) -> tuple[str, ...]:
         """The roots that a process's environment selects."""
-        moved = tuple(filter(None, map(process.variable, self.root_variables)))
+        moved = self.moved_roots(process.variable)
         if moved or not process.home:
             return moved
         return (f"{process.home}/{self.home_folder}",)
+
+
+def digest(content: bytes | Raw) -> int:
+    return crc32(content)
+
+
+def runs_script(process: ProcessView, *names: str) -> bool:
+    """Whether Node is running a script with one of these names, which has not yet renamed the process."""
+    return process.name in _INTERPRETERS and any(os.path.basename(word) in names for word in process.cmdline[1:3])

@@ -1,4 +1,4 @@
-"""What a line of a transcript can say, in words that are the same for every agent.
+"""What a record of a transcript can say, in words that are the same for every agent.
 
 Events hold ids, counts, digests and redacted errors, never a prompt, a reply or a tool's text.
 `at` is the transcript's own time.
@@ -12,6 +12,9 @@ from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
+
+# As `copied_from`, where a fork does not name its parent.
+UNKNOWN_PARENT = "an unknown conversation"
 
 
 class Event(Struct, gc=False):
@@ -29,6 +32,7 @@ class Prompt(Event):
     """A turn begins."""
 
     automatic: bool = False  # the agent prompted itself, so the work of the last turn goes on
+    digest: int = 0  # as in `Launch.prompt`, for an agent whose process is known by that
 
 
 class Working(Event):
@@ -92,10 +96,20 @@ class Used(Event):
     searches: int = 0  # of the web, which the provider charges for
 
 
+class Unmetered(Event):
+    """A reply has begun, and its tokens are not recorded. Unless a `Used` of this id follows, they never are."""
+
+    id: str
+
+
 class Bill(Event):
     """The agent's own running totals by model. A fork starts from its parent's."""
 
     models: dict[str, ModelBill]
+
+
+class ApprovalAsked(Event):
+    """The open calls may be waiting for a person's yes, which their own records did not show."""
 
 
 class Result(Event):

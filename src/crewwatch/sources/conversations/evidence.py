@@ -9,10 +9,10 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import EvidenceRequest, Excerpts
-from crewwatch.sources.conversations.catalog import Layout
 from crewwatch.sources.conversations.dialect import MAIN, Dialect
+from crewwatch.sources.conversations.layout import Layout
 from crewwatch.sources.io.files import why
-from crewwatch.sources.io.quotes import Prompted, Story, first_prompt, last_rows
+from crewwatch.sources.io.quotes import Prompted, Story, first_prompt, rows_in
 
 if TYPE_CHECKING:
     from crewwatch.sources.conversations.source import Conversations
@@ -22,12 +22,12 @@ def read_evidence(source: "Conversations", request: EvidenceRequest) -> Excerpts
     dialect = source.dialect
     key = request.run.key
     paths = source.transcripts(key, request.task or MAIN) or source.transcripts(key, MAIN)
-    found = Excerpts(files=paths)
+    found = Excerpts(files=[dialect.storage(path).file_of(path) for path in paths])
     if paths:
         try:
             _read(dialect, paths, request.turn_at, found)
         except OSError as error:
-            found.unreadable[paths[-1]] = why(error)
+            found.unreadable[found.files[-1]] = why(error)
     else:
         found.unreadable = source.problems_hiding(key)
     main_paths = source.transcripts(key, MAIN)
@@ -47,7 +47,7 @@ def read_evidence(source: "Conversations", request: EvidenceRequest) -> Excerpts
 def _read(dialect: Dialect, paths: list[str], turn_at: float | None, found: Excerpts) -> None:
     """The turn that an alert was raised in is the one to show, even if others have followed."""
     story = Story()
-    for row in last_rows(paths[-1]):
+    for row in rows_in(dialect.storage(paths[-1]).last_records(paths[-1])):
         at = epoch(row.get("timestamp"))
         quotes = list(dialect.quote(row))
         is_later = turn_at is not None and at is not None and at > turn_at
@@ -55,7 +55,7 @@ def _read(dialect: Dialect, paths: list[str], turn_at: float | None, found: Exce
             break
         for quote in quotes:
             story.add(quote, at)
-    found.goal = story.prompt or first_prompt(paths[0], dialect.quote)
+    found.goal = story.prompt or first_prompt(dialect.storage(paths[0]).first_records(paths[0]), dialect.quote)
     found.error = story.error
     found.calls = story.calls
 
@@ -89,8 +89,13 @@ def _resume(dialect: Dialect, request: EvidenceRequest, transcript: str) -> str:
     run = request.run
     command = dialect.resume.format(run=shlex.quote(run.key.run))
     is_usual = run.key.root.endswith(f"/{dialect.home_folder}")
-    if not is_usual and dialect.root_variables and Layout(dialect).root_of(transcript):
-        command = f"{dialect.root_variables[0]}={shlex.quote(run.key.root)} {command}"
+    if (
+        not is_usual
+        and dialect.root_variables
+        and Layout(dialect).root_of(dialect.storage(transcript).file_of(transcript))
+    ):
+        folder = run.key.root.removesuffix(dialect.below_variables)
+        command = f"{dialect.root_variables[0]}={shlex.quote(folder)} {command}"
     if os.path.isabs(run.info.folder):
         command = f"cd {shlex.quote(run.info.folder)} && {command}"
     return command

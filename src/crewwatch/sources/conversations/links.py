@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from crewwatch.sources.conversations.catalog import Layout
+from crewwatch.sources.conversations.layout import Layout
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import RefusedError, own_folder, why
 from crewwatch.system import fs

@@ -1,7 +1,6 @@
 """Following one conversation: its files, and its process if the daemon can see one."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -12,12 +11,12 @@ from crewwatch.core.model.statuses import RUN_ENDED, RunState
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.binding import Clues
-from crewwatch.sources.conversations.catalog import Catalog
+from crewwatch.sources.conversations.catalog import Catalog, Filed
 from crewwatch.sources.conversations.conversation import Conversation, Look, Process, State
 from crewwatch.sources.conversations.counted import CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork
 from crewwatch.sources.conversations.endings import Exit
-from crewwatch.sources.conversations.events import Copied
+from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Copied
 from crewwatch.sources.conversations.spending import Spending
 from crewwatch.sources.conversations.transcripts import Place, Transcripts
 from crewwatch.sources.prices import PriceList
@@ -73,20 +72,24 @@ class ConversationReader:
         self._state = saved.state
         self._written_at = saved.written_at
         self._transcripts = Transcripts(shared.dialect, saved.places)
-        exists = partial(shared.catalog.exists, key.root)
-        self._spending = Spending(key.run, saved.state.spent, shared.counted_replies, shared.prices, exists)
+        self._spending = Spending(key.run, saved.state.spent, shared.counted_replies, shared.prices, self._has_paid)
         self._conversation = Conversation(saved.state, self._spending)
         self._read_after_exit_of: Agent | None = None
         self._grew_t: float | None = None
         self._search_t = NEVER
         self._dropped_t: float | None = None  # since when its live process has not had it
         for path, filed in shared.catalog.files_of(key.root, key.run).items():
-            self.follow(path, filed.task, filed.written_at)
+            self.follow(path, filed)
         shared.readers[key] = self
 
-    def follow(self, path: str, task: str, written_at: float) -> None:
-        self._transcripts.follow(path, task)
-        self._written_at = max(self._written_at, written_at)
+    def _has_paid(self, parent: str) -> bool:
+        """Whether the replies that a fork has copied count in another conversation."""
+        return parent == UNKNOWN_PARENT or self._shared.catalog.exists(self._key.root, parent)
+
+    def follow(self, path: str, filed: Filed) -> None:
+        self._transcripts.follow(path, filed.task)
+        self._written_at = max(self._written_at, filed.written_at)
+        self._state.folder = self._state.folder or filed.folder
         self.dirty = True
 
     def sweep(self) -> None:
@@ -109,8 +112,9 @@ class ConversationReader:
         main = self._conversation.main
         if state.created_at is None or not main.last_at or state.left or state.status in RUN_ENDED:
             return None
+        key = self._key
         return Clues(
-            self._key.root, self._key.run, state.folder, state.created_at, main.last_at, main.began_at, main.working
+            key.root, key.run, state.folder, state.created_at, main.last_at, main.began_at, main.working, main.prompt
         )
 
     def read(self, now: Now, budget: int) -> list[Fact]:
@@ -174,7 +178,7 @@ class ConversationReader:
             if now.t >= self._search_t and agents.search(now):
                 self._search_t = now.t + _SEARCH_AGAIN
             for other in agents:
-                if other.exit is None and key.root in other.roots and (not other.used or other.holds_files):
+                if key.root in other.roots and agents.may_take_another(other):
                     agents.look_at(other, now)
             agent = binding.holder(key.root, key.run, agents)
         if agent is None and (clues := self.clues()):
@@ -219,9 +223,14 @@ class ConversationReader:
         if held and held.activity is Activity.BUSY and not self._transcripts:
             conversation.begin(conversation.main, held.activity_at, opaque=True)
         if agent.exit:
-            if agent is not self._read_after_exit_of:
+            # A database is briefly unreadable while another process closes it.
+            may_miss_the_end = self._transcripts.has_problems and now.wall - agent.exit.at < 2 * _PATIENCE
+            if agent is not self._read_after_exit_of or may_miss_the_end:
                 self._shared.restless.add(self._key)
                 return
+            if conversation.main.working and conversation.main.ending is None and agent.has(run):
+                for event in self._shared.agents.last_words(agent, self._state.last_at):
+                    conversation.apply(MAIN, event)
             exit_ = agent.exit
             if not self._state.left and self._shared.agents.left_state_behind(agent):
                 exit_ = exit_._replace(orderly=False)
@@ -249,7 +258,7 @@ class ConversationReader:
         self._search_t = now.t
         if self._conversation.working:
             for other in agents:
-                if other.exit is None and (not other.used or other.holds_files):
+                if agents.may_take_another(other):
                     agents.look_at(other, now)
         successor = binding.holder(self._key.root, self._key.run, agents)
         if successor and successor.exit is None and state.last_at > max(successor.started_at, exit_.at - _PATIENCE):

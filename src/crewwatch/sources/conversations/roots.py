@@ -3,10 +3,12 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 
 from crewwatch.sources.base import Memory
-from crewwatch.sources.conversations.catalog import Layout, speaks
+from crewwatch.sources.conversations.catalog import speaks
 from crewwatch.sources.conversations.dialect import Dialect
+from crewwatch.sources.conversations.layout import Layout
 from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.io.files import homes, real_paths
 from crewwatch.system import fs
@@ -37,7 +39,7 @@ class Roots:
         self._learnt = set()
         if discover:
             self._usual = [f"{home}/{self._dialect.home_folder}" for home in homes()]
-            self._usual += [os.path.abspath(path) for path in map(os.getenv, self._dialect.root_variables) if path]
+            self._usual += map(os.path.abspath, self._dialect.moved_roots(os.getenv))
             self._learnt = set(self._memory.roots(self._dialect.name))
 
     @property
@@ -74,22 +76,26 @@ class Roots:
         new = given - self._given
         self._given = given
         self._own &= given | set(map(self._usual_folder_in, given))
-        self.files = {path: root for path, root in self.files.items() if path in given}
+        self.files = {path: root for path, root in self.files.items() if self._file_of(path) in given}
         again = [self._undecided.popleft() for _ in range(min(_RECHECKS, len(self._undecided)))]
         self._undecided += [path for path in (*again, *sorted(new)) if path in given and not self._decide(path)]
         self.folders = {*real_paths(self._usual), *self._learnt, *map(fs.realpath, self._own)}
 
+    def _file_of(self, path: str) -> str:
+        return self._dialect.storage(path).file_of(path)
+
     def _usual_folder_in(self, path: str) -> str:
         """The agent's folder below a home, or below a folder on the way there: `~/.pi` holds `~/.pi/agent`."""
-        on_the_way = os.path.dirname(self._dialect.home_folder)
-        home = path.removesuffix(f"/{on_the_way}") if on_the_way else path
+        on_the_way = PurePosixPath(self._dialect.home_folder).parents[:-1]
+        home = next((path.removesuffix(f"/{part}") for part in on_the_way if path.endswith(f"/{part}")), path)
         return f"{home}/{self._dialect.home_folder}"
 
     def _decide(self, path: str) -> bool:
         if fs.isfile(path):
             root = self._layout.root_of(path)
             if root or (path.endswith(".jsonl") and speaks(self._dialect, path)):
-                self.files[path] = root or os.path.dirname(path)
+                for file in (path, *self._dialect.storage(path).companions(path)):
+                    self.files[file] = root or os.path.dirname(path)
             return path in self.files
         usual = self._usual_folder_in(path)
         links = LinkedFolders(self._layout)

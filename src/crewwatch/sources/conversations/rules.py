@@ -21,6 +21,7 @@ from crewwatch.core.rules.outcome import FALSE_COMPLETION, TASK_FAILED
 from crewwatch.core.rules.stalls import STALLED
 from crewwatch.core.rules.waste import API_ERROR_STORM, api_error_storm
 from crewwatch.core.text import exit_meaning, signal_of
+from crewwatch.sources.conversations.dialect import Dialect
 
 
 def _endings(task: Task, *outcomes: TurnOutcome) -> Iterator[TurnEnded]:
@@ -228,9 +229,8 @@ _CAUSES = (
 )
 
 
-def judging(resume: str) -> Judging:
-    """`resume` is the agent's command for continuing the conversation `{run}`."""
-    go_on = f"`{resume}` in its folder continues it."
+def judging(dialect: Dialect) -> Judging:
+    go_on = f"`{dialect.resume}` in its folder continues it."
     worker_died = replace(
         WORKER_DIED,
         description="The agent ended in the middle of its work, and no person asked it to.",
@@ -246,6 +246,7 @@ def judging(resume: str) -> Judging:
         ended=None,
     )
     provider_refused = replace(PROVIDER_REFUSED, task=partial(_provider_refused, go_on))
+    growth = {"rss_growth": {"growth": dialect.healthy_growth}} if dialect.healthy_growth else {}
     return Judging(
         signals=frozenset({Signal.TOOL_CALLS}),
         rules=(worker_died, task_failed, provider_refused, *_RULES),
@@ -260,6 +261,7 @@ def judging(resume: str) -> Judging:
             "tool_churn": {"limit": 500},
             "spend": {"cost": 50, "tokens": 100_000_000},
             "api_error_storm": {"errors": 5, "high": 8},
+            **growth,
         },
         # At a terminal a failed request shows only when the next one is sent, so the count is one behind.
         attended_defaults={"api_error_storm": {"errors": 4}},

@@ -12,10 +12,11 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import Check, Counted, EvidenceRequest, Excerpts, Listed, Memory, Skimmed, Source
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
-from crewwatch.sources.conversations.catalog import Catalog, Filed, Layout, run_at
+from crewwatch.sources.conversations.catalog import Catalog, Filed, run_at
 from crewwatch.sources.conversations.checks import checks
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect
 from crewwatch.sources.conversations.evidence import read_evidence
+from crewwatch.sources.conversations.layout import Layout
 from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.reader import ConversationReader, Shared
 from crewwatch.sources.conversations.roots import Roots
@@ -32,8 +33,6 @@ _PATHS_KEPT = 256
 _FILED_PER_SCAN = 50
 # The daemon remembers this many replies, to know them again in another file.
 _REMEMBERED_REPLIES = 10_000
-# A job that has no transcript after this long is followed without one.
-_TRANSCRIPT_DUE = 5.0
 # How many of its folder's latest conversations may be that of a process which does not say.
 _GUESSES = 3
 # While a process this young has no conversation, the folders that have no watch are swept this often.
@@ -46,7 +45,9 @@ class Conversations(Source):
         self.name = dialect.name
         self.dialect = dialect
         self.process_names = dialect.process_names
-        self.processes = ProcessTraits(dialect.streams_with_read, names_own_pids=False, outlives_runs=True)
+        self.processes = ProcessTraits(
+            dialect.streams_with_read, names_own_pids=False, outlives_runs=True, works_in_child=dialect.works_in_child
+        )
         self._memory = memory
         self._layout = Layout(dialect)
         self._roots = Roots(dialect, self._layout, memory)
@@ -118,7 +119,9 @@ class Conversations(Source):
         if self._roots.is_off:
             return None
         agent = self._agents.notice(process)
-        marker = label(process.variable(self.dialect.tool_variable))
+        if self.dialect.tool_marker:
+            return self._claim_by_ancestry(process, agent) if process.variable(self.dialect.tool_marker) else None
+        marker = label(process.variable(self.dialect.tool_variable)) if self.dialect.tool_variable else ""
         if not marker:
             return None
         parent = self._agents.note_tool(process, marker)
@@ -133,6 +136,14 @@ class Conversations(Source):
         if not root or not self._roots.allows(root):
             return None
         return Claim(RunKey(self.name, root, run), MAIN, None)
+
+    def _claim_by_ancestry(self, process: ProcessView, agent: Agent | None) -> Claim | None:
+        """For a tool's process that does not name its conversation. `agent` is set if it is an agent itself."""
+        parent = self._agents.note_tool(process, "") or self._agents.sole_owner(process)
+        if agent or parent is None:
+            return None
+        keys = [key for key, reader in self._shared.readers.items() if reader.agent is parent]
+        return Claim(keys[0], MAIN, None) if len(keys) == 1 else None
 
     def problems(self) -> dict[str, str]:
         found = self._sweeper.problems() | self._links.problems | dict(list(self._unreadable.items())[:8])
@@ -173,7 +184,7 @@ class Conversations(Source):
         """The files that hold a task's words, the latest last."""
         self._list_everything()
         files = self._catalog.files_of(key.root, key.run)
-        return [path for path, filed in files.items() if filed.task == task and path.endswith(".jsonl")]
+        return [path for path, filed in files.items() if filed.task == task and not path.endswith(".record")]
 
     def agents_path(self, path: str) -> str:
         """What the agent calls a transcript, which differs from its real path behind a link."""
@@ -184,7 +195,8 @@ class Conversations(Source):
         return {
             path: reason
             for path, reason in self._unreadable.items()
-            if self.agents_path(path).startswith(key.root) and (key.run in path or not path.endswith(".jsonl"))
+            if self.agents_path(path).startswith(key.root)
+            and (key.run in path or not path.endswith((".jsonl", ".json")))
         }
 
     # Files
@@ -216,10 +228,10 @@ class Conversations(Source):
         found |= {path: root for root, path in self._links.walk(self._roots.oldest_first(), self._unreadable)}
         for path, root in found.items():
             try:
-                if not self._is_state_file(root, path):
-                    status = fs.lstat(path)
-                    self._stamps[path] = f"{status.st_size}:{status.st_ctime_ns}"
-                    self._catalog.file(root, path, status.st_mtime)
+                if not self._is_state_file(root, path) and self.dialect.storage(path).file_of(path) == path:
+                    for stored in self._catalog.transcripts_in(path):
+                        self._stamps[stored.path] = stored.stamp
+                        self._catalog.file(root, stored.path, stored.written_at)
             except OSError as error:
                 self._unreadable[path] = why(error)
 
@@ -235,15 +247,30 @@ class Conversations(Source):
             if pid.isdecimal() and change.seen and (agent := self._agents.named(int(pid), root)):
                 self._agents.look_at(agent, now)
                 self._wake(agent)
-        elif change.seen is None:
+        elif change.seen is None and self.dialect.storage(path).file_of(path) == path:
             self._catalog.forget(root, path)
             self._unreadable.pop(path, None)
             if change.problem:
                 self._unreadable[path] = change.problem
-        elif change.seen.written_at < self._roots.since(root):
-            self._unreadable.pop(path, None)
-            self._catalog.set_aside(root, path, change.seen.written_at)
-        elif filed := self._file(root, path, change.seen.written_at):
+        else:
+            self._on_file_written(root, path, change.seen.written_at if change.seen else 0.0, now)
+
+    def _on_file_written(self, root: str, path: str, written_at: float, now: Now) -> None:
+        file = self.dialect.storage(path).file_of(path)
+        try:
+            changed = self._catalog.changed_in(file, written_at)
+        except OSError as error:
+            self._unreadable[file] = why(error)
+            self._sweeper.report_again(file)
+            return
+        self._unreadable.pop(file, None)
+        for stored in changed:
+            self._on_transcript_written(root, stored.path, stored.written_at, now)
+
+    def _on_transcript_written(self, root: str, path: str, written_at: float, now: Now) -> None:
+        if written_at < self._roots.since(root):
+            self._catalog.set_aside(root, path, written_at)
+        elif filed := self._file(root, path, written_at):
             key = RunKey(self.name, filed.root, filed.run)
             if key in self._shared.readers or filed.written_at <= float(self._memory.stamp(key) or 0):
                 return
@@ -273,7 +300,7 @@ class Conversations(Source):
             return None
         self._unreadable.pop(path, None)
         if filed and (reader := self._shared.readers.get(RunKey(self.name, filed.root, filed.run))):
-            reader.follow(path, filed.task, filed.written_at)
+            reader.follow(path, filed)
         return filed
 
     def _run_held_as(self, agent: Agent, transcript: str) -> str | None:
@@ -378,7 +405,7 @@ class Conversations(Source):
             return
         if agent.exit is None:
             began_at = held.activity_at if held and busy else agent.started_at
-            ready = now.wall - began_at >= _TRANSCRIPT_DUE
+            ready = now.wall - began_at >= self.dialect.starts_within
         else:
             ready = bool(agent.exit.by) and now.wall - agent.exit.at >= 2
         unbound = self._shared.clues(bound=False) if ready else []

@@ -32,6 +32,8 @@ class Thread(Struct):
     calls: list[OpenCall] = field(default_factory=list)
     asking: bool = False
     excused: bool = False
+    prompt: int = 0  # the digest of its latest prompt, if the dialect gives one
+    unmetered: e.Unmetered | None = None  # a reply whose tokens may still be recorded
 
     def answered(self, answer: e.Answer) -> Iterator[f.Fact]:
         self.last_reply = answer.outcome
@@ -73,6 +75,17 @@ class Thread(Struct):
             self.calls.remove(call)
             yield f.ToolEnded(self.task, result.at)
             yield f.ToolResult(self.task, result.at, result.digest, result.failed, _number(call.id))
+
+    def approval_asked(self) -> None:
+        for call in self.calls:
+            if call.gate is e.Gate.NONE:
+                call.gate = e.Gate.APPROVAL
+
+    def give_up_tokens(self) -> list[f.Fact]:
+        """What is not recorded by now never will be, so the totals are lower bounds."""
+        reply = self.unmetered
+        self.unmetered = None
+        return [f.Reply(self.task, reply.at, part=True, unmetered=True)] if reply else []
 
     def waits(self, at: float, *, asking: bool, excused: bool) -> Iterator[f.Fact]:
         if asking != self.asking:

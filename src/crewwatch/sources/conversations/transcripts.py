@@ -1,4 +1,4 @@
-"""Following the files of one conversation, and merging their events in the order of time."""
+"""Following the transcripts of one conversation, and merging their events in the order of time."""
 
 import heapq
 import os
@@ -12,8 +12,8 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.dialect import Dialect, Parser
 from crewwatch.sources.conversations.events import Event, Noted
+from crewwatch.sources.conversations.storage import RecordFeed
 from crewwatch.sources.io.files import why
-from crewwatch.sources.io.tail import Position, Tail
 from crewwatch.system import fs
 
 # Real transcripts have at most 10 unknown rows between two that matter.
@@ -26,7 +26,7 @@ class Place(Struct, array_like=True):
 
     path: bytes
     task: str
-    position: Position
+    position: Raw  # its storage's cursor
     parser: Raw
     last_at: float = 0.0
     read_until: float = 0.0  # after a rewrite, events up to this time have been seen before
@@ -39,11 +39,11 @@ class TaskEvent(NamedTuple):
 
 
 class _File:
-    def __init__(self, place: Place, parser: Parser) -> None:
+    def __init__(self, place: Place, parser: Parser, feed: RecordFeed) -> None:
         self.task = place.task
         self.place = place
         self.parser = parser
-        self.tail = Tail(os.fsdecode(place.path), place.position)
+        self.feed = feed
         self.problem = ""
 
 
@@ -51,9 +51,11 @@ class Transcripts:
     def __init__(self, dialect: Dialect, places: dict[str, Place]) -> None:
         """Raises ValueError if a place is damaged."""
         self._dialect = dialect
-        self._files = {
-            name: _File(place, msgspec.json.decode(place.parser, type=dialect.parser)) for name, place in places.items()
-        }
+        self._files: dict[str, _File] = {}
+        for name, place in places.items():
+            path = os.fsdecode(place.path)
+            parser = msgspec.json.decode(place.parser, type=dialect.parser)
+            self._files[name] = _File(place, parser, dialect.storage(path).open(path, place.position))
         self._unread = set(self._files)
         self.grew = False  # in the latest read
 
@@ -64,17 +66,38 @@ class Transcripts:
     def unread(self) -> bool:
         return bool(self._unread)
 
+    @property
+    def has_problems(self) -> bool:
+        return any(file.problem for file in self._files.values())
+
     def follow(self, path: str, task: str) -> None:
         """Add a file, or say that it has changed. A file that moves keeps its name, and its place."""
         name = label(os.path.basename(path), 255)
         file = self._files.get(name)
+        storage = self._dialect.storage(path)
         if file is None:
-            self._files[name] = _File(Place(os.fsencode(path), task, Position(), Raw(b"{}")), self._dialect.parser())
-        elif file.tail.path != path:
-            file.tail.close()
-            file.tail = Tail(path, file.tail.position)
+            if storage.is_older_layout and self._in_layout(task, is_older=False):
+                return
+            feed = storage.open(path)
+            place = Place(os.fsencode(path), task, feed.cursor(), Raw(b"{}"))
+            if not storage.is_older_layout:
+                self._replace_older_layout(place)
+            self._files[name] = _File(place, self._dialect.parser(), feed)
+        elif file.feed.path != path:
+            file.feed.close()
+            file.feed = storage.open(path, file.feed.cursor())
             file.place.path = os.fsencode(path)
         self._unread.add(name)
+
+    def _in_layout(self, task: str, *, is_older: bool) -> list[str]:
+        files = ((name, file.feed.path) for name, file in self._files.items() if file.task == task)
+        return [name for name, path in files if self._dialect.storage(path).is_older_layout == is_older]
+
+    def _replace_older_layout(self, place: Place) -> None:
+        """An upgraded agent has copied the transcript into its new layout, so what was read is there again."""
+        for name in self._in_layout(place.task, is_older=True):
+            place.read_until = max(place.read_until, self._files.pop(name).place.last_at)
+            self._unread.discard(name)
 
     def look_at(self, tasks: Iterable[str]) -> None:
         """Look at these tasks' files in the next read, and let go of the others' descriptors."""
@@ -83,7 +106,7 @@ class Transcripts:
             if file.task in wanted or file.problem:
                 self._unread.add(name)
             elif name not in self._unread:
-                file.tail.close()
+                file.feed.close()
 
     def read(self, budget: int, facts: list[f.Fact]) -> Iterator[TaskEvent]:
         """New events. Facts about the reading itself are added to `facts`."""
@@ -113,7 +136,7 @@ class Transcripts:
 
     def places(self) -> dict[str, Place]:
         for file in self._files.values():
-            file.place.position = file.tail.position
+            file.place.position = file.feed.cursor()
             file.place.parser = Raw(msgspec.json.encode(file.parser))
         return {name: file.place for name, file in self._files.items()}
 
@@ -125,14 +148,14 @@ class Transcripts:
 
     def close(self) -> None:
         for file in self._files.values():
-            file.tail.close()
+            file.feed.close()
 
     def _lines(self, name: str, file: _File, budget: int, facts: list[f.Fact]) -> tuple[list[bytes], int, bool]:
         try:
-            chunk = file.tail.read(budget)
+            chunk = file.feed.read(budget)
         except OSError as error:
             # A container's private files go with it, and that is the process's story to tell.
-            if not fs.is_through_root(file.tail.path):
+            if not fs.is_through_root(file.feed.path):
                 self._report(name, file, why(error), facts)
             return [], 0, False
         if file.place.strange < _STRANGE_ROWS:

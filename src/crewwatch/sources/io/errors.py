@@ -36,6 +36,13 @@ def diagnosis_of(text: Any, at: float, kind: ErrorKind = ErrorKind.UNKNOWN, http
     return found
 
 
+def read_error(
+    text: Any, at: float, kind: ErrorKind = ErrorKind.UNKNOWN, http_status: Any = None
+) -> tuple[str, Diagnosis]:
+    """The excerpt and the diagnosis."""
+    return readable_error(text) or "no reason given", diagnosis_of(text, at, kind, http_status)
+
+
 def _message_and_body(text: str) -> tuple[str, dict[str, Any]]:
     """The text with a provider's JSON body reduced to its message, and the body's own account of the error."""
     text = text[:_READ_CHARS]

@@ -12,7 +12,6 @@ from crewwatch.sources.io.files import read_part
 from crewwatch.sources.io.loose import items, parsed, table
 
 TAIL_BYTES = 4 * 2**20
-_HEAD_BYTES = 2**20
 # The argument that says most about a call, whichever tool it is for.
 _COMMAND_KEYS = ("command", "cmd")
 
@@ -56,6 +55,9 @@ class Story:
             case Prompted():
                 self.prompt = quote.text
                 self.error = ""
+            case Called() if quote.id and self._open.get(quote.id):
+                # Its record has come again, revised.
+                self._open[quote.id][-1].command = command_of(quote.arguments)
             case Called():
                 call = Call(at=iso(at) if at else None, tool=quote.tool or "tool", command=command_of(quote.arguments))
                 self.calls.append(call)
@@ -74,16 +76,16 @@ class Story:
 
 def last_rows(path: str) -> Iterator[dict[str, Any]]:
     """The rows at the end of a JSON Lines file. Raises OSError."""
-    return _rows(read_part(path, -TAIL_BYTES, TAIL_BYTES).splitlines())
+    return rows_in(read_part(path, -TAIL_BYTES, TAIL_BYTES).splitlines())
 
 
-def first_prompt(path: str, quote: Callable[[dict[str, Any]], Iterable[Quote]]) -> str:
-    """Empty if there is none near the start of the file. Raises OSError."""
-    rows = _rows(read_part(path, 0, _HEAD_BYTES).splitlines())
+def first_prompt(records: Iterable[bytes], quote: Callable[[dict[str, Any]], Iterable[Quote]]) -> str:
+    """Empty if there is none."""
+    rows = rows_in(records)
     return next((each.text for row in rows for each in quote(row) if isinstance(each, Prompted)), "")
 
 
-def _rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+def rows_in(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     """A line that was cut in two is malformed, and is passed over like any other."""
     return filter(None, map(parsed, lines))
 

@@ -4,6 +4,7 @@ A file created beside it, a write, or a connection left open can each damage the
 """
 
 import contextlib
+import fcntl
 import itertools
 import os
 import shutil
@@ -12,7 +13,7 @@ import stat
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Generic, TypeVar
 from urllib.parse import quote
@@ -43,6 +44,9 @@ _SMALL = 2 * 2**20
 # Most reads want only the newest rows, and are over within this time however large the database is.
 _SHORT_WAIT = 0.01
 _OVERDUE_AFTER = 60.0
+# The bytes of a database that SQLite locks for as long as it reads.
+_SHARED_LOCK_START = 0x40000002
+_SHARED_LOCK_LENGTH = 510
 # Closing any descriptor of a file drops all of a process's locks on it, so one thread reads a database at a time.
 _locks: "WeakValueDictionary[str, threading.RLock]" = WeakValueDictionary()
 _locks_guard = threading.Lock()
@@ -89,6 +93,22 @@ def read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
         lock.release()
 
 
+def read_tables(path: str, tables: Collection[str], work: Callable[[sqlite3.Connection], T]) -> T:
+    """As `read`, for a database that also holds secrets. No other table can be read, not even through a view."""
+
+    def allow(action: int, table: str | None, *_: object) -> int:
+        is_refused = action == sqlite3.SQLITE_READ and table not in tables and table != "sqlite_master"
+        return sqlite3.SQLITE_DENY if is_refused else sqlite3.SQLITE_OK
+
+    def guarded(db: sqlite3.Connection) -> T:
+        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise EmptyError("it has no tables yet")
+        db.set_authorizer(allow)
+        return work(db)
+
+    return read(path, guarded)
+
+
 def _read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
     try:
         before = stamps(path)
@@ -100,9 +120,12 @@ def _read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
         for suffix in ("-wal", "-shm", "-journal"):
             if os.path.lexists(path + suffix) and not stat.S_ISREG(os.lstat(path + suffix).st_mode):
                 raise RefusedError(f"its {suffix} is not a regular file")
-        if (wal and os.path.exists(f"{path}-shm")) or (not wal and not _in_wal_mode(path)):
-            return _query(f"file:{quote(os.fsencode(path))}?mode=ro&readonly_shm=1", work)
-        if wal and wal.size:
+        # SQLite resolves /proc/PID/root as a link, and would open the host's file of that name.
+        is_contained = fs.is_through_root(path)
+        if not is_contained and ((wal and os.path.exists(f"{path}-shm")) or (not wal and not _in_wal_mode(path))):
+            with _keeping_wal(path) if wal else contextlib.nullcontext():
+                return _query(f"file:{quote(os.fsencode(path))}?mode=ro&readonly_shm=1", work)
+        if is_contained or (wal and wal.size):
             with _private_copy(path) as copy:
                 result = _query(f"file:{quote(os.fsencode(copy))}", work)
         else:
@@ -120,6 +143,22 @@ def _read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
     return result
 
 
+@contextlib.contextmanager
+def _keeping_wal(path: str) -> Iterator[None]:
+    """The last writer to leave deletes the WAL, and opening the database just after that would create another.
+
+    It does so only if no reader has this lock. The lock holds up no write.
+    """
+    with open(open_regular(path), "rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, _SHARED_LOCK_LENGTH, _SHARED_LOCK_START)
+        except (BlockingIOError, PermissionError):
+            raise UnreadableError(_COMPLAINTS["SQLITE_BUSY"]) from None
+        if not os.path.exists(f"{path}-wal"):
+            raise UnreadableError("it changed while it was read")
+        yield
+
+
 def _in_wal_mode(path: str) -> bool:
     """Bytes 18 and 19 of SQLite's header are both 2 in that mode."""
     with open(open_regular(path), "rb") as file:
@@ -128,11 +167,13 @@ def _in_wal_mode(path: str) -> bool:
 
 @contextlib.contextmanager
 def _private_copy(path: str) -> Iterator[str]:
-    """A WAL with no index cannot be read in place without creating one."""
-    if os.path.getsize(path) + os.path.getsize(f"{path}-wal") > _MAX_COPY:
-        raise RefusedError("it has a -wal file but no -shm file, and is too large to copy")
+    """For a database that cannot be read in place: a container's, or one whose WAL has no index."""
+    suffixes = ("", "-wal") if os.path.lexists(f"{path}-wal") else ("",)
+    if sum(os.path.getsize(path + suffix) for suffix in suffixes) > _MAX_COPY:
+        reason = "is in a container" if fs.is_through_root(path) else "has a -wal file but no -shm file"
+        raise RefusedError(f"it {reason}, and is too large to copy")
     with tempfile.TemporaryDirectory(prefix="crewwatch-") as folder:
-        for suffix in ("", "-wal"):
+        for suffix in suffixes:
             with open(open_regular(path + suffix), "rb") as source, open(f"{folder}/copy{suffix}", "wb") as copy:
                 shutil.copyfileobj(source, copy)
         yield f"{folder}/copy"

@@ -42,6 +42,8 @@ def _sign_of_life(run: Run, task: Task, fact: f.SignOfLife, now: Now) -> None:
 
 
 def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
+    if fact.unmetered:
+        note_unmetered(run, task)
     if fact.part:
         task.calls.requested += fact.tool_calls
         _add_usage(run, task, fact)

@@ -16,8 +16,18 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork, Held, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import digest, runs_script
+from crewwatch.sources.conversations.dialect import (
+    MAIN,
+    Activity,
+    Dialect,
+    GivenWork,
+    Held,
+    Launch,
+    Owner,
+    Parser,
+    digest,
+    runs_script,
+)
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -439,14 +449,14 @@ class ClaudeCode(Dialect):
     cannot_show = "its cost until it exits"
     process_names = ("claude", "claude.exe")
 
-    def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
+    def owner(self, path: str, first_record: Callable[[], bytes]) -> Owner | None:
         name = os.path.basename(path).removesuffix(".jsonl")
         task = label(name.removeprefix("agent-")) if name.startswith("agent-") else MAIN
         if inside := _SUBAGENT_PATH.search(path):
             return Owner(label(inside[1]), task)
         if task == MAIN:
             return Owner(label(name))
-        row = _ROW.decode(first_line())
+        row = _ROW.decode(first_record())
         return Owner(label(row.session_id), task) if row and label(row.session_id) else None
 
     def launch(self, process: ProcessView) -> Launch | None:

@@ -15,8 +15,7 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Held, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import digest
+from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Held, Launch, Owner, Parser, digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -358,8 +357,8 @@ class Codex(Dialect):
     cannot_show = "its cost, its retries or its requests for approval"
     process_names = ("codex",)
 
-    def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
-        row = _ROW.decode(first_line())
+    def owner(self, path: str, first_record: Callable[[], bytes]) -> Owner | None:
+        row = _ROW.decode(first_record())
         if row is None or row.type != "session_meta" or row.payload is None:
             return None
         header = row.payload

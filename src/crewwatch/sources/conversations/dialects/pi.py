@@ -14,8 +14,7 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser
-from crewwatch.sources.conversations.rows import digest, runs_script
+from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -205,8 +204,8 @@ class Pi(Dialect):
     process_names = ("pi", "pi-rpc")
     streams_with_read = True
 
-    def owner(self, path: str, first_line: Callable[[], bytes]) -> Owner | None:
-        row = _ROW.decode(first_line())
+    def owner(self, path: str, first_record: Callable[[], bytes]) -> Owner | None:
+        row = _ROW.decode(first_record())
         if row is None or row.type != "session" or not label(row.id):
             return None
         return Owner(label(row.id), folder=label(row.cwd, 4096), created_at=epoch(row.timestamp) or 0.0)

@@ -1,0 +1,53 @@
+"""Which folders and files below a root are an agent's."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from crewwatch.sources.conversations.dialect import Dialect
+from crewwatch.sources.io.sweep import Inside
+from crewwatch.system import fs
+
+
+class Layout:
+    """A dialect's patterns, as the sweeper wants them."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        patterns = [*dialect.patterns, *filter(None, [dialect.state_pattern])]
+        self._owns = dialect.owns
+        self._patterns = [pattern.split("/") for pattern in patterns]
+        self.depth = max(map(len, self._patterns)) - 1  # of the deepest folder
+        self.main_depth = len(self._patterns[0]) - 1  # of the folders in which conversations begin
+
+    def patterns_below(self, names: Sequence[str]) -> list[list[str]]:
+        """What is left of each pattern that leads through the folder with these names below a root."""
+        depth = len(names)
+        return [each[depth:] for each in self._patterns if len(each) > depth and _matches(each[:depth], names)]
+
+    def inside(self, folder: str, names: Sequence[str], entries: list[fs.Entry]) -> tuple[Inside, list[str]]:
+        """What matters in a folder, and the names of the links that stand where a folder would matter."""
+        patterns = self.patterns_below(names)
+        folders = []
+        files = []
+        links = []
+        for entry in entries:
+            lengths = {len(each) for each in patterns if fnmatchcase(entry.name, each[0])}
+            if entry.is_folder:
+                if lengths - {1}:
+                    folders.append(f"{folder}/{entry.name}")
+            elif 1 in lengths and self._owns(f"{folder}/{entry.name}"):
+                files.append(f"{folder}/{entry.name}")
+            elif entry.is_link and lengths - {1}:
+                links.append(entry.name)
+        return Inside(folders, files), links
+
+    def root_of(self, path: str) -> str | None:
+        """The root under which this would be one of the agent's files."""
+        names = path.split("/")
+        for pattern in self._patterns:
+            if len(names) > len(pattern) and _matches(pattern, names[-len(pattern) :]) and self._owns(path):
+                return "/".join(names[: -len(pattern)]) or "/"
+        return None
+
+
+def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
+    return all(map(fnmatchcase, names, pattern))
