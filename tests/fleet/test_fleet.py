@@ -11,9 +11,13 @@ import pytest
 from jinja2 import Template
 
 from crewwatch.core.alerting.messages import RunView, TaskView, notice
+from crewwatch.core.units import iso
 from crewwatch.fleet.news import outage
+from crewwatch.fleet.subscriber_store import SubscriberReport
 from tests.support.crew import started
 from tests.support.programs import REPOSITORY, until
+
+SOON_OFFLINE = "[rules.host_offline]\nafter = '0.5s'\n"
 
 
 @pytest.fixture
@@ -37,9 +41,9 @@ def alert(number, host="devbox", severity="high"):
     return msgspec.json.encode(notice("test", severity, host, f"Alert {number} \x1b[2J[red]", "None.", 1.8e9 + number))
 
 
-def test_three_daemons_and_one_is_killed(daemons, broker, subscriber, cli):
+def test_three_daemons_and_one_is_killed(daemons, broker, subscribers, cli):
     client = broker.start().listen()
-    subscriber.start()
+    subscriber = subscribers(f"{broker.setting}{SOON_OFFLINE}").start()
     hosts = {name: daemons(broker.setting, name).start() for name in ("one", "three", "two")}
     for name, daemon in hosts.items():
         storm(daemon)
@@ -47,10 +51,11 @@ def test_three_daemons_and_one_is_killed(daemons, broker, subscriber, cli):
     until(lambda: len(broker.retained("+/+/runs/+")) == len(broker.retained("+/+/active/+")) == 3)
     hosts["two"].stop(signal.SIGKILL)
     assert subscriber.alert("host_offline", host="two")["severity"] == "high"
+    until(lambda: broker.retained("+/@all/subscribers/+"))
 
     fleet = cli("status", "--fleet", "--mqtt", broker.url, "--json").json
     shown = [(host["host"], host["stale"], len(host["runs"]), len(host["alerts"])) for host in fleet["hosts"]]
-    assert shown == [("one", False, 1, 1), ("three", False, 1, 1), ("two", True, 1, 1)]
+    assert shown == [("one", False, 1, 1), ("three", False, 1, 1), ("two", True, 1, 2)]
     text = cli("top", "--fleet", "--mqtt", broker.url).out
     assert "3 hosts, 1 offline" in text
     assert re.search(r"two +offline, stale", text)
@@ -140,6 +145,70 @@ def test_a_finding_is_in_the_fleet_view_until_it_is_acknowledged(daemons, broker
     assert re.search(rf"{short_id} .* acked ", everything.out)
     assert "no finished runs" in everything.err
     assert "only the last 24h" in everything.err
+
+
+def test_host_offline_is_listed_acknowledged_and_silenced_like_any_alert(broker, subscribers, cli, tmp_path):
+    def listed(*words):
+        return {each["host"]: each for each in cli("alerts", "--json", *words).json}
+
+    here = ["--state-dir", tmp_path / "state"]
+    fleet = ["--mqtt", broker.url]
+    client = broker.start().listen("+/@all/subscribers/+")
+    subscriber = subscribers(f"{broker.setting}accept_control = true\n{SOON_OFFLINE}", *here).start()
+    silence = cli("silence", "--host", "planned", "--for", "1h", "--json", *here).json
+    for host in ("planned", "gone"):
+        client.publish(f"crewwatch/{host}/status", b"offline", retain=True)
+    page = subscriber.alert("host_offline", host="gone")
+    until(lambda: client.received)
+    assert [each["id"] for where in (here, fleet) for each in listed(*where).values()] == [page["id"]] * 2
+    assert listed("--all", *here)["planned"]["muted_by"] == f"silence:{silence['id']}"
+    assert "gone is offline" in cli("status", *here).out
+    assert "gone is offline" in cli("show", page["id"][:6], *here).out
+
+    assert "Acknowledged 1 alert" in cli("ack", page["id"][:6], *fleet).out
+    assert listed(*fleet) == {}
+    until(lambda: not listed(*here))
+
+    cli("silence", "--remove", silence["id"], *here)
+    subscriber.alert("host_offline", host="planned")
+    assert list(listed(*here)) == ["planned"]
+    subscriber.stop(signal.SIGKILL)
+    subscriber.start()
+    for host in ("planned", "gone"):
+        client.publish(f"crewwatch/{host}/status", b"", retain=True)
+    until(lambda: client.received[-1].payload.count(b'"resolved"') == 2)
+    assert cli("status", "--all", "--json", *fleet).json["hosts"] == []
+    assert [each["state"] for each in listed("--all", *here).values()] == ["resolved"] * 2
+
+
+def test_the_view_takes_only_current_reports_and_none_from_a_hosts_own_topics(broker, cli):
+    def report(topic, rule, host, age=0):
+        alerts = [outage(rule, "high", host, "Trouble", "None.", time.time())]
+        made = SubscriberReport(host="pager", at=iso(time.time() - age), alerts=alerts)
+        client.publish(f"crewwatch/{topic}", msgspec.json.encode(made), retain=True)
+
+    client = broker.start().listen("nothing")
+    report("@all/subscribers/one", "host_offline", "forgotten")
+    report("@all/subscribers/two", "output_failing", "pager")
+    report("@all/subscribers/stopped", "host_offline", "stale", age=1000)
+    report("web1/subscribers/posing", "host_offline", "web2")
+    fleet = cli("status", "--mqtt", broker.url, "--json").json
+    shown = [(host["host"], host["online"], host["alerts"][0]["rule"]) for host in fleet["hosts"]]
+    assert shown == [("forgotten", False, "host_offline"), ("pager", True, "output_failing")]
+
+
+def test_a_broker_that_hangs_up_on_a_subscribers_report_costs_it_one_connection(broker, subscribers):
+    client = broker.start().listen("nothing")
+    gate = broker.gate()
+    gate.denies = lambda topic, _size: "/subscribers/" in topic
+    subscriber = subscribers(gate.setting + SOON_OFFLINE).start()
+    for host in ("one", "two"):
+        client.publish(f"crewwatch/{host}/status", b"offline", retain=True)
+        subscriber.alert("host_offline", host=host)
+        until(lambda: len(subscriber.events("ready")) > 1)
+    client.publish("crewwatch/devbox/alerts/high/test", alert(1))
+    subscriber.alert("test")
+    assert gate.hang_ups == 1
 
 
 def retain_hosts(client, count):

@@ -20,20 +20,12 @@ from crewwatch.core.alerting.messages import RunView, notice
 from crewwatch.core.units import iso
 from crewwatch.delivery.base import OutputError, Present
 from crewwatch.delivery.outbox import Outbox
-from crewwatch.fleet import output, refusals
+from crewwatch.fleet import output
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.link import Link, LostError, Publication
 from crewwatch.fleet.output import MqttOutput
 from tests.support.broker import certificate
 from tests.support.programs import free_port, listening, until
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(refusals, "_FIRST_PAUSE", 0.3)
-    monkeypatch.setattr(refusals, "_PAUSE_AFTER_DENIAL", 0.3)
-    monkeypatch.setattr(output, "_LONGEST_ALERT_PAUSE", 0.3)
-    monkeypatch.setattr(output, "_LONGEST_STATE_PAUSE", 0.3)
 
 
 class Host:

@@ -22,6 +22,7 @@ from tests.support.programs import CREWWATCH, REPOSITORY, SCRIPT, program, until
 from tests.support.systemd import booted
 
 RELEASE = "2e5f568"
+SOON_OFFLINE = "[rules.host_offline]\nafter = '0.5s'\n"
 UNIT = "crewwatch-subscriber.service"
 
 
@@ -53,7 +54,7 @@ def test_a_page_that_waits_for_an_output_survives_a_kill_and_goes_out_once(broke
 def test_a_broker_that_forgets_loses_nothing_when_the_host_reconnects_first(daemons, broker, subscribers):
     client = broker.start().listen("nothing")
     daemon = daemons(broker.setting).start()
-    settings = broker.setting.replace("2s", "1s")
+    settings = broker.setting.replace("2s", "1s") + SOON_OFFLINE
     subscriber = subscribers(settings, "--session", "on/call", "--state-dir", daemon.state).start()
     client.publish("crewwatch/doomed/status", b"online", retain=True)
     daemon.lose_a_worker("team_heard")
@@ -83,7 +84,7 @@ def test_a_broker_that_replays_nothing_to_wildcards_is_asked_for_each_host_by_na
     gate = broker.gate()
     gate.withholds = lambda topic, subscribe: topic.encode() not in subscribe
     client.publish("crewwatch/devbox/status", b"offline", retain=True)
-    subscriber = subscribers(gate.setting.replace("2s", "100s"), "--session", "oncall").start()
+    subscriber = subscribers(gate.setting.replace("2s", "100s") + SOON_OFFLINE, "--session", "oncall").start()
     client.publish("crewwatch/devbox/status", b"online", retain=True)
     client.publish("crewwatch/devbox/alerts/high/test", page("behind the status"))
     subscriber.alert("test")

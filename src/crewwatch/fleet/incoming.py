@@ -15,12 +15,15 @@ from crewwatch.core.alerting.messages import Message, RunView
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import epoch, iso
+from crewwatch.fleet.subscriber_store import SubscriberReport
 from crewwatch.fleet.topics import REPEAT_PROPERTY, TopicKind
 from crewwatch.sources.registry import CATALOG
 from crewwatch.usage.totals import DayUsage
 
 T = TypeVar("T")
 
+# In the fleet view, this key of an alert's context names the host of the subscriber that raised it.
+RAISED_BY = "subscriber"
 _LARGEST_ALERT = 1_000_000
 _LARGEST_RUN = 8_000_000
 _LARGEST_DAY = 8_000_000
@@ -79,14 +82,30 @@ def read_run(received: Incoming) -> RunView:
 def read_alert(received: Incoming, wall: float) -> Message:
     """An alert with bad times or overlong text is repaired, since it may be a real page. Raises BadMessageError."""
     message = decode(received.payload, Message, _LARGEST_ALERT)
+    # An ACL vouches for the host in the topic, not for the one in the payload.
+    message = _repaired(message, received.host, wall)
+    if len(received.payload) > _USUAL_ALERT:
+        return _shortened(message)
+    return message
+
+
+def read_report(received: Incoming, wall: float) -> SubscriberReport:
+    """Each alert's context names the subscriber's host. Raises BadMessageError."""
+    report = decode(received.payload, SubscriberReport, _LARGEST_RUN)
+    host = label(report.host)
+    alerts = [_repaired(alert, label(alert.host), wall) for alert in report.alerts]
+    alerts = [replace(alert, context=alert.context | {RAISED_BY: host}) for alert in alerts]
+    return SubscriberReport(host=host, at=iso(epoch(report.at) or 0.0), alerts=alerts)
+
+
+def _repaired(message: Message, host: str, wall: float) -> Message:
     if not message.id or not message.rule or not 0 < message.revision < 2**31:
         raise BadMessageError("it has no valid id, rule or revision")
     at = epoch(message.at) or wall
     started_at = min(at, epoch(message.started_at) or at)
-    message = replace(
+    return replace(
         message,
-        # An ACL vouches for the host in the topic, not for the one in the payload.
-        host=received.host,
+        host=host,
         id=label(message.id),
         rule=label(message.rule),
         at=iso(at),
@@ -94,9 +113,6 @@ def read_alert(received: Incoming, wall: float) -> Message:
         project=_project(message),
         labels=_valid(message.labels),
     )
-    if len(received.payload) > _USUAL_ALERT:
-        return _shortened(message)
-    return message
 
 
 def _project(item: Message | RunView) -> str | None:

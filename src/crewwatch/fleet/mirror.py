@@ -21,8 +21,9 @@ from crewwatch.core.units import plural
 from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_silence
-from crewwatch.fleet.incoming import BadMessageError, Incoming, incoming, read_alert, read_day, read_run
+from crewwatch.fleet.incoming import BadMessageError, Incoming, incoming, read_alert, read_day, read_report, read_run
 from crewwatch.fleet.link import Link
+from crewwatch.fleet.subscriber_store import SubscriberReport
 from crewwatch.fleet.topics import OFFLINE, ONLINE, TopicKind, topic_filter
 from crewwatch.usage.totals import DayUsage
 
@@ -47,6 +48,7 @@ class RetainedHost:
     alerts: dict[tuple[TopicKind, str], Message] = field(default_factory=dict)
     silences: dict[str, SilenceView] = field(default_factory=dict)
     days: dict[str, DayUsage] = field(default_factory=dict)
+    reports: dict[str, SubscriberReport] = field(default_factory=dict)
 
 
 class Mirror:
@@ -178,6 +180,8 @@ class Mirror:
             _update(host.silences, received.item, received, read_silence)
         elif received.kind is TopicKind.USAGE:
             _update(host.days, received.item, received, read_day)
+        elif received.kind is TopicKind.SUBSCRIBERS:
+            _update(host.reports, received.item, received, lambda it: read_report(it, time.time()))
         else:
             _update(host.alerts, (received.kind, received.item), received, lambda it: read_alert(it, time.time()))
 

@@ -61,6 +61,9 @@ class FleetNews:
     def hosts(self) -> list[str]:
         return list(self._hosts)
 
+    def came_from_a_host(self, alert: Message) -> bool:
+        return alert.key in self._revisions
+
     def firing(self) -> list[Message]:
         return [*self._firing.values(), *(host.outage for host in self._hosts.values() if host.outage)]
 

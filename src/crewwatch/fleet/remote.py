@@ -22,7 +22,7 @@ from crewwatch.core.units import iso
 from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import CLOCK_SLACK, LONGEST_SILENCE, MOST_ALERTS, Receipt, Request, Seen, read_receipt
-from crewwatch.fleet.incoming import BadMessageError, incoming
+from crewwatch.fleet.incoming import RAISED_BY, BadMessageError, incoming
 from crewwatch.fleet.link import Link, Publication
 from crewwatch.fleet.topics import EVERY_HOST, TopicKind, topic_filter
 
@@ -56,7 +56,7 @@ class Answers(NamedTuple):
 async def acknowledge(
     settings: Settings, alerts: Sequence[Message], *, prefixes: Sequence[str] = (), everything: bool = False
 ) -> Answers:
-    """`prefixes` name alerts that the fleet view lacks, such as a subscriber's own. Raises UsageError."""
+    """`prefixes` name alerts that the fleet view lacks, as it may with some brokers. Raises UsageError."""
 
     seen_on = defaultdict(list)
     for alert in alerts:
@@ -72,11 +72,15 @@ async def acknowledge(
     if everything:
         requests.append(Addressed(EVERY_HOST, Request(id=secrets.token_hex(8), sent_at=sent_at, ack_all=True)))
 
+    hosts = {alert.host for alert in alerts if RAISED_BY not in alert.context}
+    # A subscriber answers for these, and their host may be down.
+    others = [*prefixes, *(alert.id for alert in alerts if RAISED_BY in alert.context)]
+
     def is_enough(receipts: list[Receipt]) -> bool:
-        if everything or not _daemons_in(receipts).issuperset(alert.host for alert in alerts):
+        if everything or not _daemons_in(receipts).issuperset(hosts):
             return False
         acked = [alert.id for receipt in receipts for alert in receipt.acked]
-        return all(any(each.startswith(prefix) for each in acked) for prefix in prefixes)
+        return all(any(each.startswith(prefix) for each in acked) for prefix in others)
 
     return await _send(settings, requests, is_enough)
 
@@ -84,9 +88,14 @@ async def acknowledge(
 def shortfalls(answers: Answers, wanted: list[Message], unlisted: list[str]) -> list[str]:
     """Why some of the `wanted` alerts, or of the `unlisted` prefixes, were not acknowledged."""
     acked = {alert.id for alert in answers.acked}
-    problems = []
-    for host in sorted({alert.host for alert in wanted}):
-        own = [alert for alert in wanted if alert.host == host]
+    problems = [
+        f"The subscriber on {alert.context[RAISED_BY]} needs mqtt.accept_control to acknowledge {alert.short_id}."
+        for alert in wanted
+        if RAISED_BY in alert.context and alert.id not in acked
+    ]
+    of_hosts = [alert for alert in wanted if RAISED_BY not in alert.context]
+    for host in sorted({alert.host for alert in of_hosts}):
+        own = [alert for alert in of_hosts if alert.host == host]
         left = [alert for alert in own if alert.id not in acked or host not in answers.hosts]
         if not left:
             continue

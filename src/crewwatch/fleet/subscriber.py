@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import os
 import secrets
 import signal
 import time
@@ -15,10 +17,12 @@ import uvloop
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
+from crewwatch.core.alerting.alert import Change
 from crewwatch.core.alerting.messages import Message, resolved
-from crewwatch.core.alerting.notices import BROKER_OFFLINE
+from crewwatch.core.alerting.notices import BROKER_OFFLINE, NOTICES
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
+from crewwatch.delivery.alerts import as_alert
 from crewwatch.delivery.base import Output, OutputError, Present
 from crewwatch.delivery.configured import relays
 from crewwatch.delivery.outbox import Outbox
@@ -30,6 +34,7 @@ from crewwatch.fleet.incoming import BadMessageError, Incoming, SkipLog, read_al
 from crewwatch.fleet.link import Link, Publication, log_refused, until_one_ends
 from crewwatch.fleet.mirror import Mirror
 from crewwatch.fleet.news import FleetNews, outage
+from crewwatch.fleet.own_alerts import OwnAlerts
 from crewwatch.fleet.requests import RequestHandler
 from crewwatch.fleet.subscriber_marks import SubscriberMarks
 from crewwatch.fleet.subscriber_store import SubscriberState
@@ -95,21 +100,23 @@ class _Subscriber:
         self._skips = SkipLog()
         stored = {name: store.outbox(name) for name in store.outputs()}
         self._outbox = Outbox(settings.store.outbox, stored, self._mirror)
+        self._own_alerts = OwnAlerts(store, settings.watch.host)
         self._delivery = Delivery(
             self._outbox,
-            Present(firing=self.firing, marks=self._marks.current, healthy=lambda: self._down_t is None),
-            DeliveryStore(store.meta("delivery") or "", self._remember, commit=state.commit),
+            Present(firing=self._conditions, marks=self._marks.current, healthy=lambda: self._down_t is None),
+            DeliveryStore(store.meta("delivery") or "", self._remember, self._record, self._commit),
+            self._marks.silence_for,
         )
-
-    def firing(self) -> list[Message]:
-        return [self._labelled(alert) for alert in self._conditions() if self._marks.was_announced(alert)]
+        # Earlier releases kept no report.
+        for alert in self._delivery.firing():
+            self._record(Change(as_alert(alert), announce=False))
 
     def _conditions(self) -> list[Message]:
         """Those that a silence holds back are included."""
         alerts = self._news.firing()
         if self._outage:
             alerts.append(self._outage)
-        return alerts
+        return [self._labelled(alert) for alert in alerts]
 
     def _labelled(self, message: Message) -> Message:
         """A host's own labels win over ours."""
@@ -159,6 +166,21 @@ class _Subscriber:
     def _remember(self, text: str) -> None:
         self._store.set_meta("delivery", text)
 
+    def _record(self, change: Change) -> None:
+        message = change.alert.message
+        if message.rule in NOTICES and not self._news.came_from_a_host(message):
+            self._own_alerts.record(change.alert)
+
+    def _commit(self) -> None:
+        if self._own_alerts.has_changed:
+            self._own_alerts.refresh(self._marks.current(), time.time())
+        self._state.commit()
+
+    def _report_topic(self) -> str:
+        """A session's name may be unsafe in a topic."""
+        name = hashlib.sha256(os.fsencode(self._login.identifier)).hexdigest()[:12]
+        return f"{self._settings.mqtt.prefix}/{EVERY_HOST}/{TopicKind.SUBSCRIBERS}/{name}"
+
     async def _keep_following(self) -> None:
         while True:
             self._reconnect.clear()
@@ -174,7 +196,7 @@ class _Subscriber:
             # Hosts that we knew through another broker or prefix are not expected on this one.
             now = _now()
             for name in self._news.hosts():
-                self._announce(self._marks.admit(self._news.retire(name, now), now.wall))
+                self._announce(self._news.retire(name, now))
         problem = None
         while True:
             try:
@@ -195,7 +217,7 @@ class _Subscriber:
             await asyncio.sleep(_RECONNECT)
 
     async def _subscribe(self, link: Link, mirror: Mirror, fleet_name: str) -> None:
-        """Ends only if it fails."""
+        """Then it publishes our own alerts. It ends only if it fails."""
         prefix = self._settings.mqtt.prefix
         if refused := await link.listen(topic_filter(prefix, "+", TopicKind.ALERTS)):
             raise OutputError(f"the broker's ACL does not allow reading {refused[0]}")
@@ -220,7 +242,7 @@ class _Subscriber:
             patience += REPEAT_ONLINE
         self._news.expect_hosts(time.monotonic() + patience)
         self._print_firing()
-        await asyncio.Event().wait()
+        await self._own_alerts.keep_publishing(link, self._report_topic())
 
     async def _receive_all(self, link: Link, mirror: Mirror) -> None:
         async for message in link.messages:
@@ -244,10 +266,11 @@ class _Subscriber:
             if received.payload and received.kind in {TopicKind.ACTIVE, TopicKind.ACKED}:
                 self._marks.hear_ack(read_alert(received, now.wall), now.wall)
             news = self._news.receive(received, now)
-            if self._settings.notify.repeat:
-                # We send reminders of our own.
-                news = [message for message in news if not message.reminder]
-            self._announce(self._marks.admit(news, now.wall))
+            self._announce([alert for alert in news if not alert.reminder or self._passes_on(alert, now.wall)])
+
+    def _passes_on(self, reminder: Message, wall: float) -> bool:
+        """Not if we send reminders of our own, or know that the alert has been acknowledged."""
+        return not self._settings.notify.repeat and not self._marks.current().mark(reminder, wall).acked_at
 
     async def _handle_request(self, link: Link, received: Incoming) -> None:
         # The broker may have kept the subscription from before the setting was turned off.
@@ -257,9 +280,12 @@ class _Subscriber:
         request = read_request(received, wall)
         marks = self._marks.current()
         findings = [message for message in self._outbox.recent() if message.kind == "finding"]
-        announced = [*findings, *self._delivery.firing()]
+        announced = [*findings, *self._own_alerts.announced(), *self._delivery.firing()]
         host = None if received.host == EVERY_HOST else received.host
         if receipt := await self._handler.handle(request, host, [marks.mark(alert, wall) for alert in announced]):
+            # A receipt goes out behind the topic that its request has changed.
+            self._own_alerts.refresh(self._marks.current(), wall)
+            await self._own_alerts.publish(link, self._report_topic())
             topic = topic_filter(self._settings.mqtt.prefix, EVERY_HOST, TopicKind.RECEIPTS)
             if refusal := await link.send(Publication(topic, msgspec.json.encode(receipt))):
                 log.warning("receipt_refused", reason=refusal.reason, fix=f"allow writing {topic} in the broker's ACL")
@@ -268,8 +294,8 @@ class _Subscriber:
         while True:
             await asyncio.sleep(_TICK)
             now = _now()
-            self._announce(self._marks.admit(self._outage_news(now), now.wall))
-            self._announce(self._marks.released(self._conditions(), now.wall))
+            self._own_alerts.refresh(self._marks.current(), now.wall)
+            self._announce(self._outage_news(now))
             systemd.send("WATCHDOG=1")
 
     def _outage_news(self, now: Now) -> list[Message]:
@@ -292,11 +318,7 @@ class _Subscriber:
     def _announce(self, messages: list[Message]) -> None:
         if self._printed is not None:
             self._printed.update(message.id for message in messages)
-        for message in messages:
-            self._outbox.stage(self._labelled(message))
-        # Store before any output sees them, so that a crash repeats a message and never loses it.
-        self._state.commit()
-        self._outbox.release()
+        self._delivery.announce([self._labelled(message) for message in messages], time.time())
 
     def _print_firing(self) -> None:
         if self._printed is not None:

@@ -1,4 +1,4 @@
-"""The acknowledgements and silences that a subscriber knows of, and the alerts that it holds back for them.
+"""The acknowledgements and silences that a subscriber knows of.
 
 They come from three places: commands on its own machine, requests that it has obeyed, and what hosts publish of theirs.
 """
@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
-import structlog
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.marks import Ack, Marks, ack_of, key_of, silence_from
-from crewwatch.core.alerting.messages import Message, one_line
-from crewwatch.core.alerting.notices import HOST_OFFLINE
+from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.notices import BROKER_OFFLINE, NOTICES
 from crewwatch.core.model.facts import Silence
 from crewwatch.delivery.base import RECENT_FOR
 from crewwatch.fleet.control import read_silence
@@ -24,7 +23,6 @@ from crewwatch.store.mark_files import MarkFiles
 
 # Of each kind below, the newest this many are kept.
 _MOST = 5000
-log = structlog.get_logger()
 
 
 class _Saved(msgspec.Struct):
@@ -32,8 +30,6 @@ class _Saved(msgspec.Struct):
 
     acks: dict[str, Ack] = {}
     silences: dict[str, Silence] = {}
-    # Conditions that a silence holds back, and whether an earlier revision had been announced.
-    held: dict[str, bool] = {}
 
 
 class SubscriberMarks:
@@ -43,6 +39,7 @@ class SubscriberMarks:
         self._daemon_store = folder / schema.FILE
         self._local = MarkFiles(folder)
         self._obeyed = MarkFiles(own_folder)
+        _hand_over_held(store)
         self._saved = msgspec.json.decode(store.meta("marks") or "{}", type=_Saved)
         self._built_from: tuple[Marks, Marks, bool] | None = None
         self._own = Marks()
@@ -60,8 +57,6 @@ class SubscriberMarks:
             acks = [*local.acks.values(), *obeyed.acks.values(), *self._saved.acks.values()]
             self._all = Marks(acks, [*self._own.silences, *self._saved.silences.values()])
         return self._all
-
-    # What hosts publish
 
     def hear_ack(self, message: Message, wall: float) -> None:
         known = self._saved.acks.get(key_of(message))
@@ -92,46 +87,10 @@ class SubscriberMarks:
                 self._saved.silences.pop(key, None)
                 self._save(wall)
 
-    # Holding back
-
-    def admit(self, messages: list[Message], wall: float) -> list[Message]:
-        """Those of the messages that are to be announced now."""
-        return [message for message in messages if self._admits(message, wall)]
-
-    def released(self, firing: list[Message], wall: float) -> list[Message]:
-        """The conditions that were held back, are still firing, and are no longer silenced."""
-        held = self._saved.held
-        free = [message for message in firing if key_of(message) in held and not self._silence_for(message, wall)]
-        for message in free:
-            del held[key_of(message)]
-            self._save(wall)
-        return free
-
-    def was_announced(self, condition: Message) -> bool:
-        return self._saved.held.get(key_of(condition), True)
-
-    def _admits(self, message: Message, wall: float) -> bool:
-        held = self._saved.held
-        key = key_of(message)
-        silence = self._silence_for(message, wall) if message.state == "firing" else None
-        if message.reminder:
-            return silence is None and not self.current().mark(message, wall).acked_at
-        if silence is None:
-            if key not in held:
-                return True
-            was_announced = held.pop(key)
-            self._save(wall)
-            return was_announced or message.state == "firing"
-        log.info("alert_silenced", host=message.host, silence=silence.id, text=one_line(message))
-        if message.kind == "condition":
-            held.setdefault(key, message.revision > 1)
-            self._save(wall)
-        return False
-
-    def _silence_for(self, message: Message, wall: float) -> Silence | None:
-        """A host has applied its own silences already, to everything but its own absence."""
+    def silence_for(self, message: Message, wall: float) -> Silence | None:
+        """A host has applied its silences to its runs' alerts already, and it cannot silence the loss of the broker."""
         everything = self.current()
-        if message.rule == HOST_OFFLINE.name:
+        if message.rule in NOTICES and message.rule != BROKER_OFFLINE.name:
             return everything.silence_for(message, wall)
         return self._own.silence_for(message, wall)
 
@@ -139,8 +98,17 @@ class SubscriberMarks:
         saved = self._saved
         saved.acks = {key: ack for key, ack in saved.acks.items() if ack.until > wall}
         saved.silences = {key: silence for key, silence in saved.silences.items() if silence.until > wall}
-        for table in (saved.acks, saved.silences, saved.held):
+        for table in (saved.acks, saved.silences):
             for key in list(table)[:-_MOST]:
                 del table[key]
         self._built_from = None
         self._store.set_meta("marks", msgspec.json.encode(saved))
+
+
+def _hand_over_held(store: SubscriberStore) -> None:
+    """Earlier releases stored the conditions that a silence holds back with the marks. Delivery now keeps them."""
+    marks = msgspec.json.decode(store.meta("marks") or "{}")
+    if held := marks.pop("held", None):
+        delivery = msgspec.json.decode(store.meta("delivery") or "{}")
+        store.set_meta("delivery", msgspec.json.encode(delivery | {"held": held}).decode())
+        store.set_meta("marks", msgspec.json.encode(marks))

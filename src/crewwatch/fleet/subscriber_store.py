@@ -3,6 +3,7 @@
 It is a file apart from the daemon's store, so the two can share a state folder.
 """
 
+import contextlib
 import fcntl
 import os
 import sqlite3
@@ -15,8 +16,11 @@ import msgspec
 import structlog
 
 from crewwatch.config.loader import SUBSCRIBERS
+from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
+from crewwatch.core.units import iso
+from crewwatch.delivery.alerts import as_alert
 from crewwatch.store import outbox, sqlite
 from crewwatch.store.records import OutboxChanges, unpack_message
 from crewwatch.store.sqlite import is_corruption, set_aside
@@ -33,6 +37,37 @@ _MIGRATIONS = (
 )
 _EFFECT = "working from memory, so a restart may lose alerts"
 log = structlog.get_logger()
+
+
+# A subscriber renews its report well within this time. An older one was left by a subscriber that has stopped.
+REPORT_LASTS = 900.0
+
+
+class SubscriberReport(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The alerts that the subscriber on `host` has raised itself: its firing conditions, and the last day's others."""
+
+    host: str
+    at: str
+    alerts: list[Message] = []
+    muted_by: dict[str, str] = {}  # by alert id; muted alerts are not published
+
+    def is_current(self, wall: float) -> bool:
+        return self.at > iso(wall - REPORT_LASTS)
+
+
+def reported_alerts(folder: Path, wall: float) -> list[Alert]:
+    """The own alerts of the subscribers that run on a state folder. One whose store cannot be read is left out."""
+    alerts = []
+    for path in sorted((folder / SUBSCRIBERS).glob("*.db")):
+        with (
+            contextlib.suppress(sqlite3.Error, UsageError, msgspec.DecodeError),
+            contextlib.closing(sqlite.connect_reading(path, _MIGRATIONS)) as db,
+        ):
+            for (saved,) in db.execute("SELECT value FROM meta WHERE key = 'report'"):
+                report = msgspec.json.decode(saved, type=SubscriberReport)
+                if report.is_current(wall):
+                    alerts += [as_alert(alert, report.muted_by.get(alert.id)) for alert in report.alerts]
+    return alerts
 
 
 class SubscriberStore:
@@ -83,6 +118,15 @@ class SubscriberStore:
 
     def mirror(self, output: str, number: int, message: Message | None) -> None:
         self._outbox.note(output, number, message)
+
+    def report(self) -> SubscriberReport | None:
+        try:
+            return msgspec.json.decode(self.meta("report") or "", type=SubscriberReport)
+        except msgspec.DecodeError:
+            return None
+
+    def save_report(self, report: SubscriberReport) -> None:
+        self.set_meta("report", msgspec.json.encode(report))
 
     def revisions(self) -> dict[tuple[str, str], int]:
         rows = self._db.execute("SELECT host, id, revision FROM announced ORDER BY rowid")

@@ -23,6 +23,7 @@ class TopicKind(StrEnum):
     RUNS = "runs"
     USAGE = "usage"
     SILENCES = "silences"
+    SUBSCRIBERS = "subscribers"
     CONTROL = "control"
     RECEIPTS = "receipts"
 

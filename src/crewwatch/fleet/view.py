@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 
 from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import FleetStatus, HostView, Message
 from crewwatch.core.units import iso, plural
 from crewwatch.delivery.base import RECENT_FOR
-from crewwatch.fleet.mirror import Mirror, mirrored
-from crewwatch.fleet.topics import PAST_ALERTS, TopicKind
+from crewwatch.fleet.mirror import Mirror, RetainedHost, mirrored
+from crewwatch.fleet.topics import EVERY_HOST, PAST_ALERTS, TopicKind
 from crewwatch.usage.totals import DayUsage
 
-_SHOWN_KINDS = (TopicKind.ACTIVE, TopicKind.RUNS, TopicKind.SILENCES, *PAST_ALERTS)
+_SHOWN_KINDS = (TopicKind.ACTIVE, TopicKind.RUNS, TopicKind.SILENCES, TopicKind.SUBSCRIBERS, *PAST_ALERTS)
 
 
 def followed(settings: Mqtt) -> contextlib.AbstractAsyncContextManager[tuple[Mirror, asyncio.Task[None]]]:
@@ -25,18 +26,24 @@ def status(mirror: Mirror, since: float = RECENT_FOR, *, everything: bool = Fals
     wall = time.time()
     earliest = iso(max(0.0, wall - since))
     now = iso(wall)
-    hosts = [
-        HostView(
-            host=name,
-            online=host.online is True,
-            stale=host.online is not True,
-            alerts=_listed(list(host.alerts.values()), earliest, everything=everything),
-            runs=[host.runs[item] for item in sorted(host.runs)],
-            silences=[silence for silence in host.silences.values() if silence.until > now],
-        )
-        for name, host in sorted(mirror.hosts.items())
-        if host.online is not None or host.runs or host.alerts
-    ]
+    # Only subscribers may write under this name. A report under a host's own name could pose as another host.
+    reports = [each for each in mirror.hosts.get(EVERY_HOST, RetainedHost()).reports.values() if each.is_current(wall)]
+    reported = defaultdict(list)
+    for report in reports:
+        for alert in report.alerts:
+            reported[alert.host].append(alert)
+    hosts = []
+    for name in sorted({*mirror.hosts, *reported}):
+        host = mirror.hosts.get(name) or RetainedHost()
+        alerts = _listed([*host.alerts.values(), *reported[name]], earliest, everything=everything)
+        # A host that has been retired leaves nothing but its resolved `host_offline`.
+        if host.online is None and not (host.runs or host.alerts or any(each.state == "firing" for each in alerts)):
+            continue
+        # A machine with only a subscriber has no status.
+        online = any(report.host == name for report in reports) if host.online is None else host.online
+        runs = [host.runs[item] for item in sorted(host.runs)]
+        silences = [silence for silence in host.silences.values() if silence.until > now]
+        hosts.append(HostView(host=name, online=online, stale=not online, alerts=alerts, runs=runs, silences=silences))
     return FleetStatus(hosts=hosts, incomplete=mirror.replay_problem() or _gap(mirror) or mirror.reading_problem())
 
 

@@ -40,7 +40,7 @@ async def in_fleet(
     present.warn_if_incomplete(fleet, warn)
     listed = [alert for host in fleet.hosts for alert in host.alerts]
     found = {prefix: respond.by_prefix(listed, prefix) for prefix in prefixes}
-    # A subscriber's own alerts, such as `host_offline`, are in no retained topic.
+    # The view lacks alerts if the broker retains none, or does not let a subscriber publish its own.
     unlisted = [prefix for prefix, alert in found.items() if alert is None]
     for prefix in unlisted:
         if not re.fullmatch(r"[0-9a-f]{4,16}", prefix):

@@ -223,7 +223,9 @@ class Inquiry:
 @contextlib.contextmanager
 def inquiry(settings: Settings, folder: Path, warn: Callable[[str], None]) -> Iterator[Inquiry]:
     with stored_if_readable(folder, warn) as store:
-        alerts = present.alerts(folder, math.inf) if store else []
+        alerts = (
+            present.alerts(folder, math.inf) if store else present.subscribers_alerts(folder, time.time(), math.inf)
+        )
         yield Inquiry(settings, store, alerts, Kernel(), has_daemon=store is not None and control.is_running(folder))
 
 

@@ -1,6 +1,7 @@
 """The present state of this host or of the fleet, for `status`, `top` and `alerts`."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
+from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.marks import Ack, Marks, silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
@@ -16,6 +18,7 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now, Silence
 from crewwatch.core.model.views import Origin, run_view
 from crewwatch.core.text import encodable
+from crewwatch.core.units import iso
 from crewwatch.daemon import control
 from crewwatch.delivery.base import OutputError
 from crewwatch.sources.registry import CATALOG
@@ -41,6 +44,7 @@ def alerts(folder: Path, seconds: float) -> list[Alert]:
     wall = time.time()
     with stored(folder) as store:
         found = store.alerts(wall - seconds) if store else []
+    found += subscribers_alerts(folder, wall, seconds)
     current = _marks(folder, wall)
     return [replace(alert, message=current.mark(_with_project(alert.message), wall)) for alert in found]
 
@@ -58,6 +62,7 @@ def host_status(folder: Path, since: float = DAY, *, finished: bool = False, ack
         stored_alerts = store.alerts(wall - since) if store else []
         if store and finished:
             status.runs += _finished_runs(store, status.runs, wall - since)
+    stored_alerts += subscribers_alerts(folder, wall, since)
     newest = {alert.message.id: alert.message for alert in stored_alerts if is_active(alert)}
     newest.update((message.id, message) for message in status.alerts if needs_attention(message))
     current = _marks(folder, wall)
@@ -65,6 +70,16 @@ def host_status(folder: Path, since: float = DAY, *, finished: bool = False, ack
     status.alerts = [message for message in marked if acknowledged or not message.acked_at]
     status.silences = [silence_view(silence) for silence in current.in_force(wall)]
     return status
+
+
+def subscribers_alerts(folder: Path, wall: float, seconds: float) -> list[Alert]:
+    """Those that a subscriber on this state folder has raised itself, such as `host_offline`."""
+    if not os.path.isdir(folder / SUBSCRIBERS):
+        return []
+    from crewwatch.fleet.subscriber_store import reported_alerts
+
+    since = iso(max(0.0, wall - seconds))
+    return [alert for alert in reported_alerts(folder, wall) if alert.firing or alert.message.at >= since]
 
 
 def _marks(folder: Path, wall: float) -> Marks:
