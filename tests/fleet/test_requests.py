@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import secrets
+import signal
 import time
 
 import pytest
@@ -16,6 +18,7 @@ from crewwatch.fleet.requests import RequestHandler
 from crewwatch.fleet.topics import TopicKind
 from crewwatch.queries import respond
 from crewwatch.store import marks
+from tests.support.crew import started
 from tests.support.programs import until
 from tests.support.receiver import alert
 
@@ -151,3 +154,28 @@ def test_a_daemon_obeys_only_when_told_to_and_never_a_retained_request(daemons, 
     assert "(silenced)" in cli("alerts", "--mqtt", broker.url).out
     cli("silence", "--remove", made["id"], *fleet)
     assert broker.retained("+/+/silences/+") == {}
+
+
+def test_a_host_that_was_offline_gets_the_acks_and_silences_that_it_missed(daemons, broker, cli, monkeypatch):
+    monkeypatch.setattr("crewwatch.fleet.remote._PATIENCE", 0.2)
+    fleet = ["--mqtt", broker.url]
+    daemon = daemons(f"{broker.start().setting}accept_control = true").start()
+    finding = daemon.lose_a_worker()
+    run = started(daemon.root)
+    run.start("build")
+    run.api_error("build", 3)
+    condition = daemon.alert("api_error_storm")
+    until(lambda: broker.retained("+/+/findings/+") and broker.retained("+/+/active/+"))
+    daemon.stop(signal.SIGKILL)
+
+    assert "when it is back" in cli("ack", finding["id"], condition["id"], *fleet, expect=1).err
+    cli("silence", "--for", "1h", "--project", "other", *fleet, expect=1)
+    withdrawn = cli("silence", "--for", "1h", "--host", "devbox", *fleet, expect=1).err
+    cli("silence", "--remove", re.search(r"silence (\w+) yet", withdrawn)[1], *fleet, expect=1)
+    # This takes the daemon's client id, and must leave its requests with the broker.
+    assert "came back" in cli("doctor", "--send-test", *daemon.options).out
+
+    daemon.start()
+    until(lambda: len(daemon.events("request_obeyed")) == 4, lambda: daemon.lines)
+    assert cli("alerts", "--json", *daemon.options).json == []
+    assert [each["project"] for each in cli("silence", "--list", "--json", *daemon.options).json] == ["other"]

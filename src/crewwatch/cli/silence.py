@@ -109,7 +109,7 @@ def _through_broker(settings: Settings, args: argparse.Namespace) -> int:
         warn(problem)
     if answers.silence is None:
         if args.remove is None:
-            warn(f"nobody took the silence {silence.id}. For each host, {remote.NO_ANSWER}")
+            warn(f"nobody took the silence {silence.id} yet. For each host, {remote.NO_ANSWER}")
         elif not answers.problems:
             warn(f"nobody who answers has a silence {args.remove}. `crewwatch silence --list --fleet` shows them.")
         return 1
@@ -120,7 +120,7 @@ def _through_broker(settings: Settings, args: argparse.Namespace) -> int:
     if args.remove is None:
         expected = [silence.host] if silence.host else _hosts_of_fleet(settings)
         if missing := ", ".join(host for host in expected if host not in answers.answered):
-            warn(f"no answer from {missing}, whose own outputs are not silenced. For each, {remote.NO_ANSWER}")
+            warn(f"no answer from {missing}, whose own outputs are not yet silenced. For each, {remote.NO_ANSWER}")
     return 1 if answers.problems else 0
 
 

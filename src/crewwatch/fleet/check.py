@@ -31,7 +31,7 @@ async def broker_check(
     login = daemon_login(settings.mqtt, settings.watch.host, str(folder))
     if daemon_may_run:
         # Taking the client id of a running daemon would disconnect it.
-        login = login._replace(identifier=f"{login.identifier}-{secrets.token_hex(2)}")
+        login = _apart_from(login)
     try:
         connector = Connector(settings.mqtt)
         async with connector.connect(login) as link:
@@ -43,12 +43,19 @@ async def broker_check(
     if test is None:
         check = _as_the_daemon_sees_it(connector, daemon)
     else:
+        if login.lasting:
+            # The test's subscription must not stay in the daemon's session.
+            login = _apart_from(login)
         # With no will, because a broker that hangs up on the test would publish it.
         check = await _send_test(connector, login._replace(will=None), base, test)
     if check.status == "ok" and (shortcomings := link.shortcomings()):
         fix = "Pages still arrive. To lose none, allow retained messages and QoS 1 on the broker."
         return Check("broker", "warn", f"{check.detail}, but {shortcomings}", fix)
     return check
+
+
+def _apart_from(login: Login) -> Login:
+    return login._replace(identifier=f"{login.identifier}-{secrets.token_hex(2)}", lasting=False)
 
 
 def _as_the_daemon_sees_it(connector: Connector, status: Status | None) -> Check:

@@ -187,6 +187,7 @@ class Link(aiomqtt.Client):
         self._client.manual_ack_set(True)
 
     def acknowledge(self, message: aiomqtt.Message) -> None:
+        """Let the broker forget a message. It does nothing without `acknowledge_by_hand`."""
         self._client.ack(message.mid, message.qos)
 
     async def leave(self) -> None:

@@ -48,7 +48,8 @@ def daemon_login(settings: Mqtt, host: str, instance: str) -> Login:
     """`instance` tells apart daemons on one host, which must not take over each other's connection."""
     digest = hashlib.sha256(os.fsencode(instance)).hexdigest()
     will = aiomqtt.Will(topic_filter(settings.prefix, host, TopicKind.STATUS), OFFLINE, qos=1, retain=True)
-    return Login(f"crewwatch-{host}-{digest[:6]}", will)
+    # In a lasting session, the broker keeps the requests that come while the host is offline.
+    return Login(f"crewwatch-{host}-{digest[:6]}", will, lasting=settings.accept_control)
 
 
 class _OfferResult(NamedTuple):
@@ -140,6 +141,7 @@ class MqttOutput(Output):
                     await self._requests.receive(message, queue, present)
                 elif message.retain and message.payload:
                     self._held.setdefault(message.topic.value, None)
+                link.acknowledge(message)
         except aiomqtt.MqttError:
             # Let a publish in flight fail first, so that it is blamed.
             await asyncio.sleep(0.05)

@@ -30,7 +30,10 @@ _PATIENCE = 3.0
 # Nobody knows how many will answer, so after each receipt there is this much time for another.
 _STRAGGLERS = 0.5
 _LONGEST_WAIT = 15.0
-NO_ANSWER = "it is offline, mqtt.accept_control is not set there, or the broker's ACL is in the way."
+NO_ANSWER = (
+    "if it is offline, it gets the request when it is back. "
+    "Otherwise mqtt.accept_control is not set there, or the broker's ACL is in the way."
+)
 
 
 class Addressed(NamedTuple):
@@ -105,7 +108,7 @@ def shortfalls(answers: Answers, wanted: list[Message], unlisted: list[str]) -> 
         elif all(alert.id in acked for alert in left):
             problems.append(f"Only a subscriber acknowledged {names}. {host} did not answer: {NO_ANSWER}")
         else:
-            problems.append(f"{host} did not answer, so {names} stays active: {NO_ANSWER}")
+            problems.append(f"{host} did not answer, so {names} stays active for now: {NO_ANSWER}")
     for prefix in unlisted:
         if not any(each.startswith(prefix) for each in acked):
             raise_it = "If a subscriber raised it, that subscriber needs mqtt.accept_control."

@@ -251,8 +251,7 @@ class _Subscriber:
             except BadMessageError as error:
                 self._skips.note(message, error)
             # Only now that it is stored may the broker forget it.
-            if self._login.lasting:
-                link.acknowledge(message)
+            link.acknowledge(message)
 
     async def _receive(self, link: Link, received: Incoming) -> None:
         """Raises BadMessageError."""
