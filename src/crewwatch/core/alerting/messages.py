@@ -129,6 +129,8 @@ class RunView(Struct, frozen=True, kw_only=True):
     attended: bool | None = None  # whether a person has a conversation open
     project: str | None = None
     user: str | None = None  # who owns its root
+    outcome: str | None = None  # null while it goes on, and for a conversation that a person had open
+    reason: str | None = None  # for the outcome
     labels: dict[str, str] = {}
     tasks: list[TaskView] = []
 

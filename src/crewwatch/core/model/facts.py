@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
-from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState, TurnOutcome
+from crewwatch.core.model.statuses import Closing, Outcome, ProblemKind, RunState, TurnOutcome
 from crewwatch.core.patterns import diagnose
 
 Severity = Literal["low", "medium", "high"]
@@ -166,6 +166,8 @@ class Mark(Record, frozen=True, tag=18):
     rule: str
     detail: str = ""
     value: float | None = None
+    outcome: str = ""  # a RunOutcome, if the mark says how the run ended
+    reason: str = ""  # for that outcome; if empty, the kind of error that `detail` is
 
 
 # Tasks
@@ -292,6 +294,25 @@ class Asked(Record, frozen=True, tag=29):
     open: bool
 
 
+class TurnWork(Record, frozen=True):
+    """What an agent and its subagents did since they were last given a prompt. It is evidence for the outcome."""
+
+    calls: int = 0  # that returned, apart from those that only keep notes or ask
+    worked: int = 0  # those that did not fail
+    edits: int = 0  # those of a tool that edits files, if they worked
+    denied: int = 0  # those that a permission, a hook or a sandbox refused
+    denied_changes: int = 0  # denied calls that would have changed something, since a change last worked
+    denied_in_a_row: int = 0  # denied commands and changes, since one last worked
+    failed_edits: int = 0  # since a command or a change last worked
+    ends_on_change: bool = False  # the agent's last call changed something
+    planned: int = 0  # the items of the agent's own plan that it has not begun
+    cut_off: int = 0  # the subagents that the agent was still waiting for when its process ended
+    closing: Closing = Closing.PLAIN  # of the last answer
+
+
+NO_WORK = TurnWork()
+
+
 class TurnEnded(Record, frozen=True, tag=60):
     """One agent of a conversation has stopped working. The process is given if it ended too."""
 
@@ -306,11 +327,19 @@ class TurnEnded(Record, frozen=True, tag=60):
     code: int | None = None
     signal: str = ""
     http_status: int | None = None
+    work: TurnWork = NO_WORK
 
     @property
     def diagnosis(self) -> Diagnosis:
         found = diagnose(self.error, self.cause or ErrorKind.UNKNOWN, self.http_status)
         return Diagnosis(found.kind, found.http_status, found.code, self.resets_at)
+
+
+class FilesEnded(Record, frozen=True, tag=63):
+    """A conversation has been read with no process to ask, so the last turn of this task is taken for its end."""
+
+    task: str
+    at: float
 
 
 class Excused(Record, frozen=True, tag=61):
@@ -574,7 +603,7 @@ Fact = (
     Opened | Behind | Closed | Tick | BlindSpot | Skipped | Gap
     | RunStatus | Resumed | TurnBegan | StopRequested | Leader | LeaderLost | Vanished | Logged | Problem | Mark
     | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
-    | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused
+    | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused | FilesEnded
     | SignOfLife | Reply | Billed | ToolStarted | ToolEnded | ToolResult | Compacted
     | Sample | Nested | Booted | Located | ProcessEnded | MemoryMeasured
     | Started | HostSample | Silenced | Spent

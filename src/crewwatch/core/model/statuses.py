@@ -89,11 +89,28 @@ class TurnOutcome(StrEnum):
 
     FINISHED = "finished"
     EMPTY = "empty"  # its answer was
-    CUT_OFF = "cut_off"  # its answer hit the limit on output tokens
+    CUT_OFF = "cut_off"  # its answer hit the limit on output tokens, or its stream broke
+    NO_ANSWER = "no_answer"  # the model had a tool's result, and the job ended quietly without its reply
+    HANDED_IN = "handed_in"  # a tool took the result, in place of an answer
+    HOOK_ENDED = "hook_ended"  # a hook ended it on purpose
+    COMMAND_RAN = "command_ran"  # the prompt was one of the agent's own commands, which needs no model
+    BLOCKED = "blocked"  # the prompt never reached the model
+    DEFERRED = "deferred"  # a call was put off, to be approved before the job is resumed
     INTERRUPTED = "interrupted"  # by a person
     STOPPED = "stopped"  # the agent gave up on a signal that no person at a terminal sent
     FAILED = "failed"  # on an error or a limit
     DIED = "died"  # its process ended first
+    UNKNOWN = "unknown"  # its records stop, and no process can be asked
+
+
+class Closing(StrEnum):
+    """What the wording of an answer suggests."""
+
+    PLAIN = ""
+    MORE_WORK = "more_work"  # it announces what the agent will do next
+    CALL_AS_TEXT = "call_as_text"
+    GIVES_UP = "gives_up"
+    CLAIMS_CHANGE = "claims_change"  # it says that a file was saved
 
 
 class CostBasis(StrEnum):

@@ -52,6 +52,7 @@ class Endings:
     empty_result: bool = False
     turns: list[TurnEnded] = field(default_factory=list)  # the latest turns that failed or died
     last_turn: TurnEnded | None = None  # however it ended
+    files_ended: bool = False  # no process can be asked, so that turn is taken for the end
 
 
 @dataclass(slots=True)
@@ -105,6 +106,7 @@ class Calls:
     tool: str = ""  # the latest, from the worker's own records
     logged_tool: str = ""  # the current one, from the run's event log
     handed_in: bool = False  # one of the latest reply's calls handed in the task's result
+    awaits_reply: bool = False  # a call has begun since the latest reply, so that reply was no answer
     repeats: Repeats = field(default_factory=Repeats)
 
     @property

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from crewwatch.core.alerting.messages import RunView, TaskView, Tokens
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.graph import queues
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Phase
 from crewwatch.core.model.task import Task
@@ -29,11 +30,14 @@ def run_view(run: Run, now: Now, origin: Origin = NO_ORIGIN) -> RunView:
     places = queues(run)
     started = run.info.created_at or run.log.first_at
     leader = run.current_leader
+    ending = ending_of(run)
     return RunView(
         source=run.key.source,
         root=encodable(run.key.root),
         run=encodable(run.name),
         status=run.status,
+        outcome=ending.outcome if ending else None,
+        reason=ending.reason if ending else None,
         started_at=iso(started) if started else None,
         duration_s=round(max(0.0, run.written_at - started), 1) if started else None,
         leader_pid=run.processes.outer_pid(leader.pid) if leader else None,

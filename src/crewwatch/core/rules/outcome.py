@@ -2,14 +2,15 @@
 
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import Now
+from crewwatch.core.model.outcomes import missing_output, shortfall_of_run, shortfall_of_task, why_it_ended
 from crewwatch.core.model.run import LoggedProblem, Run
-from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState, TaskState
+from crewwatch.core.model.statuses import ProblemKind, RunState, TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.patterns import diagnose, signature
 from crewwatch.core.rules.base import Limits, Rule, Signal, number_limit, outage_labels, severity_limit
 from crewwatch.core.rules.breach import About, Breach, Identity, Label, Measure, Verdict
 from crewwatch.core.rules.error_words import advice_for
-from crewwatch.core.text import exit_meaning, plain_name
+from crewwatch.core.text import exit_meaning
 from crewwatch.core.units import plural
 
 # Some logged problems are followed by a failure, which makes the better alert. They wait this long for it.
@@ -26,10 +27,7 @@ _PROBLEM_HINTS = {
 
 def _zero_output_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     replies = task.replies
-    if task.status != TaskState.COMPLETED or not replies.count or task.usage.output or run.reading.gap:
-        return None
-    # Some providers report no usage at all. A good reply then shows that work was done.
-    if replies.last_outcome is Outcome.OK and not task.usage.tokens:
+    if missing_output(run, task) is None:
         return None
     return Breach(
         f"{task.id} was marked completed with no output tokens in {plural(replies.count, 'reply')}",
@@ -53,63 +51,35 @@ ZERO_OUTPUT_COMPLETION = Rule(
 
 
 def _false_task_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
-    if task.status != TaskState.COMPLETED:
-        return None
-    outcome = task.replies.last_outcome
-    if outcome is Outcome.ERROR:
-        why = "its last reply was an error"
-    elif outcome is Outcome.EMPTY and not task.calls.handed_in:
-        why = "its last reply was empty"
-    elif outcome is Outcome.CUT_OFF and not task.calls.handed_in:
-        why = "its last reply was cut off at the model's output limit"
-    elif task.calls.open and not task.calls.handed_in and _exited_by_itself(task) and not run.reading.gap:
-        why = f"its worker exited inside a call of {plain_name(task.calls.tool, 'a tool')}, and gave no answer"
-    elif task.has_empty_result:
-        why = "its result is empty"
-    else:
+    shortfall = shortfall_of_task(run, task)
+    if shortfall is None:
         return None
     return Breach(
-        f"{task.id} was marked completed, but {why}",
+        f"{task.id} was marked completed, but {shortfall.evidence}",
         "Treat its work as not done: later tasks will build on it. Check the result and run it again.",
+        context={"reason": str(shortfall.reason)},
         error=task.replies.last_error,
         diagnosis=task.replies.last_diagnosis,
         at=task.ended_at,
         variety="task",
-        labels=outage_labels(task, outcome or ""),
+        labels=outage_labels(task, task.replies.last_outcome or ""),
     )
-
-
-def _exited_by_itself(task: Task) -> bool:
-    return task.worker is not None and task.worker.exited_at is not None and not task.worker.stopped
 
 
 def _false_run_completion(run: Run, _: Limits, now: Now) -> Verdict:
     if run.status is not RunState.COMPLETED or not run.settled(now):
         return None
-    left = sorted(task.id for task in run.tasks.values() if task.status == TaskState.QUEUED and not task.opaque)
-    if left and run.info.has_graph:
-        why = f"{plural(len(left), 'task')} never ran ({', '.join(left[:3])})"
-    elif run.info.goal_met is False and _nobody_edited(run):
-        why = "its goal was not achieved: it changed no file"
-    else:
+    shortfall = shortfall_of_run(run)
+    if shortfall is None:
         return None
     return Breach(
-        f"The run was marked completed, but {why}",
+        f"The run was marked completed, but {shortfall.evidence}",
         "Do not rely on this run.",
+        context={"reason": str(shortfall.reason)},
         at=run.info.at,
         report_shows="shows what each task did",
         variety="run",
     )
-
-
-def _nobody_edited(run: Run) -> bool:
-    """A framework may call a goal unmet only because the work was committed, or done in another tree.
-
-    So it counts only if every task of a role that edits is known to have edited nothing.
-    """
-    idle = {logged.problem.task for logged in run.log.problems.values() if logged.problem.no_edits}
-    roles = {run.tasks[name].role for name in idle if name in run.tasks}
-    return bool(roles) and all(task.id in idle for task in run.tasks.values() if task.role in roles)
 
 
 FALSE_COMPLETION = Rule(
@@ -276,7 +246,7 @@ def run_not_completed(run: Run, _: Limits, now: Now) -> Breach | None:
         return None
     if run.cancelled_by_person:
         return Breach("The run was cancelled on request", "Nothing to do.", severity="low", at=run.info.at)
-    error = _why_it_ended(run)
+    error = why_it_ended(run)
     failed = sorted(task.id for task in run.tasks.values() if task.status == TaskState.FAILED)
     after = f", after the failure of {', '.join(failed[:3])}" if failed and run.info.has_graph else ""
     return Breach(
@@ -287,14 +257,6 @@ def run_not_completed(run: Run, _: Limits, now: Now) -> Breach | None:
         at=run.info.at,
         report_shows="shows how far it got",
     )
-
-
-def _why_it_ended(run: Run) -> str:
-    if run.status is RunState.CANCELLED:
-        for logged in run.log.problems.values():
-            if logged.life == run.life and logged.problem.explains_cancel and logged.problem.detail:
-                return logged.problem.detail
-    return run.info.detail
 
 
 RUN_NOT_COMPLETED = Rule(

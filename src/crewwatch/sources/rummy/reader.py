@@ -12,8 +12,10 @@ import msgspec
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import Outcome, ProblemKind, RunState
+from crewwatch.core.model.turn_endings import Reason, RunOutcome
 from crewwatch.core.patterns import sounds_automatic
 from crewwatch.core.redaction import excerpt
 from crewwatch.core.text import label
@@ -33,6 +35,7 @@ _HOLDER_EVERY = 2.0
 _BODY_CHARS = 2000
 _MIN_REASONING = 500
 _RULES = {"loop_detected": "tool_loop"}
+_REASONS = {"context_overflow": ErrorKind.TOO_LONG, "loop_detected": Reason.LOOP, "strike_abandon": Reason.GAVE_UP}
 # What a fact counts for against a read's budget.
 _BYTES_PER_FACT = 128
 # This comes between facts where the cursor covers exactly the facts before it, so that a read may stop there.
@@ -215,7 +218,12 @@ class RummyReader:
         if not cursor.judged and cursor.status is RunState.COMPLETED and self._reward is not None:
             cursor.judged = True
             if self._reward == 0:
-                yield f.Mark(max(self._at, self._floor), "claim_success_verifier_fail")
+                yield f.Mark(
+                    max(self._at, self._floor),
+                    "claim_success_verifier_fail",
+                    outcome=RunOutcome.UNFINISHED,
+                    reason=Reason.GOAL_MISSED,
+                )
                 cursor.ended_at = max(self._at, self._floor)
         if not loops and history.run.status not in ACTIVE:
             cursor.status = RunState.CANCELLED
@@ -324,7 +332,10 @@ class RummyReader:
             cursor.status = RunState.FAILED if marker else RunState.CANCELLED
             cursor.error = excerpt(words)
         if marker:
-            yield f.Mark(at, _RULES.get(marker, marker), cursor.error or "no reason given")
+            error = cursor.error or "no reason given"
+            yield f.Mark(
+                at, _RULES.get(marker, marker), error, outcome=RunOutcome.FAILED, reason=_REASONS.get(marker, "")
+            )
         elif status == RummyStatus.ABORTED:
             yield f.Mark(at, "max_loop_turns", value=cursor.loop_turns)
         yield from (
@@ -379,7 +390,11 @@ class RummyReader:
         try:
             sqlite.read(self._path, tables.runs)
         except UnreadableError as error:
-            return [f.Mark(now.wall, markers.of_unreadable(error), f"{label(self._path, 250)}: {error}"), *self._told]
+            detail = f"{label(self._path, 250)}: {error}"
+            mark = f.Mark(
+                now.wall, markers.of_unreadable(error), detail, outcome=RunOutcome.UNKNOWN, reason=Reason.NO_RECORD
+            )
+            return [mark, *self._told]
         return list(self._told)
 
 

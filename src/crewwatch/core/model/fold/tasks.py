@@ -9,7 +9,7 @@ from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, TaskState
 from crewwatch.core.model.task import Task, Worker
-from crewwatch.core.model.timesheet import FAILED_TURNS
+from crewwatch.core.model.turn_endings import has_failed
 from crewwatch.core.text import signal_of
 
 _MAX_RETRY_DELAY = 10.0
@@ -126,10 +126,14 @@ def _task_ended(run: Run, task: Task, fact: f.TaskEnded, now: Now) -> None:
 def _turn_ended(run: Run, task: Task, fact: f.TurnEnded, _: Now) -> None:
     endings = task.endings
     endings.last_turn = fact
-    if fact.outcome in FAILED_TURNS:
+    if has_failed(fact):
         endings.turns = [*endings.turns[1 - _BAD_ENDS_KEPT :], fact]
         if not task.parent:
             run.timesheet.note_failure(fact.at)
+
+
+def _files_ended(_: Run, task: Task, __: f.FilesEnded, ___: Now) -> None:
+    task.endings.files_ended = True
 
 
 def _excused(run: Run, task: Task, fact: f.Excused, now: Now) -> None:
@@ -241,6 +245,7 @@ HANDLERS: dict[type, Callable[[Run, Task, Any, Now], None]] = {
     f.TaskStarted: _task_started,
     f.TaskEnded: _task_ended,
     f.TurnEnded: _turn_ended,
+    f.FilesEnded: _files_ended,
     f.Excused: _excused,
     f.EmptyResult: _empty_result,
     f.RetryPlanned: _retry_planned,
