@@ -63,7 +63,7 @@ def test_a_cgroups_limit_counts_without_its_reclaimable_cache(tmp_path):
     for name, text in {
         "max": "1000000",
         "current": "900000",
-        "stat": "anon 1\ninactive_file 50000\nactive_file 150000\n",
+        "stat": "anon 1\ninactive_file 50000\nactive_file 110000\nslab_reclaimable 40000\nslab_unreclaimable 9000\n",
     }.items():
         (group / f"memory.{name}").write_text(text)
     run = Run(RunKey("pi-crew", str(tmp_path), "run"))

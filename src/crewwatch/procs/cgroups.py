@@ -11,10 +11,12 @@ class _ControlFiles(NamedTuple):
     limit: str
     usage: str
     events: str
-    cache: tuple[str, str]  # the lines of memory.stat that the kernel can take back
+    cache: tuple[str, ...]  # the lines of memory.stat that the kernel can take back
 
 
-_V2 = _ControlFiles("memory.max", "memory.current", "memory.events", ("inactive_file", "active_file"))
+_V2 = _ControlFiles(
+    "memory.max", "memory.current", "memory.events", ("inactive_file", "active_file", "slab_reclaimable")
+)
 _V1 = _ControlFiles(
     "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", ("total_inactive_file", "total_active_file")
 )
@@ -34,7 +36,7 @@ class MemoryGroup(NamedTuple):
         return int(text) if text.isdigit() else None
 
     def used(self) -> int | None:
-        """Without the page cache."""
+        """Without the caches of pages and of file names. Version 1 does not report the second."""
         text = self._read(self.files.usage).strip()
         if not text.isdigit():
             return None
