@@ -290,7 +290,7 @@ def spend(night, over):
     night.wait(3)
 
 
-@case("high", "Agents spent $33.40 in 10m, which is $200.40 an hour (limit $200.00)")
+@case("medium", "Agents spent $33.40 in 10m, which is $200.40 an hour (limit $200.00)")
 def spend_rate(night, over):
     for cost in (16.65, 16.65 + over / 10):
         run = night.run()

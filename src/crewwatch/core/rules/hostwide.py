@@ -29,6 +29,8 @@ _LITTLE = 2e9  # bytes
 # After a task fails for lack of space, its disk counts as full for this long.
 _NO_SPACE_LASTS = 300.0
 _BLIND_HOLD = 2.0
+# Spending that hovers about its limit is one alert, which lasts until it falls to this share of the limit.
+_STILL_FAST = 0.75
 
 
 class _Culprit(NamedTuple):
@@ -211,16 +213,20 @@ def _spend_rate(host: Host, limits: Limits, now: Now) -> Verdict:
     window = limits["window"]
     spent = sum(cost for t, cost in host.spending.items() if t > now.t - window)
     hourly = spent * 3600 / max(window, 1.0)
-    if hourly <= limits["per_hour"]:
+    is_page = hourly > limits["per_hour"]
+    limit = limits["per_hour"] if is_page else min(limits["warn"], limits["per_hour"])
+    if hourly <= limit:
         # A daemon that has just started has not seen a whole window, so it cannot say that all is well.
-        return UNKNOWN if now.t - host.started.t < window else None
+        is_new = now.t - host.started.t < window
+        return UNKNOWN if is_new or hourly > _STILL_FAST * limit else None
     top = max(host.runs.values(), key=lambda run: run.usage.cost, default=None)
     most = f"; {top.name} has cost the most" if top else ""
     return Breach(
         f"Agents spent {money(spent)} in {duration(window)}, which is {money(hourly)} an hour "
-        f"(limit {money(limits['per_hour'])}){most}",
+        f"(limit {money(limit)}){most}",
         "`crewwatch top` shows the cost of each task. Cancel what should not be running.",
-        Measure(hourly, limits["per_hour"], "dollars per hour"),
+        Measure(hourly, limit, "dollars per hour"),
+        severity="high" if is_page else "medium",
     )
 
 
@@ -228,9 +234,13 @@ SPEND_RATE = Rule(
     "spend_rate",
     "condition",
     "high",
-    "All runs on the host together spend too fast.",
-    {"per_hour": number_limit(200, "dollars an hour"), "window": duration_limit("10m", "measured over; at most 2h")},
-    calm=30,
+    "All runs on the host together spend too fast. Resolves at three quarters of the lower limit.",
+    {
+        "per_hour": number_limit(500, "dollars an hour"),
+        "warn": number_limit(200, "medium above this, if it is lower"),
+        "window": duration_limit("10m", "measured over; at most 2h"),
+    },
+    calm=300,
     host=_spend_rate,
 )
 
