@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 import crewwatch
-from benchmarks import apart, busy, conversations, large, many, top, turns, usage
+from benchmarks import apart, busy, conversations, large, many, passes, top, usage
 
 BENCHMARKS = {
     "busy": busy.cpu_and_scale,
@@ -22,8 +22,8 @@ BENCHMARKS = {
     "catch-up": large.catch_up,
     "report": large.report,
     "usage": usage.beside_ccusage,
-    "store": turns.store,
-    "large-files": turns.large_files,
+    "store": passes.store,
+    "large-files": passes.large_files,
     "churn": many.churn,
     "watcher": many.watcher,
     "top": top.large_fleet,

@@ -98,9 +98,9 @@ def watcher(folder, options):
         monitor = Monitor(settings, recorder, inotify, host, Now(time.monotonic(), time.time()), Kernel())
         cache = monitor.sources["pi-crew"].inner.cache
 
-        def turn():
+        def one_pass():
             if inotify.drain() or monitor.busy or time.monotonic() >= monitor.tick_t:
-                monitor.turn(Now(time.monotonic(), time.time()))
+                monitor.run_pass(Now(time.monotonic(), time.time()))
 
         def rescan():
             for entry in os.scandir(root / "state/runs"):
@@ -113,8 +113,8 @@ def watcher(folder, options):
             calls["manifest stats" if path.endswith("manifest.json") else "other stats"] += 1
             return lstat(path)
 
-        _repeat(turn, 0.04, 3)
-        for name, step, pause in (("crewwatch", turn, 0.04), ("plain rescan", rescan, 0.5)):
+        _repeat(one_pass, 0.04, 3)
+        for name, step, pause in (("crewwatch", one_pass, 0.04), ("plain rescan", rescan, 0.5)):
             calls.clear()
             cache.counts.clear()
             with mock.patch("os.lstat", counted):

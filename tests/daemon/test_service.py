@@ -1,4 +1,4 @@
-"""Long turns do not starve the outputs, and an output that is down does not hold up the turns."""
+"""Long passes do not starve the outputs, and an output that is down does not hold up the passes."""
 
 import asyncio
 
@@ -18,10 +18,10 @@ def test_outputs_get_time_for_as_long_as_messages_leave():
             working.sent(number)
             await asyncio.sleep(0)
 
-    async def waiting_after_a_turn():
+    async def waiting_after_a_pass():
         sending = asyncio.create_task(send())
         await asyncio.wait_for(let_outputs_catch_up([working, down], 3600), 60)
         sending.cancel()
         return len(working.waiting), len(down.waiting)
 
-    assert asyncio.run(waiting_after_a_turn()) == (0, 50)
+    assert asyncio.run(waiting_after_a_pass()) == (0, 50)

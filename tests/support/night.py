@@ -78,7 +78,7 @@ class Night:
             if settle:
                 self.settle()
             else:
-                self.monitor.turn(self.now)
+                self.monitor.run_pass(self.now)
 
     def stop(self):
         if self.monitor:
@@ -95,7 +95,7 @@ class Night:
     def skim(self, seconds, each=lambda: None):
         """A long wait at a fifth of the cost, for tests that do not ask in which second something is announced.
 
-        The monitor takes a turn each second at both ends, where things happen, and every fifth second between.
+        The monitor takes a pass each second at both ends, where things happen, and every fifth second between.
         """
         self.start()
         for second in range(seconds):
@@ -105,7 +105,7 @@ class Night:
                 self.settle()
 
     def pass_time(self, seconds):
-        """Without the monitor taking a turn."""
+        """Without the monitor taking a pass."""
         self.second += seconds
         self.wall += seconds
         self.proc.advance(seconds)
@@ -167,9 +167,9 @@ class Night:
 
     def settle(self):
         """Let the monitor do all that it has to, with no time passing, and note what it announces."""
-        self.monitor.turn(self.now)
+        self.monitor.run_pass(self.now)
         while self.monitor.busy:
-            self.monitor.turn(self.now)
+            self.monitor.run_pass(self.now)
         # Saving usage takes no injected time. Only a budget's alerts depend on when it ends.
         if self.monitor.ledger.budgets:
             self.monitor.ledger.wait()

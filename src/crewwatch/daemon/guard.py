@@ -3,7 +3,7 @@
 A call that raises is logged and becomes a blind spot, and the caller gets a harmless answer. So a fault in one
 source leaves the other sources alone, and a fault in one reader leaves the other runs alone.
 
-The calls that are made in every turn catch for themselves, since going through `attempt` costs more than they do.
+The calls that are made in every pass catch for themselves, since going through `attempt` costs more than they do.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""One turn of the daemon: find, read, sample, judge and record. Time comes from the caller."""
+"""One pass of the daemon: find, read, sample, judge and record. Time comes from the caller."""
 
 from collections.abc import Callable, Iterator
 
@@ -110,16 +110,16 @@ class Monitor:
 
     @property
     def busy(self) -> bool:
-        """Whether work is left over, so that the next turn should come at once."""
+        """Whether work is left over, so that the next pass should come at once."""
         return self.runs.busy or self._pruning or any(source.busy for source in self.sources.values())
 
     @property
     def exits_handle(self) -> int:
-        """Readable from when a worker or leader ends until the next turn."""
+        """Readable from when a worker or leader ends until the next pass."""
         return self._sampler.fileno()
 
-    def turn(self, now: Now) -> None:
-        """File events and leftover work bring turns between the ticks. Only a tick samples and lets time pass."""
+    def run_pass(self, now: Now) -> None:
+        """File events and leftover work bring passes between the ticks. Only a tick samples and lets time pass."""
         self.now = now
         self.recorder.advance(now)
         is_tick = now.t >= self.tick_t

@@ -1,4 +1,4 @@
-"""The runs that are being followed: opening, reading and closing them, a little in each turn."""
+"""The runs that are being followed: opening, reading and closing them, a little in each pass."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,10 +17,10 @@ from crewwatch.daemon.recorder import SOON, Past, Recorder
 from crewwatch.daemon.steps import Steps
 from crewwatch.system.users import owner_of
 
-# Bytes from one run in one turn: about 20 ms of work.
+# Bytes from one run in one pass: about 20 ms of work.
 BUDGET = 256 * 1024
 MAX_OPEN_RUNS = 1000
-_OPENS_PER_TURN = 10
+_OPENS_PER_PASS = 10
 _SWEEPS_PER_IDLE_SWEEP = 120
 _EVICTIONS_PER_TICK = 100
 # A finished run may stay open for a blind spot or a leftover process. After this long without a change its
@@ -84,8 +84,8 @@ class OpenRuns:
 
     def open_some(self, now: Now) -> None:
         room = max(0, MAX_OPEN_RUNS - len(self.readers))
-        # With many runs open on a loaded host, every turn is a long tick. Opening must keep pace with that.
-        share = max(_OPENS_PER_TURN, len(self.readers) // 5)
+        # With many runs open on a loaded host, every pass is a long tick. Opening must keep pace with that.
+        share = max(_OPENS_PER_PASS, len(self.readers) // 5)
         for key in list(islice(self._waiting, min(share, room))):
             if key in self._waiting:
                 del self._waiting[key]
@@ -118,7 +118,7 @@ class OpenRuns:
         self._copies.succeed(new)
 
     def _open(self, key: RunKey, now: Now) -> None:
-        """A run with a long past takes many turns, and goes to the back of the line after each."""
+        """A run with a long past takes many passes, and goes to the back of the line after each."""
         recalling = self._recalling.pop(key, None) or self._recorder.recall(key)
         past = next(recalling)
         if past is None:

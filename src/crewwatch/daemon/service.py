@@ -46,9 +46,9 @@ if TYPE_CHECKING:
 
 # After a file event, further ones gather for this long. It bounds both wake-ups and added latency.
 GATHER = 0.065
-# An output sends one message each time that the loop comes round. On an overloaded host turns are long and follow
-# each other at once, so after a long turn the outputs get as much time as it took.
-_LONG_TURN = 0.1
+# An output sends one message each time that the loop comes round. On an overloaded host passes are long and follow
+# each other at once, so after a long pass the outputs get as much time as it took.
+_LONG_PASS = 0.1
 _LONGEST_CATCH_UP = 2.0
 _NO_PROGRESS = 0.05
 _DRAIN_ON_EXIT = 3.0
@@ -182,8 +182,8 @@ class _Service:
             effect = "`status` reads the store instead, and only SIGHUP reloads"
             log.warning("no_status_socket", reason=error.strerror, effect=effect)
         self._apply(outputs)
-        # One turn first, so that the roots are watched by the time anybody is told so.
-        self._monitor.turn(self._now())
+        # One pass first, so that the roots are watched by the time anybody is told so.
+        self._monitor.run_pass(self._now())
         watch = self._settings.watch
         where = {"roots": list(watch.roots), "discover": watch.discover, "state_dir": str(self._folder)}
         log.info("ready", version=__version__, host=watch.host, **where)
@@ -196,7 +196,7 @@ class _Service:
         gc.freeze()
         self._listen()
         loop.add_reader(self._monitor.exits_handle, self._wake.set)
-        await self._turns()
+        await self._passes()
         loop.remove_reader(self._monitor.exits_handle)
         self._systemd.send("STOPPING=1")
         await self._delivery.stop(_DRAIN_ON_EXIT)
@@ -206,7 +206,7 @@ class _Service:
         os.close(self._lock)
         log.info("stopped")
 
-    async def _turns(self) -> None:
+    async def _passes(self) -> None:
         monitor = self._monitor
         while not self._stopping:
             if monitor.busy:
@@ -218,9 +218,9 @@ class _Service:
                 await self._wake.wait()
                 timer.cancel()
             self._wake.clear()
-            monitor.turn(now := self._now())
+            monitor.run_pass(now := self._now())
             self._systemd.feed(now.t, self._status_line)
-            if (took := self._now().t - now.t) > _LONG_TURN:
+            if (took := self._now().t - now.t) > _LONG_PASS:
                 await let_outputs_catch_up(monitor.outbox.queues.values(), min(took, _LONGEST_CATCH_UP))
 
     def _listen(self) -> None:

@@ -13,7 +13,7 @@ from crewwatch.procs.stat import parse_stat, read_link, read_once, read_stat
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8  # since Linux 6.15
 _PIDFD_INFO = struct.Struct("=Q52xi")  # which fields are filled in, and the wait status
-_MAX_AT_ONCE = 32  # the default would allocate room for a thousand on every turn
+_MAX_AT_ONCE = 32  # the default would allocate room for a thousand on every pass
 _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the first after the name
 
 

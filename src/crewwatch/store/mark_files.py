@@ -29,7 +29,7 @@ class FollowedFile(Generic[T]):
     def refresh(self, wall: float) -> bool:
         """Returns whether it was read again. If it cannot be read, its earlier entries stay."""
         stamp = None
-        # The file is usually absent, and an exception in every turn would cost more than this question.
+        # The file is usually absent, and an exception in every pass would cost more than this question.
         if os.access(self._path, os.F_OK, effective_ids=True):
             with contextlib.suppress(OSError):
                 stamp = stamp_of(os.stat(self._path))

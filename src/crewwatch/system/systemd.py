@@ -41,7 +41,7 @@ class Notifier:
                 self._socket.sendto("\n".join(lines).encode(), self._address)
 
     def feed(self, t: float, describe: Callable[[], str]) -> None:
-        """Ping the watchdog if it is due. Call this after each completed turn."""
+        """Ping the watchdog if it is due. Call this after each completed pass."""
         if self._socket and t - self._pinged_t >= self._pause:
             self._pinged_t = t
             self.send("WATCHDOG=1", f"STATUS={describe()}")

@@ -139,8 +139,8 @@ def test_a_run_that_is_catching_up_delays_no_other_and_is_not_judged(night):
     large.write("agents/build/events.jsonl", (large.folder / "agents/build/events.jsonl").read_bytes() * 5000)
     small.complete_after_sigkill("build")
     night.pass_time(1)
-    night.monitor.turn(night.now)
-    assert [message.rule for message in night.monitor.queues["test"].waiting.values()] == ["worker_died"]
+    night.monitor.run_pass(night.now)
+    assert [message.rule for message in night.monitor.outbox.queues["test"].waiting.values()] == ["worker_died"]
     assert night.monitor.busy
     night.wait(1)
     assert night.first("api_error_storm").message.value == 10_002
@@ -157,7 +157,7 @@ def test_a_long_past_is_refolded_in_pieces_after_a_restart(night, monkeypatch):
     small.complete_after_sigkill("build")
     night.start(settle=False)
     assert [view.run for view in night.monitor.run_views()] == [small.name]
-    assert [message.rule for message in night.monitor.queues["test"].waiting.values()] == ["worker_died"]
+    assert [message.rule for message in night.monitor.outbox.queues["test"].waiting.values()] == ["worker_died"]
     night.wait(1)
     assert night.task(large, "build").tool_calls == 10_000
 

@@ -24,7 +24,7 @@ _CAN_HANG = re.compile(
 )
 _MOUNT_POINT = 4  # its place among the fields of a line of mountinfo
 _OCTAL_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
-# The list of mounts is trusted for this long, so that the many calls of one turn ask the kernel only once.
+# The list of mounts is trusted for this long, so that the many calls of one pass ask the kernel only once.
 _LIST_LASTS = 0.02
 _THROUGH_ROOT = re.compile(r"(?P<root>/proc/[0-9]+/root)(?P<inside>/.*)", re.DOTALL)
 _COMMAND_DEADLINE = 10.0

@@ -1,4 +1,4 @@
-"""The longest turn of the daemon's loop under unbounded work, and the cost of replaying a short period."""
+"""The longest pass of the daemon's loop under unbounded work, and the cost of replaying a short period."""
 
 import contextlib
 import resource
@@ -17,7 +17,7 @@ _DAY = 86400
 _RUNS_A_DAY = 200
 # While any run is live, the daemon stores a row for the run and one for the host about this often.
 _ROW_EVERY = 3
-_LONGEST_TURN_MS = 100
+_LONGEST_PASS_MS = 100
 
 
 def _night(folder):
@@ -67,16 +67,16 @@ def _replay_seconds(night):
     return used() - before
 
 
-def _longest_turn(night, seconds, most_turns=100_000):
+def _longest_pass(night, seconds, most_passes=100_000):
     """In milliseconds of the loop's own CPU time."""
     times = []
     for _ in range(seconds):
         night.pass_time(1)
         is_first = True
-        while (is_first or night.monitor.busy) and len(times) < most_turns:
+        while (is_first or night.monitor.busy) and len(times) < most_passes:
             is_first = False
             began = time.thread_time()
-            night.monitor.turn(night.now)
+            night.monitor.run_pass(night.now)
             times.append(time.thread_time() - began)
     return 1000 * max(times)
 
@@ -89,7 +89,7 @@ def store(folder, _options):
     show("  as a ratio to the same on a store of one day", long / short, "", 1.5)
     month.configure("[store]\nmax_age = '1h'")
     month.start(settle=False)
-    show("longest of 1,000 turns while it is pruned", _longest_turn(month, 1, 1000), "ms", _LONGEST_TURN_MS)
+    show("longest of 1,000 passes while it is pruned", _longest_pass(month, 1, 1000), "ms", _LONGEST_PASS_MS)
     month.stop()
 
 
@@ -103,7 +103,7 @@ def large_files(folder, _options):
     night.configure("", [server.path])
     night.start(settle=False)
     size = server.path.stat().st_size / 1e6
-    show(f"longest turn on a rummy database of {size:.0f} MB", _longest_turn(night, 3), "ms", _LONGEST_TURN_MS)
+    show(f"longest pass on a rummy database of {size:.0f} MB", _longest_pass(night, 3), "ms", _LONGEST_PASS_MS)
     assert night.monitor.run_views()[0].tokens.output == 20_000 * 100
     night.stop()
 
@@ -112,6 +112,6 @@ def large_files(folder, _options):
     tasks = [{"id": f"task_{number}", "status": "queued", "title": "x" * 14_000} for number in range(2000)]
     run.replace("tasks.json", tasks)
     size = (run.folder / "tasks.json").stat().st_size / 1e6
-    show(f"longest turn on a list of 2,000 tasks in {size:.0f} MB", _longest_turn(night, 3), "ms", _LONGEST_TURN_MS)
+    show(f"longest pass on a list of 2,000 tasks in {size:.0f} MB", _longest_pass(night, 3), "ms", _LONGEST_PASS_MS)
     assert len(night.view(run).tasks) == 2000
     night.stop()
