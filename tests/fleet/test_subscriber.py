@@ -1,12 +1,9 @@
 """The real subscriber, through restarts of itself and of the broker."""
 
-import io
 import re
 import signal
 import sqlite3
 import subprocess
-import sys
-import tarfile
 import time
 
 import msgspec
@@ -18,10 +15,9 @@ from crewwatch.core.alerting.messages import notice
 from crewwatch.core.errors import UsageError
 from crewwatch.fleet.subscriber_store import SubscriberState
 from tests.support.crew import started
-from tests.support.programs import CREWWATCH, REPOSITORY, SCRIPT, program, until
+from tests.support.programs import REPOSITORY, SCRIPT, program, until
 from tests.support.systemd import booted
 
-RELEASE = "2e5f568"
 SOON_OFFLINE = "[rules.host_offline]\nafter = '0.5s'\n"
 UNIT = "crewwatch-subscriber.service"
 
@@ -194,53 +190,6 @@ def test_a_subscribers_store_does_not_hide_the_system_daemon_from_commands(tmp_p
     monkeypatch.setattr(loader, "SYSTEM_STATE", tmp_path)
     SubscriberState(loader.state_dir(), None).close()
     assert loader.state_dir(reading=True) == tmp_path
-
-
-@pytest.fixture
-def released(tmp_path):
-    """The command of the first release, from this repository's history."""
-    archive = subprocess.run([program("git"), "-C", REPOSITORY, "archive", RELEASE, "src"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout has no history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "released", filter="data")
-    return ["env", f"PYTHONPATH={tmp_path}/released/src", sys.executable, "-m", "crewwatch"]
-
-
-def test_a_fleet_that_mixes_the_first_release_with_this_one(daemons, broker, subscribers, released, cli):
-    broker.start()
-    listeners = [subscribers(broker.setting, command=command).start() for command in (released, CREWWATCH)]
-    reminding = f"{broker.setting}[notify]\nrepeat = '1s'\n"
-    hosts = [daemons(broker.setting, "old", command=released).start(), daemons(reminding, "new").start()]
-    for daemon in hosts:
-        daemon.lose_a_worker()
-        run = started(daemon.root)
-        run.start("build")
-        run.api_error("build", 3)
-    until(lambda: len(broker.retained("+/+/active/+")) == 2)
-    assert {topic.split("/")[1] for topic in broker.retained("+/+/findings/+")} == {"new"}
-    for listener in listeners:
-        for daemon in hosts:
-            listener.alert("api_error_storm", host=daemon.host)
-            assert [alert["id"] for alert in listener.alerts(host=daemon.host)] == [a["id"] for a in daemon.alerts()]
-        assert listener.events("message_skipped") == []
-    words = ["status", "--fleet", "--mqtt", broker.url, "--json"]
-    # Only the newer view shows findings, and only the newer host retains them.
-    for printed, on_new_host in ((subprocess.check_output([*released, *words]), 1), (cli(*words).out, 2)):
-        shown = [(host["host"], host["online"], len(host["alerts"])) for host in msgspec.json.decode(printed)["hosts"]]
-        assert shown == [("new", True, on_new_host), ("old", True, 1)]
-    assert {alert["project"] for alert in listeners[1].alerts()} == {"shop"}
-
-    # Reminders, an ack and a silence are neither alerts nor rubbish to the older subscriber.
-    hosts[1].event("reminder")
-    cli("ack", "--all", *hosts[1].options)
-    cli("silence", "--for", "1h", "--rule", "stalled", *hosts[1].options)
-    until(lambda: broker.retained("+/+/acked/+") and broker.retained("+/+/silences/+"))
-    hosts[1].lose_a_worker("team_last")
-    for listener in listeners:
-        listener.alert("worker_died", run="team_last")
-        assert [alert["id"] for alert in listener.alerts(host="new")] == [alert["id"] for alert in hosts[1].alerts()]
-        assert listener.events("message_skipped") == []
 
 
 @pytest.mark.parametrize(("kind", "flags"), [("user", []), ("system", ["--system"])])

@@ -17,7 +17,6 @@ from crewwatch.core.text import flat, label
 from crewwatch.core.units import epoch, iso
 from crewwatch.fleet.subscriber_store import SubscriberReport
 from crewwatch.fleet.topics import REPEAT_PROPERTY, TopicKind
-from crewwatch.sources.registry import CATALOG
 from crewwatch.usage.totals import DayUsage
 
 T = TypeVar("T")
@@ -76,7 +75,7 @@ def incoming(prefix: str, message: aiomqtt.Message) -> Incoming:
 def read_run(received: Incoming) -> RunView:
     """Raises BadMessageError."""
     run = decode(received.payload, RunView, _LARGEST_RUN)
-    return replace(run, project=_project(run))
+    return replace(run, project=label(run.project) or None)
 
 
 def read_alert(received: Incoming, wall: float) -> Message:
@@ -110,14 +109,9 @@ def _repaired(message: Message, host: str, wall: float) -> Message:
         rule=label(message.rule),
         at=iso(at),
         started_at=iso(started_at),
-        project=_project(message),
+        project=label(message.project) or None,
         labels=_valid(message.labels),
     )
-
-
-def _project(item: Message | RunView) -> str | None:
-    """A host of the first release sends none, so it is taken from the root."""
-    return label(item.project) or CATALOG.project(item.source or "", item.root or "")
 
 
 def read_day(received: Incoming) -> DayUsage:
