@@ -13,6 +13,7 @@ from crewwatch.core.alerting.causes import AFTERMATH, Action, Cause, Notice
 from crewwatch.core.alerting.policy import ConfiguredRule, Policy
 from crewwatch.core.units import duration
 from crewwatch.fleet import control
+from crewwatch.fleet.subscriber_store import SubscriberReport
 from crewwatch.sources.registry import CATALOG
 from crewwatch.usage.totals import DayUsage
 
@@ -74,7 +75,7 @@ def _lasts(row: Cause) -> str:
 def pages() -> dict[Path, str]:
     rules = DOCS / "rules.md"
     kinds = [messages.Message, messages.RunView, messages.HostSummary, messages.Status, messages.FleetStatus]
-    kinds += [control.Request, control.Receipt, DayUsage]
+    kinds += [control.Request, control.Receipt, SubscriberReport, DayUsage]
     references, definitions = msgspec.json.schema_components(kinds)
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -6,21 +6,22 @@ from functools import partial
 import pytest
 
 SHORT_WAITS = {
-    "mirror._QUIET": 0.15,
-    "output._LONGEST_ALERT_PAUSE": 0.3,
-    "output._LONGEST_STATE_PAUSE": 0.3,
-    "refusals._FIRST_PAUSE": 0.3,
-    "refusals._PAUSE_AFTER_DENIAL": 0.3,
-    "remote._STRAGGLERS": 0.2,
-    "retained._RUNS_EVERY": 0.3,
-    "subscriber._HOST_RECONNECT": 0.0,
-    "subscriber._RECONNECT": 0.2,
+    "fleet.mirror._QUIET": 0.15,
+    "fleet.output._LONGEST_ALERT_PAUSE": 0.3,
+    "fleet.output._LONGEST_STATE_PAUSE": 0.3,
+    "fleet.refusals._FIRST_PAUSE": 0.3,
+    "fleet.refusals._PAUSE_AFTER_DENIAL": 0.3,
+    "fleet.remote._STRAGGLERS": 0.2,
+    "fleet.retained._RUNS_EVERY": 0.3,
+    "fleet.subscriber._HOST_RECONNECT": 0.0,
+    "fleet.subscriber._RECONNECT": 0.2,
+    "usage.live._SAVE_FOR_A_FLEET": 0.3,
 }
 _HURRIED = f"""
 import importlib, runpy
 for path, value in {SHORT_WAITS}.items():
-    module, name = path.split(".")
-    setattr(importlib.import_module("crewwatch.fleet." + module), name, value)
+    module, name = path.rsplit(".", 1)
+    setattr(importlib.import_module("crewwatch." + module), name, value)
 runpy.run_module("crewwatch", run_name="__main__")
 """
 
@@ -28,7 +29,7 @@ runpy.run_module("crewwatch", run_name="__main__")
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     for path, value in SHORT_WAITS.items():
-        monkeypatch.setattr(f"crewwatch.fleet.{path}", value)
+        monkeypatch.setattr(f"crewwatch.{path}", value)
 
 
 @pytest.fixture

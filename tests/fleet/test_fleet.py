@@ -69,6 +69,7 @@ def test_three_daemons_and_one_is_killed(daemons, broker, subscribers, cli):
     validate("Status", hosts["one"].json("status"))
     for kind, topic in (("Message", "+/+/alerts/#"), ("Message", "+/+/active/+"), ("RunView", "+/+/runs/+")):
         validate(kind, json.loads(client.on(topic)[0].payload))
+    validate("SubscriberReport", json.loads(client.on("+/@all/subscribers/+")[0].payload))
     with pytest.raises(jsonschema.ValidationError):
         validate("Message", subscriber.alerts()[0] | {"severity": "loud"})
 
