@@ -53,7 +53,7 @@ def _of_host(args: argparse.Namespace) -> list[_Listed]:
     folder = daemon_state_of(args)
     alerts = present.alerts(folder, period(args, in_fleet=False))
     warn_if_down(folder, "this list may be out of date")
-    return [_Listed(alert.message, alert.muted_by) for alert in alerts if args.all or present.is_active(alert)]
+    return [_Listed(alert.message, alert.muted_by) for alert in alerts if args.all or alert.is_active]
 
 
 def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_Listed]:
@@ -62,7 +62,7 @@ def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_Listed]:
     if offline := [host.host for host in fleet.hosts if host.stale]:
         warn(f"these hosts are offline, so their alerts may be out of date: {', '.join(offline)}")
     alerts = sorted((alert for host in fleet.hosts for alert in host.alerts), key=lambda alert: alert.at)
-    return [_Listed(alert) for alert in alerts if args.all or present.needs_attention(alert)]
+    return [_Listed(alert) for alert in alerts if args.all or alert.needs_attention]
 
 
 def _is_asked_for(message: Message, args: argparse.Namespace) -> bool:

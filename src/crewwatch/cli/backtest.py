@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 def _show(result: Backtest, *, with_low: bool) -> None:
     from crewwatch.reports import terminal
 
-    shown = [message for message in result.alerts if with_low or message.severity != "low"]
+    shown = [message for message in result.alerts if with_low or not message.is_note]
     totals = [total for total in result.totals() if with_low or total.high or total.medium]
     if shown:
         numbers = ("PAGES", "PER 100 H", "MEDIUM", "PER 100 H", "LOW")

@@ -128,7 +128,7 @@ def _seen(request: Request, alerts: list[Message], wall: float) -> list[Message]
     if wall - sent_at <= CLOCK_SLACK:
         older = [alert for alert in firing if (epoch(alert.at) or 0.0) <= sent_at]
         if request.ack_all:
-            found += [alert for alert in older if alert.severity != "low" and not alert.acked_at]
+            found += [alert for alert in older if alert.needs_attention]
         for seen in request.ack:
             if seen.revision is None:
                 matching = [alert for alert in older if alert.id.startswith(seen.id)]

@@ -56,7 +56,7 @@ class RetainedState:
         if self._discovery:
             summary = HostSummary(
                 live_runs=len(self._runs),
-                active_alerts=sum(alert.severity != "low" and not alert.acked_at for alert in firing),
+                active_alerts=sum(alert.needs_attention for alert in firing),
                 cost_today=round(live.cost_today(), 2),
             )
             wanted |= self._discovery

@@ -56,8 +56,7 @@ def _listed(alerts: list[Message], since: str, *, everything: bool) -> list[Mess
         is_firing_condition = alert.kind == "condition" and alert.state == "firing"
         if alert.at < since and not is_firing_condition:
             continue
-        is_loud_finding = alert.kind == "finding" and alert.severity != "low"
-        if everything or (not alert.acked_at and (is_firing_condition or is_loud_finding)):
+        if everything or alert.needs_attention or (is_firing_condition and not alert.acked_at):
             listed.append(alert)
     return sorted(listed, key=lambda alert: alert.at)
 

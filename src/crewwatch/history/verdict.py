@@ -44,7 +44,7 @@ def problems_among(anomalies: Iterable[Alert], live_alerts: Iterable[Alert]) -> 
     only_in_hindsight = [alert for alert in in_hindsight if (alert.message.rule, alert.message.task) not in seen_live]
     # A silence, or the age of an alert, mutes it without making it any less of a problem.
     problems = [
-        alert for alert in (*live, *only_in_hindsight) if alert.message.severity != "low" and alert.muted_by not in ids
+        alert for alert in (*live, *only_in_hindsight) if not alert.message.is_note and alert.muted_by not in ids
     ]
     return sorted(problems, key=lambda alert: (-RANK[alert.message.severity], alert.message.started_at))
 

@@ -47,7 +47,7 @@ async def in_fleet(
             raise UsageError(f"No alert has the id {prefix}. `crewwatch alerts --fleet` lists them.")
     chosen = list({alert.id: alert for alert in found.values() if alert}.values())
     if not prefixes:
-        chosen = [alert for alert in listed if present.needs_attention(alert)]
+        chosen = [alert for alert in listed if alert.needs_attention]
     for alert in chosen:
         if alert.state == "resolved":
             warn(f"{alert.short_id} has resolved, so it needs no acknowledgement.")

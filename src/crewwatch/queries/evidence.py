@@ -242,7 +242,7 @@ def _task_to_show(run: Run, alerts: Sequence[Alert]) -> str:
     """The one in trouble, or else the one that worked last."""
     for alert in sorted(alerts, key=_importance, reverse=True):
         message = alert.message
-        if message.task in run.tasks and message.state == "firing" and message.severity != "low":
+        if message.task in run.tasks and message.is_loud:
             return message.task or ""
 
     def interest(task: Task) -> tuple[bool, bool, bool, float]:

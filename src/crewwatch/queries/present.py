@@ -30,15 +30,6 @@ from crewwatch.store.records import StoredRun
 DAY = 86400.0
 
 
-def is_active(alert: Alert) -> bool:
-    """Announced, above low, not resolved and not acknowledged. A finding never resolves, so it ages out instead."""
-    return alert.told is not None and needs_attention(alert.message)
-
-
-def needs_attention(announced: Message) -> bool:
-    return announced.severity != "low" and announced.state == "firing" and not announced.acked_at
-
-
 def alerts(folder: Path, seconds: float) -> list[Alert]:
     """The alerts that are firing, or have changed within so many seconds, with their marks."""
     wall = time.time()
@@ -63,8 +54,8 @@ def host_status(folder: Path, since: float = DAY, *, finished: bool = False, ack
         if store and finished:
             status.runs += _finished_runs(store, status.runs, wall - since)
     stored_alerts += subscribers_alerts(folder, wall, since)
-    newest = {alert.message.id: alert.message for alert in stored_alerts if is_active(alert)}
-    newest.update((message.id, message) for message in status.alerts if needs_attention(message))
+    newest = {alert.message.id: alert.message for alert in stored_alerts if alert.is_active}
+    newest.update((message.id, message) for message in status.alerts if message.needs_attention)
     current = _marks(folder, wall)
     marked = [current.mark(_with_project(message), wall) for message in newest.values()]
     status.alerts = [message for message in marked if acknowledged or not message.acked_at]

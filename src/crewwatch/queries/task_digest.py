@@ -65,7 +65,7 @@ def _row(run: Run, alerts: list[Alert]) -> dict[str, object]:
     started = run.info.created_at or run.log.first_at
     usage = run.usage
     wall = round(max(run.info.at, run.log.last_at) - started, 1) if started else None
-    loud = (alert.message.rule for alert in alerts if alert.muted_by is None and alert.message.severity != "low")
+    loud = (alert.message.rule for alert in alerts if alert.muted_by is None and not alert.message.is_note)
     problem = _problem(run)
     markers = list(dict.fromkeys(rule for rule in loud if rule != "monitor_blind"))
     if problem:

@@ -2,12 +2,36 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from crewwatch.core.alerting.messages import RunView, TaskView
 from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ENDED, CostBasis
-from crewwatch.core.units import at_least, compact, epoch
+from crewwatch.core.units import at_least, compact, duration, epoch, size
 
 _HALF_A_DAY = 12 * 3600
+
+
+class Cells(NamedTuple):
+    """The figures in a row of `status` or `top`. What is not known is empty."""
+
+    silent: str = ""
+    cpu: str = ""
+    memory: str = ""
+    tokens: str = ""
+    cost: str = ""
+
+
+def cells(spender: RunView | TaskView, tasks: Sequence[TaskView], silent_s: float | None) -> Cells:
+    """CPU and memory are the sums over `tasks`."""
+    cpu = cpu_of(tasks)
+    held = memory_of(tasks)
+    return Cells(
+        silent="" if silent_s is None else duration(int(silent_s)),
+        cpu="" if cpu is None else f"{cpu:.0f}%",
+        memory="" if held is None else size(held),
+        tokens=tokens(spender),
+        cost=cost(spender),
+    )
 
 
 def clock(moment: str, wall: float) -> str:
@@ -33,6 +57,16 @@ def doing(task: TaskView) -> str:
 def memory(task: TaskView) -> int | None:
     """With shared pages counted once, where that was measured."""
     return task.pss_bytes or task.rss_bytes
+
+
+def cpu_of(tasks: Sequence[TaskView]) -> float | None:
+    known = [task.cpu_pct for task in tasks if task.cpu_pct is not None]
+    return sum(known) if known else None
+
+
+def memory_of(tasks: Sequence[TaskView]) -> int | None:
+    known = [amount for amount in map(memory, tasks) if amount is not None]
+    return sum(known) if known else None
 
 
 def tokens(view: RunView | TaskView) -> str:

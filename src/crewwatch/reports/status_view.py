@@ -13,26 +13,13 @@ from crewwatch.core.alerting.messages import DaemonView, FleetStatus, HostView, 
 from crewwatch.core.model.facts import RANK
 from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ACTIVE
 from crewwatch.core.text import flat
-from crewwatch.core.units import duration, plural, size
+from crewwatch.core.units import duration, plural
 from crewwatch.reports import figures
 from crewwatch.reports.terminal import STYLES, alert_lines, columns, plain
 
 _NARROWEST_COLUMN = 8
-
-
-class _Cells(NamedTuple):
-    task: str
-    queue: str
-    phase: str
-    silent: str
-    cpu: str
-    memory: str
-    tokens: str
-    cost: str
-
-
-_HEADERS = _Cells("TASK", "QUEUE", "PHASE", "SILENT", "CPU", "RSS", "TOKENS", "COST")
-_LEFT_ALIGNED = ("task", "queue", "phase")
+_HEADERS = ("TASK", "QUEUE", "PHASE", "SILENT", "CPU", "RSS", "TOKENS", "COST")
+_LEFT_ALIGNED = ("TASK", "QUEUE", "PHASE")
 
 
 class _Shown(NamedTuple):
@@ -92,7 +79,7 @@ def _alerts(alerts: list[Message], wall: float, *, hosts: bool) -> RenderableTyp
 
 
 def _without_low_alerts(host: HostView) -> HostView:
-    return replace(host, alerts=[alert for alert in host.alerts if alert.severity != "low"])
+    return replace(host, alerts=[alert for alert in host.alerts if not alert.is_note])
 
 
 def _urgency(host: HostView) -> tuple[int, bool, int, str]:
@@ -149,34 +136,25 @@ def _times(started_at: str, run: RunView, wall: float) -> str:
     return f"started {figures.clock(started_at, wall)}, ran {duration(run.duration_s or 0.0)}{so_far}"
 
 
-def _cells(task: TaskView) -> _Cells:
-    memory = figures.memory(task)
-    return _Cells(
-        task=flat(task.id),
-        queue=flat(task.queue, 8),
-        phase=flat(figures.doing(task)),
-        silent="" if task.silent_s is None else duration(int(task.silent_s)),
-        cpu="" if task.cpu_pct is None else f"{task.cpu_pct:.0f}%",
-        memory="" if memory is None else size(memory),
-        tokens=figures.tokens(task),
-        cost=figures.cost(task),
-    )
+def _cells(task: TaskView) -> tuple[str, ...]:
+    words = (flat(task.id), flat(task.queue, 8), flat(figures.doing(task)))
+    return (*words, *figures.cells(task, [task], task.silent_s))
 
 
-def _widths(rows: Sequence[_Cells], width: int) -> dict[str, int]:
+def _widths(rows: Sequence[Sequence[str]], width: int) -> dict[str, int]:
     """The task and its phase give way, since a number that is cut would mislead."""
-    widths = {name: max(cell_len(getattr(row, name)) for row in rows) for name in _Cells._fields}
+    widths = {name: max(cell_len(row[place]) for row in rows) for place, name in enumerate(_HEADERS)}
     while sum(widths.values()) + len(widths) > width:
-        wider = max(("phase", "task"), key=widths.__getitem__)
+        wider = max(("PHASE", "TASK"), key=widths.__getitem__)
         if widths[wider] <= _NARROWEST_COLUMN:
             break
         widths[wider] -= 1
     return widths
 
 
-def _row(cells: _Cells, widths: dict[str, int], style: str) -> Text:
+def _row(cells: Sequence[str], widths: dict[str, int], style: str) -> Text:
     row = Text(style=style, no_wrap=True)
-    for name, cell in cells._asdict().items():
+    for name, cell in zip(_HEADERS, cells, strict=True):
         text = Text(cell if name in _LEFT_ALIGNED else cell.rjust(widths[name]))
         text.truncate(widths[name], overflow="ellipsis", pad=True)
         row.append(" ").append(text)

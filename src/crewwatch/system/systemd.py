@@ -49,7 +49,7 @@ class Notifier:
 
 def status_line(runs: int, alerts: Iterable[Message]) -> str:
     """For `systemctl status`. Of the alerts that nobody has acknowledged, it names the worst and latest."""
-    active = [alert for alert in alerts if alert.severity != "low" and not alert.acked_at]
+    active = [alert for alert in alerts if alert.needs_attention]
     if not active:
         return f"Live runs: {runs}. No active alerts."
     worst = max(active, key=lambda alert: (RANK[alert.severity], alert.at))

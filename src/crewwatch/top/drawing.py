@@ -9,10 +9,9 @@ from rich.text import Text
 from crewwatch.core.alerting.messages import Message, RunView, TaskView
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, RunState, TaskState
 from crewwatch.core.text import flat
-from crewwatch.core.units import duration, size
 from crewwatch.reports import figures
 from crewwatch.reports.terminal import STYLES
-from crewwatch.top.rows import Kind, Load, Row, cpu_of, is_one_agent, memory_of
+from crewwatch.top.rows import Kind, Load, Row, is_one_agent
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 # A sparkline is full at this much, or at its own peak if that is more.
@@ -33,26 +32,18 @@ class Columns(NamedTuple):
     sparkline: int
 
 
-class _Figures(NamedTuple):
-    silent: str = ""
-    cpu: str = ""
-    memory: str = ""
-    tokens: str = ""
-    cost: str = ""
-
-
 def columns_for(width: int) -> Columns:
     sparkline = min(_LONGEST_SPARKLINE, max(0, (width - 88) // 6))
     if sparkline < 4:
         sparkline = 0
-    taken = len("✖ ") + 1 + _figures_text(_Figures(), sparkline, []).cell_len
+    taken = len("✖ ") + 1 + _figures_text(figures.Cells(), sparkline, []).cell_len
     room = max(20, width - taken)
     doing = min(32, 2 * room // 5)
     return Columns(room - doing, doing, sparkline)
 
 
 def header(columns: Columns) -> Text:
-    titles = _Figures("SILENT", "CPU", "MEM", "TOKENS", "COST")
+    titles = figures.Cells("SILENT", "CPU", "MEM", "TOKENS", "COST")
     line = _line(Text(" "), Text("PROJECT / TASK"), Text("DOING"), columns)
     line.append(_figures_text(titles, columns.sparkline, []))
     line.stylize("dim")
@@ -89,7 +80,9 @@ def run_line(row: Row, columns: Columns, loads: Sequence[Load]) -> Text:
     task = row.tasks[0] if row.kind is Kind.TASK or is_one_agent(run) else None
     name = Text(f"  {flat(task.id)}") if task and row.kind is Kind.TASK else _run_name(run, host.host)
     line = _line(_sign(row, run, task), name, _doing(row, run, task), columns)
-    line.append(_figures_text(_figures(row, run, task), columns.sparkline, loads))
+    spender = task if task and row.kind is Kind.TASK else run
+    cells = figures.cells(spender, row.tasks, task.silent_s if task else None)
+    line.append(_figures_text(cells, columns.sparkline, loads))
     is_at_rest = run.status == RunState.IDLE or (task is not None and task.status not in TASK_ACTIVE)
     if host.stale or (is_at_rest and not row.alerts and not _has_failed(run, task)):
         line.stylize("dim")
@@ -145,20 +138,7 @@ def _doing(row: Row, run: RunView, task: TaskView | None) -> Text:
     return Text(flat(figures.doing(task)), "green" if task.status in TASK_ACTIVE else "")
 
 
-def _figures(row: Row, run: RunView, task: TaskView | None) -> _Figures:
-    cpu = cpu_of(row.tasks)
-    memory = memory_of(row.tasks)
-    spender = task if task and row.kind is Kind.TASK else run
-    return _Figures(
-        silent=duration(int(task.silent_s)) if task and task.silent_s is not None else "",
-        cpu="" if cpu is None else f"{cpu:.0f}%",
-        memory="" if memory is None else size(memory),
-        tokens=figures.tokens(spender),
-        cost=figures.cost(spender),
-    )
-
-
-def _figures_text(values: _Figures, sparkline: int, loads: Sequence[Load]) -> Text:
+def _figures_text(values: figures.Cells, sparkline: int, loads: Sequence[Load]) -> Text:
     """A figure that is too wide pushes the others along, because one that is cut would mislead."""
     text = Text(f" {values.silent:>6}")
     if sparkline:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from crewwatch.core.alerting.messages import HostView, Message, RunView, TaskView
 from crewwatch.core.model.facts import RANK
 from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ACTIVE, RunState, TaskState
-from crewwatch.reports import figures
+from crewwatch.reports.figures import cpu_of, memory_of
 from crewwatch.top.feeds import Subject
 
 _TREND_POINTS = 16
@@ -65,7 +65,7 @@ def listing(hosts: Sequence[HostView], choices: Choices) -> Listing:
     alerts: list[Row] = []
     blocks: list[list[Row]] = []
     for host in hosts:
-        firing = sorted(filter(_is_loud, host.alerts), key=_urgency, reverse=True)
+        firing = sorted((alert for alert in host.alerts if alert.is_loud), key=_urgency, reverse=True)
         wanted = [alert for alert in firing if not words or _has(words, _words_of_alert(host, alert))]
         alerts += [Row(Kind.ALERT, (host.host, alert.id), Subject(host, alert), alerts=[alert]) for alert in wanted]
         blocks += _blocks_of(host, firing, words, unfolded=choices.unfolded)
@@ -79,10 +79,6 @@ def listing(hosts: Sequence[HostView], choices: Choices) -> Listing:
         idle=len(blocks) - len(shown_blocks),
         acknowledged=len(alerts) - len(shown_alerts),
     )
-
-
-def _is_loud(alert: Message) -> bool:
-    return alert.state == "firing" and alert.severity != "low"
 
 
 def _urgency(alert: Message) -> tuple[bool, int, str]:
@@ -173,16 +169,6 @@ def _weight(row: Row, run: RunView, order: Order) -> float:
         case Order.COST:
             return run.cost or 0
     return 0
-
-
-def cpu_of(tasks: Sequence[TaskView]) -> float | None:
-    known = [task.cpu_pct for task in tasks if task.cpu_pct is not None]
-    return sum(known) if known else None
-
-
-def memory_of(tasks: Sequence[TaskView]) -> int | None:
-    known = [amount for amount in map(figures.memory, tasks) if amount is not None]
-    return sum(known) if known else None
 
 
 class Load(NamedTuple):

@@ -41,6 +41,11 @@ class Alert(Struct, frozen=True):
         """Whether it is a condition that has yet to resolve."""
         return self.message.kind == "condition" and self.message.state == "firing"
 
+    @property
+    def is_active(self) -> bool:
+        """Whether it was announced, and still needs attention."""
+        return self.told is not None and self.message.needs_attention
+
     def as_json(self) -> dict[str, Any]:
         """As commands and reports list it."""
         return {**to_builtins(self.message), "muted_by": self.muted_by}

@@ -78,7 +78,7 @@ def notice_of(alert: Alert) -> Notice:
         return Notice.OWN_PAGE
     if alert.paged:
         return Notice.PAGE
-    if alert.muted_by == HISTORY or alert.message.severity == "low":
+    if alert.muted_by == HISTORY or alert.message.is_note:
         return Notice.LOW
     return Notice.MEDIUM
 

@@ -55,6 +55,20 @@ class Message(Struct, frozen=True, kw_only=True):
         return self.host, self.id
 
     @property
+    def is_note(self) -> bool:
+        return self.severity == "low"
+
+    @property
+    def is_loud(self) -> bool:
+        """More than a note, and not resolved."""
+        return self.state == "firing" and not self.is_note
+
+    @property
+    def needs_attention(self) -> bool:
+        """Loud, and not acknowledged. A finding never resolves, so lists drop it by its age."""
+        return self.is_loud and not self.acked_at
+
+    @property
     def short_id(self) -> str:
         """Enough of the id for `crewwatch show` and `crewwatch ack`."""
         return self.id[:_SHORT_ID]

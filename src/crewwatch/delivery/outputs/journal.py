@@ -16,7 +16,7 @@ _MAX_FIELD = 16_000
 
 def alert_fields(message: Message) -> dict[str, object]:
     text = f"{message.host}: {one_line(message)}"
-    if message.state == "firing" and message.severity != "low":
+    if message.is_loud:
         text += f" → {advice(message)}"
     return {
         "MESSAGE": text,

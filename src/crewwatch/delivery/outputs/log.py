@@ -129,7 +129,7 @@ class LogOutput(BatchOutput):
         if self._show_hosts:
             line = f"{message.host}: {line}"
         text = flat(line, 1000)
-        if message.state == "firing" and message.severity != "low":
+        if message.is_loud:
             text += f"\n         → {flat(advice(message), 500)}"
         grade = "resolved" if message.state == "resolved" else message.severity
         return self._console(epoch(message.at) or 0.0, grade, text)
