@@ -32,7 +32,7 @@ class Host:
     """What a daemon gives its MQTT output."""
 
     def __init__(self, url, **settings):
-        self.sink = MqttOutput(Mqtt(url=values.broker(url), **settings), "devbox", "test")
+        self.output = MqttOutput(Mqtt(url=values.broker(url), **settings), "devbox", "test")
         self.outbox = Outbox(100, {}, lambda *_: None)
         self.outbox.use(["mqtt"])
         self.outbox.recent_severity = "low"
@@ -53,7 +53,7 @@ class Host:
         """Serve while the story runs on a thread. An error of the output fails the test."""
 
         async def main():
-            serving = asyncio.create_task(self.sink.serve(self.queue, self.present))
+            serving = asyncio.create_task(self.output.serve(self.queue, self.present))
             try:
                 await asyncio.to_thread(story)
             finally:
@@ -217,7 +217,7 @@ def test_with_nothing_retained_firing_conditions_are_repeated(broker, monkeypatc
     client = broker.start("allow_anonymous true\nretain_available false").listen()
     host = Host(broker.url)
     firing = host.announce("test", "lasts", kind="condition")
-    host.firing = lambda: [firing]
+    host.present = Present(firing=lambda: [firing], recent=host.outbox.recent)
     host.announce("test", "happened")
     host.play(lambda: until(lambda: len(client.on("+/+/active/+")) > 1))
     assert len(client.on("+/+/findings/+")) == 1
