@@ -13,7 +13,7 @@ import pytest
 
 from crewwatch.core.evidence import Call
 from crewwatch.queries import evidence, present
-from crewwatch.queries.evidence import Inquiry, Request, last_calls
+from crewwatch.queries.evidence import Inquiry, ShowRequest, last_calls
 from crewwatch.reports import evidence_view
 from crewwatch.sources.io import files
 from crewwatch.store.reading import stored
@@ -32,7 +32,7 @@ def inquire(night, name, *, has_daemon=True):
     with stored(night.state) as store:
         alerts = present.alerts(night.state, 86400)
         asking = Inquiry(night.settings, store, alerts, night.proc.kernel, has_daemon=has_daemon)
-        return asking.about(Request(name=name))
+        return asking.about(ShowRequest(name=name))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.queries import present
 
 
-class _Listed(NamedTuple):
+class _ListedAlert(NamedTuple):
     message: Message
     muted_by: str | None = None
 
@@ -49,20 +49,20 @@ def run(args: argparse.Namespace) -> None:
         print(f"{nothing} match." if any(filters.values()) else f"{nothing}.")
 
 
-def _of_host(args: argparse.Namespace) -> list[_Listed]:
+def _of_host(args: argparse.Namespace) -> list[_ListedAlert]:
     folder = daemon_state_of(args)
     alerts = present.alerts(folder, period(args, in_fleet=False))
     warn_if_down(folder, "this list may be out of date")
-    return [_Listed(alert.message, alert.muted_by) for alert in alerts if args.all or alert.is_active]
+    return [_ListedAlert(alert.message, alert.muted_by) for alert in alerts if args.all or alert.is_active]
 
 
-def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_Listed]:
+def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_ListedAlert]:
     fleet = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))
     present.warn_if_incomplete(fleet, warn)
     if offline := [host.host for host in fleet.hosts if host.stale]:
         warn(f"these hosts are offline, so their alerts may be out of date: {', '.join(offline)}")
     alerts = sorted((alert for host in fleet.hosts for alert in host.alerts), key=lambda alert: alert.at)
-    return [_Listed(alert) for alert in alerts if args.all or alert.needs_attention]
+    return [_ListedAlert(alert) for alert in alerts if args.all or alert.needs_attention]
 
 
 def _is_asked_for(message: Message, args: argparse.Namespace) -> bool:

@@ -9,7 +9,7 @@ from crewwatch.core.text import flat
 from crewwatch.core.units import plural
 from crewwatch.queries import digest
 from crewwatch.reports.digest import write
-from crewwatch.reports.safe import Folder
+from crewwatch.reports.safe import OutputFolder
 from crewwatch.sources.registry import PLACES
 
 _TOP = 3
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     if os.path.exists(args.path) and os.path.realpath(args.out) == os.path.realpath(args.path):
         raise UsageError("--out is the folder being read, which a digest leaves untouched. Give another.")
     scope, found = digest.read(args.path, args.name, settings_of(args), progress, warn)
-    result = write(Folder(args.out), scope, found)
+    result = write(OutputFolder(args.out), scope, found)
     for name, reason in result.unreadable.items():
         warn(f"{name}: {reason}")
     if args.json:

@@ -7,9 +7,9 @@ import os
 from crewwatch.cli.common import add_json, add_roots, print_json, settings_of, state_of, warn
 from crewwatch.core.errors import UsageError
 from crewwatch.core.text import flat
-from crewwatch.queries.report import Request, gather
+from crewwatch.queries.report import ReportRequest, gather
 from crewwatch.reports import run_report, sections
-from crewwatch.reports.safe import Folder
+from crewwatch.reports.safe import OutputFolder
 from crewwatch.store.reading import stored_if_readable
 
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
     if args.resources and not os.path.isfile(args.resources):
         raise UsageError(f"--resources: there is no file {args.resources}.")
-    request = Request(
+    request = ReportRequest(
         name=args.name,
         roots_are_given=bool(args.root),
         keep_events=args.events,
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
             inputs = gather(request, settings, store, warn)
     finally:
         gc.enable()
-    report, names = run_report.write(Folder(args.out), inputs, events=args.events, agents=args.agents)
+    report, names = run_report.write(OutputFolder(args.out), inputs, events=args.events, agents=args.agents)
     if args.json:
         print_json(report)
         return

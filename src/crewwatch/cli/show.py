@@ -4,7 +4,7 @@ import argparse
 import time
 
 from crewwatch.cli.common import add_json, add_roots, print_json, settings_of, state_of, warn
-from crewwatch.queries.evidence import Request, inquiry
+from crewwatch.queries.evidence import ShowRequest, inquiry
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    request = Request(name=args.name, task=args.task, roots_are_given=bool(args.root))
+    request = ShowRequest(name=args.name, task=args.task, roots_are_given=bool(args.root))
     with inquiry(settings_of(args), state_of(args), warn) as asking:
         evidence = asking.about(request)
     if args.json:

@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> int | None:
         status.run(args)
         return None
     from crewwatch.top.app import Top
-    from crewwatch.top.feeds import Feed, FleetFeed, HostFeed
+    from crewwatch.top.feeds import FleetFeed, HostFeed, PictureFeed
 
-    feed: Feed
+    feed: PictureFeed
     if settings := fleet_settings(args):
         feed = FleetFeed(state_of(args), settings)
     else:

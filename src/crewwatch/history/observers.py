@@ -102,7 +102,7 @@ def _merge(first: Point, second: Point) -> Point:
 
 
 @dataclass(slots=True)
-class Process:
+class ProcessSummary:
     first: Proc
     last: Proc
     rss: Stats = field(default_factory=Stats)
@@ -123,7 +123,7 @@ class ProcessId(NamedTuple):
 @dataclass(slots=True)
 class Resources:
     series: dict[str, Series] = field(default_factory=dict)  # by task; the leader's name is empty
-    processes: dict[ProcessId, Process] = field(default_factory=dict)
+    processes: dict[ProcessId, ProcessSummary] = field(default_factory=dict)
     count: int = 0
     first: Sighting | None = None
     last: Sighting | None = None
@@ -142,7 +142,7 @@ class Resources:
         proc = sighting.proc
         key = ProcessId(proc.pid, proc.start)
         if key not in self.processes:
-            self.processes[key] = Process(proc, proc)
+            self.processes[key] = ProcessSummary(proc, proc)
         process = self.processes[key]
         process.last = proc
         process.rss.add(proc.rss)

@@ -11,7 +11,7 @@ _MAX_TURNS = 1000
 
 
 @dataclass(slots=True)
-class Turn:
+class TurnSummary:
     """The work from one prompt to the next, by the agent and its subagents."""
 
     number: int
@@ -29,12 +29,12 @@ class Turn:
 
 class Turns:
     def __init__(self) -> None:
-        self.latest: deque[Turn] = deque(maxlen=_MAX_TURNS)
+        self.latest: deque[TurnSummary] = deque(maxlen=_MAX_TURNS)
         self._subagents: set[str] = set()
 
     def begin(self, fact: f.TurnBegan) -> None:
         number = self.latest[-1].number + 1 if self.latest else 1
-        self.latest.append(Turn(number, fact.at, fact.at, fact.automatic))
+        self.latest.append(TurnSummary(number, fact.at, fact.at, fact.automatic))
 
     def note(self, fact: f.Fact) -> None:
         """For any fact that comes after the first prompt."""
@@ -59,6 +59,6 @@ class Turns:
                 self.latest[-1].outcome = fact.outcome
                 self.latest[-1].error = fact.error
 
-    def _turn_at(self, at: float) -> Turn:
+    def _turn_at(self, at: float) -> TurnSummary:
         """A subagent's file may be read after the turn that it belongs to."""
         return next((turn for turn in reversed(self.latest) if turn.began_at <= at), self.latest[0])

@@ -13,15 +13,15 @@ from crewwatch.core.model.statuses import RUN_ACTIVE, RunState
 from crewwatch.core.units import plural
 
 
-class Level(StrEnum):
+class VerdictLevel(StrEnum):
     BAD = "bad"
     DOUBTFUL = "doubtful"
     GOOD = "good"
     NEUTRAL = "neutral"  # it has not ended, or was stopped, and nothing was wrong
 
 
-class Verdict(NamedTuple):
-    level: Level
+class RunVerdict(NamedTuple):
+    level: VerdictLevel
     text: str
     problems: list[Alert]  # the worst first
 
@@ -58,19 +58,19 @@ def _up_to_date(alert: Alert, in_hindsight: list[Alert]) -> Alert:
     return alert
 
 
-def verdict_on(run: Run, problems: list[Alert]) -> Verdict:
+def verdict_on(run: Run, problems: list[Alert]) -> RunVerdict:
     if run.status is RunState.FAILED:
-        return Verdict(Level.BAD, "Failed", problems)
+        return RunVerdict(VerdictLevel.BAD, "Failed", problems)
     if not problems:
         state = "Still running" if run.status in RUN_ACTIVE else _WITHOUT_PROBLEMS[run.status]
-        level = Level.GOOD if run.status is RunState.COMPLETED else Level.NEUTRAL
-        return Verdict(level, f"{state}, and no problem was found", problems)
+        level = VerdictLevel.GOOD if run.status is RunState.COMPLETED else VerdictLevel.NEUTRAL
+        return RunVerdict(level, f"{state}, and no problem was found", problems)
     serious = sum(alert.message.severity == "high" for alert in problems)
-    level = Level.BAD if serious else Level.DOUBTFUL
+    level = VerdictLevel.BAD if serious else VerdictLevel.DOUBTFUL
     counts = {"serious problem": serious, "warning": len(problems) - serious}
     found = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
     if run.status is RunState.COMPLETED:
-        return Verdict(level, f"Check its work: {found}, although it is marked completed", problems)
+        return RunVerdict(level, f"Check its work: {found}, although it is marked completed", problems)
     if run.over:
-        return Verdict(level, f"{_WITHOUT_PROBLEMS.get(run.status, 'Ended')}, with {found}", problems)
-    return Verdict(level, f"{found} so far", problems)
+        return RunVerdict(level, f"{_WITHOUT_PROBLEMS.get(run.status, 'Ended')}, with {found}", problems)
+    return RunVerdict(level, f"{found} so far", problems)

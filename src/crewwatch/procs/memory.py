@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 
-from crewwatch.core.model.facts import Fact, MemoryMeasured, Now, RunKey, Shared
+from crewwatch.core.model.facts import Fact, MemoryMeasured, Now, RunKey, SharedMemory
 from crewwatch.core.model.run import Run
 from crewwatch.procs.cgroups import counter
 from crewwatch.procs.kernel import Kernel
@@ -57,6 +57,6 @@ def _measure(proc: str, trees: dict[_TreeId, list[int]]) -> dict[RunKey, list[Fa
             rss_kib = counter(rollup, "Rss:")
             pss_kib = counter(rollup, "Pss:")
             if rss_kib is not None and pss_kib is not None:
-                shared.append(Shared(pid, 1024 * (rss_kib - pss_kib)))
+                shared.append(SharedMemory(pid, 1024 * (rss_kib - pss_kib)))
         facts[key].append(MemoryMeasured(owner, tuple(shared)))
     return facts

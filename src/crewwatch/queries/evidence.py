@@ -48,13 +48,13 @@ _MOST_READ = 32 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ShowRequest:
     name: str  # an alert's id or the start of it, or anything that names a run
     task: str | None = None
     roots_are_given: bool = False  # look nowhere else for a run
 
 
-class _State(NamedTuple):
+class _KnownState(NamedTuple):
     run: Run
     now: Now
     note: str = ""
@@ -74,7 +74,7 @@ class Inquiry:
         self._alerts = alerts
         self._stored = store.runs() if store else []
 
-    def about(self, request: Request) -> Evidence:
+    def about(self, request: ShowRequest) -> Evidence:
         """Raises UsageError unless the name fits exactly one alert or run."""
         if alert := self._alert_named(request.name):
             return self.about_alert(alert, request.task)
@@ -174,7 +174,7 @@ class Inquiry:
         """What the rules find in the files of a run that no daemon has judged. Judging changes a run."""
         return problems_among(player.judge(deepcopy(run), self._settings.policy(), time.time()), [])
 
-    def _state(self, source: Source, key: RunKey, stored: StoredRun | None) -> _State:
+    def _state(self, source: Source, key: RunKey, stored: StoredRun | None) -> _KnownState:
         """A running daemon has folded the run already, and knows its processes. Otherwise the files are fresher."""
         recorded = self._stored_state(stored) if stored and stored.cursor else None
         if recorded and self._has_daemon:
@@ -188,15 +188,15 @@ class Inquiry:
             return recorded
         if not files.is_whole:
             note = f"{files.run.name} is too large to add up here. `crewwatch report` has its tasks and totals."
-            return _State(files.run, now, note, is_whole=False)
+            return _KnownState(files.run, now, note, is_whole=False)
         for fact in files.processes:
             fold(files.run, fact, now)
-        return _State(files.run, now)
+        return _KnownState(files.run, now)
 
-    def _stored_state(self, stored: StoredRun) -> _State:
+    def _stored_state(self, stored: StoredRun) -> _KnownState:
         assert self._store
         run = refold(*self._store.latest_state(stored, stored.key))
-        return _State(run, Now(self._store.meta("t", 0.0), stored.updated))
+        return _KnownState(run, Now(self._store.meta("t", 0.0), stored.updated))
 
     def _live_owners(self, run: Run, views: Mapping[int, ProcessView]) -> dict[int, str]:
         """A pid may have gone to another process since it was recorded, and must then not be offered to `kill`."""
@@ -260,7 +260,7 @@ def _stored_error(run: Run, name: str, excerpts: Excerpts) -> str:
     return (task and (task.listing.error or task.replies.last_error)) or run.info.detail
 
 
-def _notes(excerpts: Excerpts, state: _State, *, is_stored: bool) -> list[str]:
+def _notes(excerpts: Excerpts, state: _KnownState, *, is_stored: bool) -> list[str]:
     notes = [f"{encodable(path)} cannot be read: {reason}." for path, reason in excerpts.unreadable.items()]
     if any("permission" in reason for reason in excerpts.unreadable.values()):
         notes.append("Run this as the agent's user, or with sudo.")

@@ -19,7 +19,7 @@ from crewwatch.core.model.task import Task
 from crewwatch.history import player, runs
 from crewwatch.history.observers import Events, Resources
 from crewwatch.history.reading import fold_all, from_files, store_knows_more
-from crewwatch.history.turns import Turn
+from crewwatch.history.turns import TurnSummary
 from crewwatch.history.verdict import problems_among
 from crewwatch.sources.base import EvidenceRequest, Source
 from crewwatch.sources.registry import CATALOG
@@ -32,7 +32,7 @@ _Samples = Iterator[tuple[float, f.Sample]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ReportRequest:
     name: str  # a run's id, a part of it, its path, or `latest`
     roots_are_given: bool  # look nowhere else
     keep_events: bool
@@ -41,7 +41,7 @@ class Request:
     profile: str
 
 
-class Span(NamedTuple):
+class RunSpan(NamedTuple):
     start: float
     end: float
 
@@ -68,12 +68,12 @@ class ReportInput:
         return problems_among(self.anomalies, self.live_alerts)
 
     @property
-    def turns(self) -> Sequence[Turn]:
+    def turns(self) -> Sequence[TurnSummary]:
         """Empty unless the run is a conversation."""
         return self.events.turns.latest
 
     @property
-    def span(self) -> Span | None:
+    def span(self) -> RunSpan | None:
         """From the run's creation to its last end, or to its last sign of life."""
         run = self.run
         start = run.log.first_at or run.info.created_at
@@ -82,10 +82,10 @@ class ReportInput:
         if not start:
             return None
         if self.turns:
-            return Span(start, max(start, *(turn.last_at for turn in self.turns)))
+            return RunSpan(start, max(start, *(turn.last_at for turn in self.turns)))
         if run.status in RUN_ENDED:
-            return Span(start, max(start, self.events.ended_at or run.info.at))
-        return Span(start, max(start, run.log.last_at))
+            return RunSpan(start, max(start, self.events.ended_at or run.info.at))
+        return RunSpan(start, max(start, run.log.last_at))
 
     def tasks(self) -> list[Task]:
         def order(task: Task) -> tuple[float, str]:
@@ -94,7 +94,7 @@ class ReportInput:
         return sorted(self.run.tasks.values(), key=order)
 
 
-class _Reading(NamedTuple):
+class _RunReading(NamedTuple):
     """A run, as one place tells it."""
 
     run: Run
@@ -103,14 +103,14 @@ class _Reading(NamedTuple):
     leader_alive: bool | None = None
 
 
-def gather(request: Request, settings: Settings, store: Store | None, warn: Callable[[str], None]) -> ReportInput:
+def gather(request: ReportRequest, settings: Settings, store: Store | None, warn: Callable[[str], None]) -> ReportInput:
     """Raises UsageError if there is no such run, or nothing of it can be read."""
     source, key = runs.find(request.name, settings, store, only_given=request.roots_are_given)
     stored = store.run(key) if store else None
     wall = time.time()
     events = Events(keep=request.keep_events)
     files = from_files(source, key, wall, watch=events.watch)
-    reading = _Reading(files.run, events, "files", files.leader_alive)
+    reading = _RunReading(files.run, events, "files", files.leader_alive)
     unreadable = dict(files.run.reading.blind)
     if store and stored and stored.cursor:
         from_store = cache(partial(_from_store, request, store, stored, wall))
@@ -147,7 +147,7 @@ def gather(request: Request, settings: Settings, store: Store | None, warn: Call
     )
 
 
-def _goal(request: Request, source: Source, run: Run) -> str | None:
+def _goal(request: ReportRequest, source: Source, run: Run) -> str | None:
     """A report is made to be passed on, so it holds a conversation's first prompt only if that is asked for."""
     goal = source.goal(run.key)
     if goal or not request.quotes_prompt:
@@ -155,10 +155,10 @@ def _goal(request: Request, source: Source, run: Run) -> str | None:
     return source.evidence(EvidenceRequest(run=run, task="", turn_at=NEVER)).goal or None
 
 
-def _from_store(request: Request, store: Store, stored: StoredRun, wall: float) -> _Reading:
+def _from_store(request: ReportRequest, store: Store, stored: StoredRun, wall: float) -> _RunReading:
     events = Events(keep=request.keep_events)
     run = fold_all(stored.key, map(events.watch, _stored_facts(store, stored)), wall)
-    return _Reading(run, events, "store")
+    return _RunReading(run, events, "store")
 
 
 def _stored_facts(store: Store, stored: StoredRun) -> Iterator[Sequence[f.Fact]]:
@@ -167,7 +167,7 @@ def _stored_facts(store: Store, stored: StoredRun) -> Iterator[Sequence[f.Fact]]
 
 
 def _samples(
-    request: Request, source: Source, run: Run, store: Store | None, stored: StoredRun | None
+    request: ReportRequest, source: Source, run: Run, store: Store | None, stored: StoredRun | None
 ) -> tuple[str, _Samples]:
     """Where the samples are from, and the samples: the daemon's if it saw any worker, else the framework's."""
     if store and stored and not request.resources:

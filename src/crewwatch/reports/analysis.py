@@ -12,7 +12,7 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.model.usage import Usage
 from crewwatch.core.text import exit_meaning
 from crewwatch.core.units import iso
-from crewwatch.history.turns import Turn
+from crewwatch.history.turns import TurnSummary
 from crewwatch.history.verdict import verdict_on
 from crewwatch.queries.report import ReportInput
 from crewwatch.reports.resource_data import milliseconds, resources_of_run, resources_of_task
@@ -86,7 +86,7 @@ def _verdict(inputs: ReportInput) -> Json:
     return {"level": verdict.level, "text": verdict.text, "problems": problems}
 
 
-def _turn(turn: Turn) -> Json:
+def _turn(turn: TurnSummary) -> Json:
     return {
         "turn": turn.number,
         "startedAt": iso(turn.began_at),

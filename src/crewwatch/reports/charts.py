@@ -14,7 +14,7 @@ from crewwatch.core.model.usage import Usage
 from crewwatch.core.text import flat
 from crewwatch.core.units import at_least, compact, duration, epoch, money, size
 from crewwatch.history.observers import Point
-from crewwatch.queries.report import ReportInput, Span
+from crewwatch.queries.report import ReportInput, RunSpan
 from crewwatch.sources.digest import RUN
 
 _COLOURS = 8
@@ -43,31 +43,31 @@ class Bar(NamedTuple):
     tip: str
 
 
-class Mark(NamedTuple):
+class ChartMark(NamedTuple):
     x: float
     style: str
     tip: str
 
 
-class Row(NamedTuple):
+class ChartRow(NamedTuple):
     label: str
     bars: list[Bar]
-    marks: list[Mark]
+    marks: list[ChartMark]
     text: str = ""
 
 
-class Tick(NamedTuple):
+class AxisTick(NamedTuple):
     place: float
     text: str
 
 
 class BarChart(NamedTuple):
     title: str
-    rows: list[Row]
+    rows: list[ChartRow]
     key: dict[str, str]  # what each style stands for
 
 
-class Line(NamedTuple):
+class ChartLine(NamedTuple):
     label: str
     style: str
     points: str
@@ -75,8 +75,8 @@ class Line(NamedTuple):
 
 class Plot(NamedTuple):
     title: str
-    lines: list[Line]
-    ticks: list[Tick]
+    lines: list[ChartLine]
+    ticks: list[AxisTick]
 
 
 class _Stretch(NamedTuple):
@@ -88,7 +88,7 @@ class _Stretch(NamedTuple):
 class Charts:
     def __init__(self, inputs: ReportInput) -> None:
         self._inputs = inputs
-        span = inputs.span or Span(0.0, 0.0)
+        span = inputs.span or RunSpan(0.0, 0.0)
         sampled = (series.points[-1].at for series in inputs.resources.series.values())
         self._start = span.start
         self._length = max(span.end, *sampled, span.start + 0.1) - span.start
@@ -102,19 +102,19 @@ class Charts:
         width = max(self._x(stretch.end) - x, _THINNEST_BAR)
         return Bar(x, round(width, 2), stretch.style, f"{name}: {duration(max(0.0, stretch.end - stretch.start))}")
 
-    def time_ticks(self) -> list[Tick]:
+    def time_ticks(self) -> list[AxisTick]:
         fitting = (step for step in _TIME_STEPS if self._length / step <= _MOST_TIME_TICKS)
         step = next(fitting, self._length / _MOST_TIME_TICKS)
         offsets = (number * step for number in range(int(self._length / step) + 1))
-        return [Tick(self._x(self._start + offset), duration(offset)) for offset in offsets]
+        return [AxisTick(self._x(self._start + offset), duration(offset)) for offset in offsets]
 
     def waterfall(self) -> BarChart:
         rows = [
-            Row(flat(task.id, _LABEL_CHARS), self._bars(task), self._marks(task.id), task.status)
+            ChartRow(flat(task.id, _LABEL_CHARS), self._bars(task), self._marks(task.id), task.status)
             for task in self._tasks
         ]
         if marks := self._marks(None):
-            rows.insert(0, Row(RUN, [], marks))
+            rows.insert(0, ChartRow(RUN, [], marks))
         used = {bar.style for row in rows for bar in row.bars} | {mark.style for row in rows for mark in row.marks}
         title = "Turns over time" if self._inputs.turns else "Tasks over time"
         return BarChart(title, rows, {style: text for style, text in _KEY.items() if style in used})
@@ -150,11 +150,11 @@ class Charts:
             phases.append(_Stretch("gap", line.max_gap_at - line.max_gap, line.max_gap_at))
         return phases
 
-    def _marks(self, task: str | None) -> list[Mark]:
+    def _marks(self, task: str | None) -> list[ChartMark]:
         """The worst is drawn last, on top."""
         messages = [alert.message for alert in reversed(self._inputs.problems) if alert.message.task == task]
         return [
-            Mark(self._x(epoch(message.started_at) or 0.0), message.severity, f"{message.rule}: {message.summary}")
+            ChartMark(self._x(epoch(message.started_at) or 0.0), message.severity, f"{message.rule}: {message.summary}")
             for message in messages
         ]
 
@@ -182,8 +182,8 @@ class Charts:
         for owner, style in styles.items():
             if owner in series:
                 points = " ".join(f"{self._x(point.at)},{y(value(point))}" for point in series[owner].points)
-                lines.append(Line(flat(owner, _LABEL_CHARS) or "leader", style, points))
-        return Plot(title, lines, [Tick(y(number * step), words(number * step)) for number in range(steps + 1)])
+                lines.append(ChartLine(flat(owner, _LABEL_CHARS) or "leader", style, points))
+        return Plot(title, lines, [AxisTick(y(number * step), words(number * step)) for number in range(steps + 1)])
 
     def costs(self) -> BarChart:
         """A bar for each task, split by model. Tokens stand in for an unknown cost."""
@@ -208,7 +208,7 @@ class Charts:
                     width = round(100 * amount(usage) / most, 2)
                     bars.append(Bar(x, width, styles[model], f"{model}: {words(amount(usage))}"))
                     x += width
-            rows.append(Row(flat(task.id, _LABEL_CHARS), bars, [], _total(task.usage, is_priced=is_priced)))
+            rows.append(ChartRow(flat(task.id, _LABEL_CHARS), bars, [], _total(task.usage, is_priced=is_priced)))
         return BarChart(title, rows, {style: model or "unnamed model" for model, style in styles.items()})
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from crewwatch.core.text import flat
 from crewwatch.reports import errors
-from crewwatch.reports.safe import Folder, fenced, file_name, inline
+from crewwatch.reports.safe import OutputFolder, fenced, file_name, inline
 from crewwatch.sources.digest import NONE, Digest, Json, RunPages
 
 
@@ -16,7 +16,7 @@ class WrittenDigest(NamedTuple):
     summary: Json  # of the errors
 
 
-def write(out: Folder, scope: str, digest: Digest) -> WrittenDigest:
+def write(out: OutputFolder, scope: str, digest: Digest) -> WrittenDigest:
     rows = []
     all_errors: list[Json] = []
     unreadable = []
@@ -38,7 +38,7 @@ def _name_order(name: str) -> list[tuple[bool, bool, str]]:
     return [(char.isalpha(), char.isalnum(), char.lower()) for char in name]
 
 
-def _write_pages(out: Folder, parts: Sequence[str], pages: RunPages) -> None:
+def _write_pages(out: OutputFolder, parts: Sequence[str], pages: RunPages) -> None:
     data, reasoning, packets, details = pages
     name = inline(data["task"])
     out.json(data | {"dir": "/".join(parts) or "."}, *parts, "digest.json")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from crewwatch.core.patterns import signature
 from crewwatch.core.units import plural
-from crewwatch.reports.safe import Folder, fenced, inline, table
+from crewwatch.reports.safe import OutputFolder, fenced, inline, table
 from crewwatch.sources.digest import NONE, Json
 
 
@@ -52,7 +52,7 @@ def _group(key: _Signature, errors: list[Json]) -> Json:
     }
 
 
-def write(out: Folder, scope: str, errors: list[Json]) -> Json:
+def write(out: OutputFolder, scope: str, errors: list[Json]) -> Json:
     """errors.json and errors.md. Returns the summary."""
     summary = summarise(errors)
     out.json({"scope": scope, "summary": summary, "errors": errors}, "errors.json")

@@ -10,18 +10,18 @@ from crewwatch.core.text import printable
 from crewwatch.queries.report import ReportInput
 from crewwatch.reports import charts, sections
 from crewwatch.reports.analysis import analyse
-from crewwatch.reports.safe import Folder, file_name, inline, table
+from crewwatch.reports.safe import OutputFolder, file_name, inline, table
 from crewwatch.reports.sections import Section
 
 _EVENT_COLUMNS = ("seq", "elapsed_ms", "delta_ms", "type", "taskId", "worker_pid", "rss_bytes", "cpu_pct")
 
 
-class Written(NamedTuple):
+class WrittenReport(NamedTuple):
     report: dict[str, Any]
     names: list[str]  # of the files and folders
 
 
-def write(out: Folder, inputs: ReportInput, *, events: bool = False, agents: bool = False) -> Written:
+def write(out: OutputFolder, inputs: ReportInput, *, events: bool = False, agents: bool = False) -> WrittenReport:
     report = analyse(inputs)
     stem = file_name(inputs.run.name)
     out.text(_html(inputs, report), f"{stem}.html")
@@ -37,7 +37,7 @@ def write(out: Folder, inputs: ReportInput, *, events: bool = False, agents: boo
         for task in report["subagents"]:
             out.blocks(_task_page(report, task), folder, f"{file_name(task['taskId'])}.md")
         names.append(folder)
-    return Written(report, names)
+    return WrittenReport(report, names)
 
 
 def _page(report: dict[str, Any]) -> Iterator[str]:

@@ -56,7 +56,7 @@ def file_name(name: str) -> str:
     return f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
-class Folder:
+class OutputFolder:
     """An output folder. Nothing is written outside it, even through a link that lies in it."""
 
     def __init__(self, path: str | Path) -> None:

@@ -22,7 +22,7 @@ from crewwatch.queries import respond
 from crewwatch.reports import figures
 from crewwatch.top import rows
 from crewwatch.top.board import Board
-from crewwatch.top.feeds import FAILURES, Feed, Picture, Subject
+from crewwatch.top.feeds import FAILURES, Picture, PictureFeed, Subject
 from crewwatch.top.screens import EvidenceScreen, HelpScreen, SilenceScreen
 
 _OF_THE_LISTS = ("show", "filter", "clear_filter", "sort", "unfold", "help")
@@ -51,13 +51,13 @@ class Top(App[None]):
         Binding("ctrl+c", "quit", show=False, priority=True),
     ]
 
-    def __init__(self, feed: Feed, interval: float) -> None:
+    def __init__(self, feed: PictureFeed, interval: float) -> None:
         # The terminal's own colours suit both a light and a dark background.
         super().__init__(ansi_color=True)
         self.theme = "ansi-dark"
         self._feed = feed
         self._interval = interval
-        self._choices = rows.Choices()
+        self._choices = rows.ViewChoices()
         self._picture = Picture([], [])
         self._heading = Static()
         self._board = Board(self._choices)
@@ -151,7 +151,7 @@ class Top(App[None]):
 
     # Acting on a row
 
-    def _row(self) -> rows.Row | None:
+    def _row(self) -> rows.ListedRow | None:
         return self.screen.row if isinstance(self.screen, EvidenceScreen) else self._board.selected
 
     def action_show(self) -> None:

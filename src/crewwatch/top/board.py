@@ -11,13 +11,13 @@ from textual.widget import Widget
 
 from crewwatch.core.units import plural
 from crewwatch.top import drawing
-from crewwatch.top.rows import Choices, Listing, Row, Trends
+from crewwatch.top.rows import ListedRow, Listing, Trends, ViewChoices
 
 # The two titles, and the header of the columns.
 _FIXED_LINES = 3
 
 
-class _Line(NamedTuple):
+class _DrawnLine(NamedTuple):
     text: Text
     number: int | None = None  # of the row that it shows
 
@@ -33,19 +33,19 @@ class Board(Widget, can_focus=True):
         Binding("tab,shift+tab", "other_list", show=False),
     ]
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: ViewChoices) -> None:
         super().__init__()
         self.trends = Trends()
         self._choices = choices
         self._listing: Listing | None = None
-        self._rows: list[Row] = []
+        self._rows: list[ListedRow] = []
         self._cursor = 0
         self._first_alert = 0
         self._first_run = 0
-        self._drawn: list[_Line] = []
+        self._drawn: list[_DrawnLine] = []
 
     @property
-    def selected(self) -> Row | None:
+    def selected(self) -> ListedRow | None:
         return self._rows[self._cursor] if self._rows else None
 
     def show(self, listing: Listing) -> None:
@@ -105,7 +105,7 @@ class Board(Widget, can_focus=True):
             texts.append(Text(line.text.plain, "reverse") if is_selected else line.text)
         return Text("\n", no_wrap=True).join(texts)
 
-    def _alert_lines(self, listing: Listing, room: int) -> list[_Line]:
+    def _alert_lines(self, listing: Listing, room: int) -> list[_DrawnLine]:
         """They are wrapped if they all fit so. Otherwise only the selected one is."""
         rows = listing.alerts
         wall = time.time()
@@ -118,21 +118,23 @@ class Board(Widget, can_focus=True):
         shown = _window(len(rows), max(1, room - extra), self._first_alert, self._cursor)
         self._first_alert = shown.start
         lines = [
-            _Line(text, number) for number in shown for text in drawn(number, whole=all_fit or number == self._cursor)
+            _DrawnLine(text, number)
+            for number in shown
+            for text in drawn(number, whole=all_fit or number == self._cursor)
         ]
         notes = [_extent(shown, len(rows))]
         if listing.acknowledged:
             notes.append(f"{listing.acknowledged} acknowledged")
         return [self._title("Alerts", notes), *lines[:room]]
 
-    def _run_lines(self, listing: Listing, room: int) -> list[_Line]:
+    def _run_lines(self, listing: Listing, room: int) -> list[_DrawnLine]:
         rows = listing.runs
         above = len(listing.alerts)
         columns = drawing.columns_for(self.size.width)
         shown = _window(len(rows), room, self._first_run, self._cursor - above)
         self._first_run = shown.start
         lines = [
-            _Line(drawing.run_line(rows[number], columns, self.trends.of(rows[number])), above + number)
+            _DrawnLine(drawing.run_line(rows[number], columns, self.trends.of(rows[number])), above + number)
             for number in shown
         ]
         notes = [f"by {self._choices.order.value}" if rows else "none"]
@@ -140,11 +142,11 @@ class Board(Widget, can_focus=True):
             notes.append(f"rows {_extent(shown, len(rows))}")
         if listing.idle:
             notes.append(f"{plural(listing.idle, 'idle conversation')} folded")
-        return [self._title("Runs", notes), _Line(drawing.header(columns)), *lines]
+        return [self._title("Runs", notes), _DrawnLine(drawing.header(columns)), *lines]
 
-    def _title(self, name: str, notes: Sequence[str]) -> _Line:
+    def _title(self, name: str, notes: Sequence[str]) -> _DrawnLine:
         title = Text.assemble(("─ ", "dim"), (name, "bold"), f" {', '.join(notes)} ")
-        return _Line(title.append("─" * self.size.width, "dim"))
+        return _DrawnLine(title.append("─" * self.size.width, "dim"))
 
 
 def _window(count: int, room: int, first: int, cursor: int) -> range:

@@ -11,7 +11,7 @@ from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, RunState, Tas
 from crewwatch.core.text import flat
 from crewwatch.reports import figures
 from crewwatch.reports.terminal import STYLES
-from crewwatch.top.rows import Kind, Load, Row, is_one_agent
+from crewwatch.top.rows import ListedRow, Load, RowKind, is_one_agent
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 # A sparkline is full at this much, or at its own peak if that is more.
@@ -50,7 +50,7 @@ def header(columns: Columns) -> Text:
     return line
 
 
-def alert_lines(row: Row, width: int, wall: float, *, whole: bool) -> list[Text]:
+def alert_lines(row: ListedRow, width: int, wall: float, *, whole: bool) -> list[Text]:
     """One line, or with `whole` as many as its summary needs."""
     alert = row.alerts[0]
     style = _style(alert)
@@ -69,7 +69,7 @@ def alert_lines(row: Row, width: int, wall: float, *, whole: bool) -> list[Text]
     return [start.append(first), *(Text(" " * _ALERT_INDENT).append(line) for line in rest)]
 
 
-def run_line(row: Row, columns: Columns, loads: Sequence[Load]) -> Text:
+def run_line(row: ListedRow, columns: Columns, loads: Sequence[Load]) -> Text:
     host = row.subject.host
     run = row.subject.run
     if run is None:
@@ -77,10 +77,10 @@ def run_line(row: Row, columns: Columns, loads: Sequence[Load]) -> Text:
             name = Text(flat(host.host), "bold")
             return _line(Text(_SIGNS["high"], "bold red"), name, Text("offline", "bold red"), columns)
         return _line(Text(" "), Text(flat(host.host)), Text("no runs", "dim"), columns)
-    task = row.tasks[0] if row.kind is Kind.TASK or is_one_agent(run) else None
-    name = Text(f"  {flat(task.id)}") if task and row.kind is Kind.TASK else _run_name(run, host.host)
+    task = row.tasks[0] if row.kind is RowKind.TASK or is_one_agent(run) else None
+    name = Text(f"  {flat(task.id)}") if task and row.kind is RowKind.TASK else _run_name(run, host.host)
     line = _line(_sign(row, run, task), name, _doing(row, run, task), columns)
-    spender = task if task and row.kind is Kind.TASK else run
+    spender = task if task and row.kind is RowKind.TASK else run
     cells = figures.cells(spender, row.tasks, task.silent_s if task else None)
     line.append(_figures_text(cells, columns.sparkline, loads))
     is_at_rest = run.status == RunState.IDLE or (task is not None and task.status not in TASK_ACTIVE)
@@ -109,22 +109,22 @@ def _has_failed(run: RunView, task: TaskView | None) -> bool:
     return run.status == RunState.FAILED and task is None
 
 
-def _sign(row: Row, run: RunView, task: TaskView | None) -> Text:
+def _sign(row: ListedRow, run: RunView, task: TaskView | None) -> Text:
     if row.alerts:
         return Text(_SIGNS[row.alerts[0].severity], _style(row.alerts[0]))
-    if _has_failed(run, task) or (row.kind is Kind.RUN and figures.has_dead_leader(run)):
+    if _has_failed(run, task) or (row.kind is RowKind.RUN and figures.has_dead_leader(run)):
         return Text(_SIGNS["high"], "red")
     return Text(" ")
 
 
-def _doing(row: Row, run: RunView, task: TaskView | None) -> Text:
+def _doing(row: ListedRow, run: RunView, task: TaskView | None) -> Text:
     """The worst alert takes the place of a task's phase, and of a run's status if it is about the whole run."""
     own_alerts = [alert for alert in row.alerts if task or not alert.task]
     if own_alerts:
         return Text(flat(own_alerts[0].rule), _style(own_alerts[0]))
-    if row.kind is Kind.RUN and figures.has_dead_leader(run):
+    if row.kind is RowKind.RUN and figures.has_dead_leader(run):
         return Text("leader dead", "bold red")
-    if row.kind is Kind.RUN and row.subject.host.stale:
+    if row.kind is RowKind.RUN and row.subject.host.stale:
         return Text(f"was {flat(run.status)}")
     if task is None:
         done = sum(each.status in TASK_ENDED for each in run.tasks)

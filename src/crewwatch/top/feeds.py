@@ -46,7 +46,7 @@ class Subject(NamedTuple):
     task: str | None = None
 
 
-class Feed(Protocol):
+class PictureFeed(Protocol):
     is_fleet: bool
 
     def pictures(self, interval: float) -> AsyncIterator[Picture]:

@@ -30,7 +30,7 @@ class Order(Enum):
 
 
 @dataclass
-class Choices:
+class ViewChoices:
     """What the person has asked to see."""
 
     order: Order = Order.TROUBLE
@@ -38,15 +38,15 @@ class Choices:
     unfolded: bool = False
 
 
-class Kind(Enum):
+class RowKind(Enum):
     ALERT = auto()
     HOST = auto()
     RUN = auto()
     TASK = auto()
 
 
-class Row(NamedTuple):
-    kind: Kind
+class ListedRow(NamedTuple):
+    kind: RowKind
     key: Hashable  # the same in every refresh, so that the selection stays on it
     subject: Subject
     tasks: Sequence[TaskView] = ()  # those that its figures are of
@@ -54,20 +54,22 @@ class Row(NamedTuple):
 
 
 class Listing(NamedTuple):
-    alerts: list[Row]
-    runs: list[Row]
+    alerts: list[ListedRow]
+    runs: list[ListedRow]
     idle: int  # conversations that are folded away
     acknowledged: int  # alerts that are
 
 
-def listing(hosts: Sequence[HostView], choices: Choices) -> Listing:
+def listing(hosts: Sequence[HostView], choices: ViewChoices) -> Listing:
     words = choices.wanted.lower().split()
-    alerts: list[Row] = []
-    blocks: list[list[Row]] = []
+    alerts: list[ListedRow] = []
+    blocks: list[list[ListedRow]] = []
     for host in hosts:
         firing = sorted((alert for alert in host.alerts if alert.is_loud), key=_urgency, reverse=True)
         wanted = [alert for alert in firing if not words or _has(words, _words_of_alert(host, alert))]
-        alerts += [Row(Kind.ALERT, (host.host, alert.id), Subject(host, alert), alerts=[alert]) for alert in wanted]
+        alerts += [
+            ListedRow(RowKind.ALERT, (host.host, alert.id), Subject(host, alert), alerts=[alert]) for alert in wanted
+        ]
         blocks += _blocks_of(host, firing, words, unfolded=choices.unfolded)
     shown_alerts = [row for row in alerts if choices.unfolded or not row.alerts[0].acked_at]
     shown_alerts.sort(key=lambda row: _urgency(row.alerts[0]), reverse=True)
@@ -95,27 +97,27 @@ def _words_of_alert(host: HostView, alert: Message) -> list[str | None]:
     return [*names, alert.short_id, alert.summary, *alert.labels.values()]
 
 
-def _words_of_run(row: Row, run: RunView) -> list[str | None]:
+def _words_of_run(row: ListedRow, run: RunView) -> list[str | None]:
     names = [row.subject.host.host, run.project, run.source, run.run, run.status, *run.labels.values()]
     return [*names, *(task.id for task in run.tasks), *(alert.rule for alert in row.alerts)]
 
 
-def _blocks_of(host: HostView, firing: list[Message], words: list[str], *, unfolded: bool) -> Iterator[list[Row]]:
+def _blocks_of(host: HostView, firing: list[Message], words: list[str], *, unfolded: bool) -> Iterator[list[ListedRow]]:
     """A block is a run with its tasks. A host of a fleet has a row if it is offline, or has nothing else to show."""
     needs_row = host.stale or (not host.runs and (unfolded or bool(words)))
     if host.host and needs_row and _has(words, [host.host, "offline" if host.stale else "online"]):
-        yield [Row(Kind.HOST, host.host, Subject(host))]
+        yield [ListedRow(RowKind.HOST, host.host, Subject(host))]
     by_run = defaultdict(list)
     for alert in firing:
         by_run[alert.root, alert.run].append(alert)
     for run in host.runs:
         key = (host.host, run.root, run.run)
-        heading = Row(Kind.RUN, key, Subject(host, run=run), run.tasks, by_run.get((run.root, run.run), ()))
+        heading = ListedRow(RowKind.RUN, key, Subject(host, run=run), run.tasks, by_run.get((run.root, run.run), ()))
         if not words or _has(words, _words_of_run(heading, run)):
             yield [heading, *_task_rows(heading, run, unfolded=unfolded)]
 
 
-def _task_rows(heading: Row, run: RunView, *, unfolded: bool) -> list[Row]:
+def _task_rows(heading: ListedRow, run: RunView, *, unfolded: bool) -> list[ListedRow]:
     """A run that is only ever one agent is one row. Tasks that ended well are folded away."""
     if is_one_agent(run):
         return []
@@ -124,7 +126,7 @@ def _task_rows(heading: Row, run: RunView, *, unfolded: bool) -> list[Row]:
         alerts = [alert for alert in heading.alerts if alert.task == task.id]
         if unfolded or alerts or task.status not in _NOTHING_TO_SEE:
             subject = Subject(heading.subject.host, run=run, task=task.id)
-            rows.append(Row(Kind.TASK, (heading.key, task.id), subject, [task], alerts))
+            rows.append(ListedRow(RowKind.TASK, (heading.key, task.id), subject, [task], alerts))
     return sorted(rows, key=lambda row: (-_trouble(row), row.tasks[0].status not in TASK_ACTIVE))
 
 
@@ -133,12 +135,12 @@ def is_one_agent(run: RunView) -> bool:
     return len(run.tasks) == 1 and not run.tasks[0].role
 
 
-def _is_idle(row: Row) -> bool:
+def _is_idle(row: ListedRow) -> bool:
     run = row.subject.run
     return run is not None and run.status == RunState.IDLE and all(alert.acked_at for alert in row.alerts)
 
 
-def _place(row: Row, order: Order) -> tuple[float, str, str, str]:
+def _place(row: ListedRow, order: Order) -> tuple[float, str, str, str]:
     run = row.subject.run
     host = row.subject.host.host
     if run is None:
@@ -151,12 +153,12 @@ def _weight_of_host(host: HostView, order: Order) -> float:
     return RANK["high"] if host.stale and order is Order.TROUBLE else -1
 
 
-def _trouble(row: Row) -> int:
+def _trouble(row: ListedRow) -> int:
     """Zero unless it has an alert that nobody has acknowledged."""
     return RANK[row.alerts[0].severity] if row.alerts and not row.alerts[0].acked_at else 0
 
 
-def _weight(row: Row, run: RunView, order: Order) -> float:
+def _weight(row: ListedRow, run: RunView, order: Order) -> float:
     match order:
         case Order.TROUBLE:
             return _trouble(row) or (0 if run.status in RUN_ACTIVE else -0.5)
@@ -182,7 +184,7 @@ class Trends:
     def __init__(self) -> None:
         self._loads: dict[Hashable, deque[Load]] = {}
 
-    def update(self, rows: Iterable[Row]) -> None:
+    def update(self, rows: Iterable[ListedRow]) -> None:
         loads = {}
         for row in rows:
             memory = memory_of(row.tasks)
@@ -191,5 +193,5 @@ class Trends:
                 loads[row.key].append(Load(cpu_of(row.tasks) or 0.0, memory))
         self._loads = loads
 
-    def of(self, row: Row) -> list[Load]:
+    def of(self, row: ListedRow) -> list[Load]:
         return list(self._loads.get(row.key, ()))

@@ -15,8 +15,8 @@ from crewwatch.core.evidence import Evidence
 from crewwatch.core.units import parse_duration
 from crewwatch.reports import evidence_view
 from crewwatch.reports.terminal import plain
-from crewwatch.top.feeds import Feed
-from crewwatch.top.rows import Row
+from crewwatch.top.feeds import PictureFeed
+from crewwatch.top.rows import ListedRow
 
 _LONGEST_SILENCE = 365 * 86400
 _KEYS = {
@@ -40,7 +40,7 @@ class EvidenceScreen(Screen[None]):
         Binding("r", "read", "Read again"),
     ]
 
-    def __init__(self, feed: Feed, row: Row) -> None:
+    def __init__(self, feed: PictureFeed, row: ListedRow) -> None:
         super().__init__()
         self.row = row
         self._feed = feed

@@ -46,7 +46,7 @@ _HOST_MEMORY = 3600.0
 _MAX_REPLACED = 16
 
 
-class Watch(NamedTuple):
+class WatchedCondition(NamedTuple):
     """A condition that is held or firing."""
 
     began_t: float
@@ -58,7 +58,7 @@ class AlertSet:
     """The alerts of one run, or of the host."""
 
     alerts: dict[Slot, Alert] = field(default_factory=dict)
-    watched: dict[Slot, Watch] = field(default_factory=dict)
+    watched: dict[Slot, WatchedCondition] = field(default_factory=dict)
     # Pages whose condition has since come back as a new alert. They may still explain that one.
     replaced: deque[Alert] = field(default_factory=deque)
 
@@ -88,7 +88,7 @@ class Lifecycle:
             self._keep(alert_set, alert)
         for slot in sorted(alert_set.alerts):
             if alert_set.alerts[slot].firing:
-                alert_set.watched[slot] = Watch(now.t, now.t)
+                alert_set.watched[slot] = WatchedCondition(now.t, now.t)
 
     def close(self, key: RunKey | None) -> list[Alert]:
         """Forget a set, and return its alerts."""
@@ -147,7 +147,7 @@ class Lifecycle:
             known = None
         began_t = alert_set.watched[slot].began_t if slot in alert_set.watched else now.t
         began_t = max(began_t, timing.hold_from_t or 0.0)
-        alert_set.watched[slot] = Watch(began_t, now.t)
+        alert_set.watched[slot] = WatchedCondition(began_t, now.t)
         if known is None and now.t - began_t < timing.hold:
             return None
         return self._raise(alert_set, found, slot, known, now)

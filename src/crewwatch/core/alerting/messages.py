@@ -12,7 +12,7 @@ from crewwatch.core.units import iso
 SCHEMA = 1
 _SHORT_ID = 6
 BEFORE_EXCERPT = ": "
-Kind = Literal["condition", "finding"]
+AlertKind = Literal["condition", "finding"]
 Context = dict[str, str | int | float | bool | None]
 
 
@@ -23,7 +23,7 @@ class Message(Struct, frozen=True, kw_only=True):
     id: str
     revision: int
     state: Literal["firing", "resolved"]
-    kind: Kind
+    kind: AlertKind
     rule: str
     severity: Severity
     host: str

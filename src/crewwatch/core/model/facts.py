@@ -29,14 +29,14 @@ class Now(NamedTuple):
     wall: float  # epoch seconds
 
 
-class Record(Struct, frozen=True, array_like=True, gc=False):
+class StoredRecord(Struct, frozen=True, array_like=True, gc=False):
     pass
 
 
 # The monitor's own
 
 
-class Opened(Record, frozen=True, tag=1):
+class Opened(StoredRecord, frozen=True, tag=1):
     """Reading begins, or goes on after a restart."""
 
     since: float  # what was over by then is history, and is not announced
@@ -45,21 +45,21 @@ class Opened(Record, frozen=True, tag=1):
     user: str = ""  # who owns the run's root
 
 
-class Behind(Record, frozen=True, tag=2):
+class Behind(StoredRecord, frozen=True, tag=2):
     """Whether unread bytes remain. A run that is behind is folded, not judged."""
 
     behind: bool
 
 
-class Closed(Record, frozen=True, tag=3):
+class Closed(StoredRecord, frozen=True, tag=3):
     """The run leaves memory."""
 
 
-class Tick(Record, frozen=True, tag=4):
+class Tick(StoredRecord, frozen=True, tag=4):
     """Time passed."""
 
 
-class BlindSpot(Record, frozen=True, tag=5):
+class BlindSpot(StoredRecord, frozen=True, tag=5):
     """Something cannot be read or written. An empty reason says that it can again."""
 
     where: str
@@ -67,18 +67,18 @@ class BlindSpot(Record, frozen=True, tag=5):
     task: str = ""  # set if it holds that task's records, so that the task's silence means nothing
 
 
-class Skipped(Record, frozen=True, tag=6):
+class Skipped(StoredRecord, frozen=True, tag=6):
     lines: int
 
 
-class Gap(Record, frozen=True, tag=7):
+class Gap(StoredRecord, frozen=True, tag=7):
     """Records were lost, so totals are lower bounds."""
 
 
 # Runs
 
 
-class RunStatus(Record, frozen=True, tag=10):
+class RunStatus(StoredRecord, frozen=True, tag=10):
     status: RunState
     at: float
     detail: str = ""
@@ -100,22 +100,22 @@ class RunStatus(Record, frozen=True, tag=10):
     cause: ErrorKind = ErrorKind.UNKNOWN  # of `detail`
 
 
-class Resumed(Record, frozen=True, tag=11):
+class Resumed(StoredRecord, frozen=True, tag=11):
     at: float
 
 
-class TurnBegan(Record, frozen=True, tag=39):
+class TurnBegan(StoredRecord, frozen=True, tag=39):
     """A conversation got a prompt."""
 
     at: float
     automatic: bool = False  # the agent gave itself the prompt
 
 
-class StopRequested(Record, frozen=True, tag=12):
+class StopRequested(StoredRecord, frozen=True, tag=12):
     by_person: bool
 
 
-class Leader(Record, frozen=True, tag=13):
+class Leader(StoredRecord, frozen=True, tag=13):
     """A `shared` leader does the run's work itself, and may serve other runs before and after."""
 
     pid: int
@@ -124,17 +124,17 @@ class Leader(Record, frozen=True, tag=13):
     shared: bool = False
 
 
-class LeaderLost(Record, frozen=True, tag=14):
+class LeaderLost(StoredRecord, frozen=True, tag=14):
     """The framework itself reports that the leader died."""
 
     at: float
 
 
-class Vanished(Record, frozen=True, tag=15):
+class Vanished(StoredRecord, frozen=True, tag=15):
     gone: bool
 
 
-class Logged(Record, frozen=True, tag=16):
+class Logged(StoredRecord, frozen=True, tag=16):
     """One line of the run's event log. `progress` marks a sign of life from the task."""
 
     at: float
@@ -146,7 +146,7 @@ class Logged(Record, frozen=True, tag=16):
     ends_run: bool = False
 
 
-class Problem(Record, frozen=True, tag=17):
+class Problem(StoredRecord, frozen=True, tag=17):
     """Trouble that the framework logged. `kind` selects the severity."""
 
     at: float
@@ -159,7 +159,7 @@ class Problem(Record, frozen=True, tag=17):
     own_words: bool = False  # `detail` is written by crewwatch, and quotes nothing from the run
 
 
-class Mark(Record, frozen=True, tag=18):
+class Mark(StoredRecord, frozen=True, tag=18):
     """Evidence for the rule of the same name, which only the source can recognise."""
 
     at: float
@@ -173,14 +173,14 @@ class Mark(Record, frozen=True, tag=18):
 # Tasks
 
 
-class Attempt(Record, frozen=True):
+class Attempt(StoredRecord, frozen=True):
     model: str
     success: bool | None  # None while in flight
     exit_code: int | None = None
     error: str = ""
 
 
-class TaskStatus(Record, frozen=True, tag=20):
+class TaskStatus(StoredRecord, frozen=True, tag=20):
     task: str
     status: str  # a TaskState, or another word of the framework's
     role: str = ""
@@ -204,11 +204,11 @@ class TaskStatus(Record, frozen=True, tag=20):
     aborted: bool = False  # the framework broke off its work
 
 
-class Unlisted(Record, frozen=True, tag=21):
+class Unlisted(StoredRecord, frozen=True, tag=21):
     """The task list cannot be read: statuses follow the event log until it can."""
 
 
-class TaskStarted(Record, frozen=True, tag=22):
+class TaskStarted(StoredRecord, frozen=True, tag=22):
     task: str
     at: float
     role: str = ""
@@ -218,7 +218,7 @@ class TaskStarted(Record, frozen=True, tag=22):
     in_process: bool = False  # it runs inside the leader, with no worker of its own
 
 
-class TaskEnded(Record, frozen=True, tag=23):
+class TaskEnded(StoredRecord, frozen=True, tag=23):
     task: str
     at: float
     status: str
@@ -226,25 +226,25 @@ class TaskEnded(Record, frozen=True, tag=23):
     cause: ErrorKind = ErrorKind.UNKNOWN
 
 
-class EmptyResult(Record, frozen=True, tag=19):
+class EmptyResult(StoredRecord, frozen=True, tag=19):
     """The task's result holds nothing but noise."""
 
     task: str
 
 
-class RetryPlanned(Record, frozen=True, tag=24):
+class RetryPlanned(StoredRecord, frozen=True, tag=24):
     task: str
     delay: float
 
 
-class Spawned(Record, frozen=True, tag=25):
+class Spawned(StoredRecord, frozen=True, tag=25):
     task: str
     at: float
     pid: int
     opaque: bool = False
 
 
-class WorkerFound(Record, frozen=True, tag=70):
+class WorkerFound(StoredRecord, frozen=True, tag=70):
     """A worker that no file names was seen among the processes. Its task lasts as long as it does."""
 
     task: str
@@ -253,7 +253,7 @@ class WorkerFound(Record, frozen=True, tag=70):
     role: str = ""
 
 
-class OverLimit(Record, frozen=True, tag=71):
+class OverLimit(StoredRecord, frozen=True, tag=71):
     """The framework warned a worker that it had reached a limit, so a signal that follows is the framework's own."""
 
     task: str
@@ -262,7 +262,7 @@ class OverLimit(Record, frozen=True, tag=71):
     limit: str  # its name, such as "turn limit"
 
 
-class Exited(Record, frozen=True, tag=26):
+class Exited(StoredRecord, frozen=True, tag=26):
     task: str
     at: float
     pid: int | None
@@ -271,7 +271,7 @@ class Exited(Record, frozen=True, tag=26):
     stopped: bool = False
 
 
-class Stopping(Record, frozen=True, tag=27):
+class Stopping(StoredRecord, frozen=True, tag=27):
     """The framework is ending a worker itself."""
 
     task: str
@@ -280,13 +280,13 @@ class Stopping(Record, frozen=True, tag=27):
     aborted: bool = False  # before its work was done, and through no fault of its own
 
 
-class SpawnFailed(Record, frozen=True, tag=28):
+class SpawnFailed(StoredRecord, frozen=True, tag=28):
     task: str
     at: float
     error: str
 
 
-class Asked(Record, frozen=True, tag=29):
+class Asked(StoredRecord, frozen=True, tag=29):
     """A question to a person was opened or closed."""
 
     task: str
@@ -294,7 +294,7 @@ class Asked(Record, frozen=True, tag=29):
     open: bool
 
 
-class TurnWork(Record, frozen=True):
+class TurnWork(StoredRecord, frozen=True):
     """What an agent and its subagents did since they were last given a prompt. It is evidence for the outcome."""
 
     calls: int = 0  # that returned, apart from those that only keep notes or ask
@@ -313,7 +313,7 @@ class TurnWork(Record, frozen=True):
 NO_WORK = TurnWork()
 
 
-class TurnEnded(Record, frozen=True, tag=60):
+class TurnEnded(StoredRecord, frozen=True, tag=60):
     """One agent of a conversation has stopped working. The process is given if it ended too."""
 
     task: str
@@ -335,14 +335,14 @@ class TurnEnded(Record, frozen=True, tag=60):
         return Diagnosis(found.kind, found.http_status, found.code, self.resets_at)
 
 
-class FilesEnded(Record, frozen=True, tag=63):
+class FilesEnded(StoredRecord, frozen=True, tag=63):
     """A conversation has been read with no process to ask, so the last turn of this task is taken for its end."""
 
     task: str
     at: float
 
 
-class Excused(Record, frozen=True, tag=61):
+class Excused(StoredRecord, frozen=True, tag=61):
     """While this holds, the task's silence is no stall: it waits on purpose, or may be waiting for a person."""
 
     task: str
@@ -353,7 +353,7 @@ class Excused(Record, frozen=True, tag=61):
 # What a worker does
 
 
-class SignOfLife(Record, frozen=True, tag=30):
+class SignOfLife(StoredRecord, frozen=True, tag=30):
     """A record of no other interest."""
 
     task: str
@@ -361,7 +361,7 @@ class SignOfLife(Record, frozen=True, tag=30):
     no_tool_open: bool = False
 
 
-class TokenCount(Record, frozen=True):
+class TokenCount(StoredRecord, frozen=True):
     input: int = 0  # without the cached ones
     output: int = 0
     cache_read: int = 0
@@ -383,7 +383,7 @@ class TokenCount(Record, frozen=True):
 NO_TOKENS = TokenCount()
 
 
-class Cost(Record, frozen=True):
+class Cost(StoredRecord, frozen=True):
     """Dollars. A provider may give the total without its parts."""
 
     input: float = 0.0
@@ -402,7 +402,7 @@ class Cost(Record, frozen=True):
         )
 
 
-class Reply(Record, frozen=True, tag=31):
+class Reply(StoredRecord, frozen=True, tag=31):
     """One model reply."""
 
     task: str
@@ -420,7 +420,7 @@ class Reply(Record, frozen=True, tag=31):
     unmetered: bool = False  # what it used is in no file
 
 
-class Billed(Record, frozen=True, tag=62):
+class Billed(StoredRecord, frozen=True, tag=62):
     """The agent's own figure for earlier replies. It corrects the totals, and is not new spending."""
 
     task: str
@@ -431,7 +431,7 @@ class Billed(Record, frozen=True, tag=62):
     tokens: int = 0  # how many they used
 
 
-class ToolStarted(Record, frozen=True, tag=32):
+class ToolStarted(StoredRecord, frozen=True, tag=32):
     task: str
     at: float
     name: str
@@ -441,12 +441,12 @@ class ToolStarted(Record, frozen=True, tag=32):
     call: int = 0  # a hash of the call's id, where the format has one
 
 
-class ToolEnded(Record, frozen=True, tag=33):
+class ToolEnded(StoredRecord, frozen=True, tag=33):
     task: str
     at: float
 
 
-class ToolResult(Record, frozen=True, tag=34):
+class ToolResult(StoredRecord, frozen=True, tag=34):
     task: str
     at: float
     digest: int  # equal for results that say the same
@@ -454,7 +454,7 @@ class ToolResult(Record, frozen=True, tag=34):
     call: int = 0  # as in ToolStarted
 
 
-class Compacted(Record, frozen=True, tag=35):
+class Compacted(StoredRecord, frozen=True, tag=35):
     """The task's context was replaced by a summary."""
 
     task: str
@@ -465,7 +465,7 @@ class Compacted(Record, frozen=True, tag=35):
 # Processes
 
 
-class Proc(Record, frozen=True):
+class Proc(StoredRecord, frozen=True):
     """`own` and `reaped` are CPU seconds so far: the process's, and its waited-for children's."""
 
     pid: int
@@ -483,7 +483,7 @@ class Proc(Record, frozen=True):
     borrowed: bool = False  # it also serves another run, which is charged for it
 
 
-class Sample(Record, frozen=True, tag=40):
+class Sample(StoredRecord, frozen=True, tag=40):
     """What changed among the run's processes."""
 
     changed: tuple[Proc, ...] = ()
@@ -492,19 +492,19 @@ class Sample(Record, frozen=True, tag=40):
     leader_alive: bool | None = None
 
 
-class Nested(Record, frozen=True, tag=41):
+class Nested(StoredRecord, frozen=True, tag=41):
     task: str
     depth: int
     limit: int
 
 
-class Booted(Record, frozen=True, tag=42):
+class Booted(StoredRecord, frozen=True, tag=42):
     """The boot that the run's pids belong to."""
 
     boot: str
 
 
-class Located(Record, frozen=True, tag=43):
+class Located(StoredRecord, frozen=True, tag=43):
     """Which process the run means by a pid. It is recorded for processes in containers."""
 
     named: int  # as the run gives it
@@ -513,7 +513,7 @@ class Located(Record, frozen=True, tag=43):
     container: str = ""  # its name, where its cgroup tells
 
 
-class ProcessEnded(Record, frozen=True, tag=44):
+class ProcessEnded(StoredRecord, frozen=True, tag=44):
     """The kernel's word on the end of a worker or leader. Neither `code` nor `signal` is set if it did not tell."""
 
     pid: int  # as the daemon sees it
@@ -524,26 +524,26 @@ class ProcessEnded(Record, frozen=True, tag=44):
     oom: bool | None = None  # whether an OOM counter rose just then; None if that is unknown or does not matter
 
 
-class Shared(Record, frozen=True):
+class SharedMemory(StoredRecord, frozen=True):
     pid: int
     size: int  # its resident memory less its proportional share (PSS)
 
 
-class MemoryMeasured(Record, frozen=True, tag=45):
+class MemoryMeasured(StoredRecord, frozen=True, tag=45):
     """How much of a tree's resident memory is shared. Processes that could not be measured are left out."""
 
     owner: str
-    shared: tuple[Shared, ...]
+    shared: tuple[SharedMemory, ...]
 
 
 # The host
 
 
-class Started(Record, frozen=True, tag=50):
+class Started(StoredRecord, frozen=True, tag=50):
     host: str
 
 
-class Writer(Record, frozen=True):
+class Writer(StoredRecord, frozen=True):
     """A process of a run that has lately written much to a file system."""
 
     run: str
@@ -552,7 +552,7 @@ class Writer(Record, frozen=True):
     process: str
 
 
-class Pool(Record, frozen=True):
+class Pool(StoredRecord, frozen=True):
     """Memory or a file system. `roots` are the watched roots that it holds."""
 
     name: str
@@ -562,7 +562,7 @@ class Pool(Record, frozen=True):
     writer: Writer | None = None
 
 
-class HostSample(Record, frozen=True, tag=51):
+class HostSample(StoredRecord, frozen=True, tag=51):
     memory: tuple[Pool, ...] = ()
     disks: tuple[Pool, ...] = ()
 
@@ -588,11 +588,11 @@ class Silence(Struct, frozen=True):
         return self.run is None or self.run in (run or "")
 
 
-class Silenced(Record, frozen=True, tag=52):
+class Silenced(StoredRecord, frozen=True, tag=52):
     silences: tuple[Silence, ...]
 
 
-class Spent(Record, frozen=True, tag=53):
+class Spent(StoredRecord, frozen=True, tag=53):
     """The dollars that count against each budget on a local day. The host's has the empty root."""
 
     day: str
@@ -610,7 +610,7 @@ Fact = (
 )  # fmt: skip
 
 
-class Step(Record, frozen=True):
+class Step(StoredRecord, frozen=True):
     """One call of the engine. `order` places it among the steps of other runs in its batch."""
 
     order: int

@@ -11,7 +11,7 @@ _SATISFIES = frozenset({TaskState.COMPLETED, TaskState.NEEDS_ATTENTION})
 _DONE = _SATISFIES | {TaskState.SKIPPED}
 
 
-class Queue(StrEnum):
+class TaskQueue(StrEnum):
     READY = "ready"
     BLOCKED = "blocked"
     RUNNING = "running"
@@ -28,19 +28,19 @@ def _unmet(run: Run, needs: list[str]) -> list[str]:
     return [need for need in needs if need not in run.tasks or run.tasks[need].status not in _SATISFIES]
 
 
-def queues(run: Run) -> dict[str, Queue]:
+def queues(run: Run) -> dict[str, TaskQueue]:
     """Each task's place in the graph."""
     return {name: _queue(run, run.tasks[name].status, needs) for name, needs in dependencies(run).items()}
 
 
-def _queue(run: Run, status: str, needs: list[str]) -> Queue:
+def _queue(run: Run, status: str, needs: list[str]) -> TaskQueue:
     if status == TaskState.RUNNING:
-        return Queue.RUNNING
+        return TaskQueue.RUNNING
     if status in _DONE:
-        return Queue.DONE
+        return TaskQueue.DONE
     if status in {TaskState.QUEUED, TaskState.IDLE} and not _unmet(run, needs):
-        return Queue.READY
-    return Queue.BLOCKED
+        return TaskQueue.READY
+    return TaskQueue.BLOCKED
 
 
 def obstacle(run: Run) -> str:

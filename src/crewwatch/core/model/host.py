@@ -32,7 +32,7 @@ class Spender(NamedTuple):
 OTHERS = Spender("other", "other", "other")
 
 
-class Failure(NamedTuple):
+class TaskFailure(NamedTuple):
     t: float
     key: RunKey
     run: str
@@ -59,8 +59,8 @@ class Host:
     spent: f.Spent | None = None
     spending: dict[float, float] = field(default_factory=dict)  # dollars, by the start of each few seconds
     good_requests: GoodRequests = field(default_factory=GoodRequests)
-    failures: deque[Failure] = field(default_factory=lambda: deque(maxlen=200))
-    no_space: dict[str, Failure] = field(default_factory=dict)  # by root
+    failures: deque[TaskFailure] = field(default_factory=lambda: deque(maxlen=200))
+    no_space: dict[str, TaskFailure] = field(default_factory=dict)  # by root
 
     def fold(self, fact: f.Fact, now: Now) -> None:
         """Apply one of the host's own facts."""
@@ -109,7 +109,7 @@ class Host:
         at = fact.at if isinstance(fact, f.TaskEnded) else fact.finished_at or now.wall
         if at < run.reading.since or _is_old_backlog(run, at, now):
             return
-        failure = Failure(now.t, run.key, run.name, fact.task, fact.error, signature(fact.error), fact.cause)
+        failure = TaskFailure(now.t, run.key, run.name, fact.task, fact.error, signature(fact.error), fact.cause)
         if fact.cause is ErrorKind.DISK:
             self.no_space[run.key.root] = failure
         task = run.tasks.get(fact.task)

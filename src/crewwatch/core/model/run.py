@@ -55,7 +55,7 @@ class Changes:
 
 
 @dataclass(slots=True)
-class Reading:
+class ReadingState:
     """How well the run's files are being read."""
 
     since: float = 0.0  # when its root was first watched
@@ -97,7 +97,7 @@ class LoggedMark(NamedTuple):
 
 
 @dataclass(slots=True)
-class Log:
+class RunLog:
     """What the run has logged."""
 
     first_at: float | None = None
@@ -179,8 +179,8 @@ class Run:
     lives: Lives = field(default_factory=Lives)
     turn: Turn = field(default_factory=Turn)
     changes: Changes = field(default_factory=Changes)
-    reading: Reading = field(default_factory=Reading)
-    log: Log = field(default_factory=Log)
+    reading: ReadingState = field(default_factory=ReadingState)
+    log: RunLog = field(default_factory=RunLog)
     spawns: Spawns = field(default_factory=Spawns)
     leader: Leadership = field(default_factory=Leadership)
     processes: Processes = field(default_factory=Processes)

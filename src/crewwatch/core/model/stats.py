@@ -38,7 +38,7 @@ class Stats:
         return 0.0
 
 
-class Level(NamedTuple):
+class TrailLevel(NamedTuple):
     t: float
     value: float
 
@@ -47,18 +47,18 @@ class Level(NamedTuple):
 class Trail:
     """A level over time, as a step function of its latest changes."""
 
-    points: deque[Level] = field(default_factory=lambda: deque(maxlen=900))
+    points: deque[TrailLevel] = field(default_factory=lambda: deque(maxlen=900))
 
     def add(self, t: float, value: float, ignore: float = 0.0) -> None:
         """Note the level, unless it moved by no more than `ignore`."""
         if not self.points or abs(value - self.points[-1].value) > ignore:
-            self.points.append(Level(t, value))
+            self.points.append(TrailLevel(t, value))
 
-    def since(self, start: float) -> list[Level]:
+    def since(self, start: float) -> list[TrailLevel]:
         """The points from `start` on, beginning with the level at that time if it is known."""
         found = []
         for t, value in reversed(self.points):
-            found.append(Level(max(t, start), value))
+            found.append(TrailLevel(max(t, start), value))
             if t <= start:
                 break
         return found[::-1]

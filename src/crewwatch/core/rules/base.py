@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
-from crewwatch.core.alerting.messages import Kind
+from crewwatch.core.alerting.messages import AlertKind
 from crewwatch.core.model.constants import LEADER
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, Proc, Severity
@@ -78,7 +78,7 @@ def severity_limit(default: Severity, meaning: str) -> Limit:
 @dataclass(frozen=True, slots=True)
 class Rule:
     name: str
-    kind: Kind
+    kind: AlertKind
     severity: Severity
     description: str
     limits: Mapping[str, Limit] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from crewwatch.core.model.facts import Now, Pool
-from crewwatch.core.model.host import Failure, Host
+from crewwatch.core.model.host import Host, TaskFailure
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
 from crewwatch.core.patterns import diagnose
@@ -247,7 +247,7 @@ SPEND_RATE = Rule(
 
 def _repeated_error(host: Host, limits: Limits, now: Now) -> Verdict:
     window = limits["window"]
-    recent: dict[str, list[Failure]] = defaultdict(list)
+    recent: dict[str, list[TaskFailure]] = defaultdict(list)
     for failure in host.failures:
         if now.t - failure.t <= window:
             recent[failure.signature].append(failure)
