@@ -9,6 +9,7 @@ import pytest
 from crewwatch import config
 from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model.host import OTHERS
+from crewwatch.usage import reading
 from tests.support.conversations import ClaudeTalk, CodexTalk, PiTalk, watch
 from tests.support.crew import started
 from tests.support.programs import crewwatch, until
@@ -29,6 +30,11 @@ def begin(night, settings):
 def spend(night, talk, dollars):
     talk.work(dollars)
     night.wait(2)
+
+
+def catch_up(night):
+    """What the daemon has another process do when it starts."""
+    reading.catch_up(night.settings, night.state, 0.0)
 
 
 def budget(night):
@@ -102,6 +108,7 @@ def test_an_open_run_that_the_usage_store_lags_behind_counts_whole_after_a_crash
     night.stop()
     (night.state / "usage.db").unlink()
     night.wait(2)
+    catch_up(night)
     assert night.cost_today() == pytest.approx(3)
 
 

@@ -3,10 +3,10 @@
 import csv
 import json
 import shutil
+import sqlite3
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import datetime
-from functools import partial
 
 import pytest
 from rich.cells import cell_len
@@ -15,21 +15,14 @@ from crewwatch.core.model.usage import TokenSum
 from crewwatch.history.reading import from_files
 from crewwatch.reports.usage_view import table
 from crewwatch.sources.conversations.usage import UsageReader
-from crewwatch.sources.registry import CATALOG, sources_for
+from crewwatch.sources.registry import sources_for
 from crewwatch.usage.store import UsageStore
-from crewwatch.usage.totals import Row, Splitter, StoredUsage, grouped, usage_of
+from crewwatch.usage.totals import Row, usage_of
 from tests.sources.builders import BUILDERS
-from tests.support.conversations import COST, PRICES, SAMPLES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
+from tests.support.conversations import COST, SAMPLES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
 
 DAY = 86400
 REPLY = sum(TOKENS.values())
-
-
-@pytest.fixture
-def usage(night, command):
-    night.configure(PRICES, [night.folder / "dev"])
-
-    return partial(command, "usage")
 
 
 def tokens(usage, *words):
@@ -45,26 +38,31 @@ def reply_at(night, talk, moment):
     talk.work(1)
 
 
-def as_the_readers_count(*roots):
-    """By source and model."""
-    kept = [
-        StoredUsage(repr(listed.key), usage_of(from_files(source, listed.key, time.time()).run))
+def assert_agrees_with_the_readers(cli, state, *roots):
+    words = [word for root in roots for word in ("--root", root)]
+    result = cli("usage", "--json", "--since", "all", "--by", "run", "--by", "model", "--state-dir", state, *words).json
+    runs = [
+        from_files(source, listed.key, time.time()).run
         for source in sources_for([str(root) for root in roots]).values()
         for listed in source.listing()
     ]
-    by = ("source", "model")
-    return [row.as_json(by) for row in grouped(Splitter({}, CATALOG.project).rows(kept, 0), by)]
-
-
-def assert_agrees_with_the_readers(cli, state, *roots):
-    words = [word for root in roots for word in ("--root", root)]
-    result = cli("usage", "--json", "--since", "all", "--by", "source", "--by", "model", "--state-dir", state, *words)
-    expected = as_the_readers_count(*roots)
-    assert len(result.json["rows"]) == len(expected), roots
-    for row, read in zip(result.json["rows"], expected, strict=True):
-        costs = {name: pytest.approx(read[name]) for name in ("cost", "estimated_cost")}
-        assert row == read | costs, roots
-    return result.json
+    read = defaultdict(Counter)
+    for run in runs:
+        for model, used in (each for task in run.tasks.values() for each in task.replies.by_model.items()):
+            tokens = {kind: getattr(used, kind) for kind in TOKENS}
+            read[run.name, model].update(tokens, cost=used.cost, estimated=used.estimated)
+    for row in result["rows"]:
+        figures = Counter(row["tokens"], cost=row["cost"] or 0, estimated=row["estimated_cost"])
+        expected = read.pop((row["run"], row["model"] or ""), Counter())
+        assert figures == pytest.approx({name: expected[name] for name in figures}, abs=1e-7), roots
+    assert not any(map(Counter.total, read.values())), roots
+    told = [usage_of(run) for run in runs]
+    assert (result["total"]["runs"], result["total"]["failures"], result["total"]["incomplete"]) == (
+        len(told),
+        sum(len(each.failures) for each in told),
+        any(each.incomplete for each in told),
+    ), roots
+    return result
 
 
 @pytest.mark.parametrize("source", BUILDERS)
@@ -146,8 +144,8 @@ def test_a_bill_goes_to_the_days_of_the_replies_that_it_covers(night, usage, zon
 def test_an_unchanged_file_is_not_read_again_and_a_longer_one_is(night, usage, monkeypatch):
     still, growing = (ClaudeTalk(night, started=False).work(2) for _ in range(2))
     read = Counter()
-    events_in = UsageReader._events_in
-    monkeypatch.setattr(UsageReader, "_events_in", lambda *given: read.update([given[1]]) or events_in(*given))
+    events_in = UsageReader._records
+    monkeypatch.setattr(UsageReader, "_records", lambda *given: read.update([given[1]]) or events_in(*given))
     assert tokens(usage) == tokens(usage) == 4 * REPLY
     growing.work(1)
     assert tokens(usage) == 5 * REPLY
@@ -233,7 +231,8 @@ def test_it_answers_when_it_cannot_keep_totals(fault, night, usage, monkeypatch)
         night.state.touch()
     else:
         # Permissions do not hold for root, who may be running the tests.
-        monkeypatch.setattr(UsageStore, "for_writing", UsageStore.for_reading)
+        read_only = f"{(night.state / 'usage.db').as_uri()}?mode=ro"
+        monkeypatch.setattr(UsageStore, "for_writing", lambda _: UsageStore(sqlite3.connect(read_only, uri=True)))
     result = usage("--json")
     assert sum(result.json["total"]["tokens"].values()) == (3 if fault == "read-only" else 2) * REPLY
     assert "usage.db cannot be" in result.err

@@ -31,7 +31,9 @@ def counted_afresh(store):
 
 
 def save(store, sums, name, entries, folder="/work/shop", pages=()):
-    store.put_followed(name, RunUsage("pi", "/home/.pi", name, folder, list(entries), []))
+    store.begin()
+    store.enter(name, as_guest=False)
+    store.put(name, RunUsage("pi", "/home/.pi", name, folder, list(entries), []))
     store.add_pages(pages)
     for before, after in store.changes():
         sums.replace(before, after)

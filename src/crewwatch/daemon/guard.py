@@ -13,6 +13,7 @@ from typing import TypeVar
 import structlog
 
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.charges import Item
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.procs.claims import Claim
@@ -123,6 +124,9 @@ class GuardedSource:
 
     def identity(self, key: RunKey) -> str:
         return self.attempt(lambda: self.inner.identity(key), key.run)
+
+    def take_items(self, key: RunKey) -> list[Item]:
+        return self.attempt(lambda: self.inner.take_items(key), list[Item]())
 
     def origin(self, key: RunKey) -> RunOrigin | None:
         return self.attempt(lambda: self.inner.origin(key), None)

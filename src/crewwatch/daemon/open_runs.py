@@ -182,6 +182,9 @@ class OpenRuns:
             facts.append(f.Behind(reader.behind))
         if facts:
             self._take(run, facts, now)
+        items = self._sources[key.source].take_items(key)
+        if facts or items:
+            self._steps.ledger.record(run, items)
 
     def _turns_out_to_be_a_copy(self, key: RunKey) -> bool:
         """A copy may be opened while it is being made, before the file that identifies it has arrived."""
@@ -197,7 +200,6 @@ class OpenRuns:
             self.skipped_lines += run.reading.skipped - skipped_before
             if not skipped_before:
                 log.warning("lines_skipped", run=run.name, reason="malformed or too long; `status` counts them")
-        self._steps.ledger.record(run)
 
     def save_cursors(self) -> None:
         """Put in the batch where each of its runs has been read to."""

@@ -1,20 +1,21 @@
 """What the daemon and the commands need from an agent framework's package."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple, Protocol
 
 from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.evidence import Call, Command
+from crewwatch.core.model.charges import Item
 from crewwatch.core.model.facts import Fact, Now, RunKey, Sample
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.digest import Digest, DigestRequest
-from crewwatch.sources.prices import Price, PriceList
+from crewwatch.sources.prices import Price
 
 
 class Memory(Protocol):
@@ -75,18 +76,9 @@ class RunOrigin(NamedTuple):
     has_ended: bool = False  # needed only if it is not unique
 
 
-class Counted(Protocol):
-    """What has been counted of a source's other runs, whose files may be gone."""
-
-    def has_run(self, run: str) -> bool: ...
-
-    def claim(self, replies: Mapping[str, bool]) -> set[str]:
-        """Of these ids, those that another run has. The value says whether this run holds only a copy."""
-
-
-class Skimmed(NamedTuple):
-    usage: RunUsage
-    elsewhere: int  # the tokens in its files that are counted in other runs
+class UsageRead(NamedTuple):
+    usage: RunUsage  # without entries
+    unreadable: dict[str, str]  # the reason for each file
 
 
 class Check(NamedTuple):
@@ -212,9 +204,16 @@ class Source(ABC):
         """Changes when a listed run's usage must be read again."""
         return str(listed.written_at)
 
-    def skim(self, key: RunKey, prices: PriceList, counted: Counted) -> Skimmed | None:
-        """A listed run's usage, if there is a faster way to it than a reader. Raises OSError."""
-        return None
+    # Whether its replies have ids. The ledger then counts them one by one, as these two methods give them.
+    itemizes = False
+
+    def take_items(self, key: RunKey) -> list[Item]:
+        """The replies and bills that the daemon's reader of a run has met since the last call."""
+        return []
+
+    def read_usage(self, key: RunKey, take: Callable[[list[Item]], None]) -> UsageRead:
+        """Give all of a listed run's replies and bills to `take`, some at a time."""
+        raise NotImplementedError
 
     # `show`, `report` and `digest`
 

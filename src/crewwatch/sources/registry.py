@@ -70,6 +70,10 @@ def identity_of(key: RunKey) -> str:
     return ascii((key.source, rootless_sources()[key.source].identity(key)))
 
 
+def itemizes(source: str) -> bool:
+    return rootless_sources()[source].itemizes
+
+
 def process_traits(key: RunKey) -> ProcessTraits:
     return rootless_sources()[key.source].processes
 

@@ -6,6 +6,8 @@ keep it waiting.
 
 import os
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,16 +20,18 @@ import structlog
 from crewwatch.config import Settings
 from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.charges import Item
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.core.text import encodable
 from crewwatch.sources.io.files import Stamp, stamp_of
-from crewwatch.sources.registry import identity_of
+from crewwatch.sources.registry import identity_of, itemizes
 from crewwatch.system import threads
 from crewwatch.usage.catch_up import CatchUp
 from crewwatch.usage.days import DaySums, DayTerms
+from crewwatch.usage.posting import Posting
 from crewwatch.usage.store import FILE, Page, UsageStore, with_usage_store
 from crewwatch.usage.totals import usage_of
 
@@ -39,12 +43,16 @@ _SAVE_OPEN_RUNS = 30.0
 _SAVE_AFTER_A_FAILURE = 10.0
 _LOOK_FOR_COMMANDS = 2.0
 _PATIENCE = 3.0
+# A backlog is saved at once when it has so many items. While saving fails, the oldest are left to a later reading.
+_MANY_ITEMS = 2000
+_MOST_ITEMS_KEPT = 50_000
 log = structlog.get_logger()
 
 
 @dataclass
 class _Unsaved:
-    runs: dict[str, RunUsage] = field(default_factory=dict)  # by identity
+    runs: dict[RunKey, RunUsage] = field(default_factory=dict)
+    items: list[tuple[RunKey, Item]] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -52,6 +60,7 @@ class _Unsaved:
 
     def extend(self, later: "_Unsaved") -> None:
         self.runs |= later.runs
+        self.items = (self.items + later.items)[-_MOST_ITEMS_KEPT:]
         self.pages += later.pages
 
 
@@ -95,9 +104,10 @@ class LiveLedger:
         self.budgets = [encodable(root) for root in settings.policy().budgets()]
         self._begin_day(now)
 
-    def record(self, run: Run, *, is_leaving: bool = False) -> None:
-        """Note that a run has had facts. It `is_leaving` when the daemon stops following it."""
+    def record(self, run: Run, items: Iterable[Item] = (), *, is_leaving: bool = False) -> None:
+        """Note that a run has had facts or items. It `is_leaving` when the daemon stops following it."""
         self._changed[run.key] = run
+        self._unsaved.items += [(run.key, item) for item in items]
         if is_leaving:
             self._take(run.key)
             self._has_endings = True
@@ -165,8 +175,8 @@ class LiveLedger:
 
     def _take(self, key: RunKey) -> None:
         usage = usage_of(self._changed.pop(key))
-        if usage.entries or usage.failures:
-            self._unsaved.runs[identity_of(key)] = usage
+        if usage.entries or usage.failures or itemizes(key.source):
+            self._unsaved.runs[key] = usage
 
     def _news_for_budgets(self) -> f.Spent | None:
         """The most that each budget has reached. A bill can lower an estimate, and must not cause a second page."""
@@ -193,7 +203,7 @@ class LiveLedger:
         if is_followed and (self._figures is None or self._figures.terms != self._terms):
             return True
         if self._changed or self._unsaved:
-            return waited >= self._pause()
+            return waited >= self._pause() or len(self._unsaved.items) >= _MANY_ITEMS
         if not is_followed or self._is_catching_up or now.t - self._looked_t < _LOOK_FOR_COMMANDS:
             return False
         self._looked_t = now.t
@@ -211,8 +221,8 @@ class LiveLedger:
         return self.catch_up is not None and self.catch_up.is_running
 
     def _begin_save(self, now: Now) -> None:
-        # A run that is still being read has only part of its past.
-        for key in [key for key, run in self._changed.items() if not run.reading.behind]:
+        # A run that is still being read has only part of its past, which matters unless its replies have ids.
+        for key in [key for key, run in self._changed.items() if itemizes(key.source) or not run.reading.behind]:
             self._take(key)
         if self._sums.terms != self._terms:
             self._sums = DaySums(self._terms)
@@ -227,7 +237,10 @@ class LiveLedger:
 def _save(folder: Path, batch: _Unsaved, sums: DaySums, *, with_past: bool) -> _Saved:
     stamp = _stamp_of(folder)
     began = time.thread_time()
-    figures, problem = with_usage_store(folder, partial(_write, batch, sums, with_past))
+    figures, problem, is_kept = with_usage_store(folder, partial(_write, batch, sums, with_past))
+    if problem and is_kept:
+        log.error("usage_corrupt", reason=problem)
+        problem = ""
     # Without a stamp the store is looked at again, and the past is added up then.
     return _Saved(figures, problem, stamp if with_past else None, time.thread_time() - began)
 
@@ -237,8 +250,13 @@ def _write(batch: _Unsaved, sums: DaySums, with_past: bool, store: UsageStore) -
     sums.revision = None
     store.use_small_cache()
     was_changed_by_another = store.begin() != known_revision
-    for identity, usage in batch.runs.items():
-        store.put_followed(identity, usage)
+    items = defaultdict(list)
+    for key, item in batch.items:
+        items[key].append(item)
+    for key, usage in batch.runs.items():
+        posting = Posting(store, key)
+        posting.add(items[key])
+        posting.finish(usage, is_whole_reading=False)
     store.add_pages(batch.pages)
     changes = [] if was_changed_by_another else store.changes()
     revision = store.commit()

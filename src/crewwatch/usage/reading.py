@@ -3,11 +3,11 @@
 The daemon runs this module as a program, to learn what was used while it was not watching.
 """
 
-import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
@@ -16,20 +16,23 @@ import msgspec
 
 from crewwatch import __version__
 from crewwatch.config.model import Settings, Watch
+from crewwatch.core.model.charges import Item
 from crewwatch.core.model.facts import RunKey
 from crewwatch.history import runs
 from crewwatch.history.reading import from_files
 from crewwatch.sources import list_prices
-from crewwatch.sources.base import Listed, Skimmed, Source
+from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
-from crewwatch.sources.prices import Price, PriceList
+from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import identity_of
 from crewwatch.usage.catch_up import CatchUpRequest
-from crewwatch.usage.store import UsageStore
+from crewwatch.usage.posting import Posting
+from crewwatch.usage.store import UsageStore, place_of, with_usage_store
 from crewwatch.usage.totals import usage_of
 
-# Others wait for the store while it is being written.
-_COMMIT_EVERY = 0.5
+# Others wait for the store while it is being written, so files are read first and their usage is written in batches.
+_WRITE_EVERY = 1.0
+_MOST_ITEMS = 50_000
 # A run's status file, which gives its time in a listing, may be this much older than its last reply.
 _LONGEST_SPELL = 86400.0
 
@@ -52,12 +55,10 @@ def refresh(
     listing = [listed for source in sources.values() for listed in source.listing()]
     unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
     listing = [listed for listed in listing if not listed.problem]
-    reading = _FileReading(store, sources, given_prices)
+    reading = _FileReading(store, sources, given_prices, as_guests=as_guests)
     recent = [listed for listed in listing if listed.written_at >= since - _LONGEST_SPELL]
     if changed := reading.changed(recent):
         reading.read(progress(changed))
-        # A fork may just have lost replies to the conversation that it copied them from.
-        reading.read(reading.changed(recent))
     identities = {identity_of(listed.key) for listed in listing}
     if not as_guests:
         store.adopt(identities & store.guests())
@@ -66,15 +67,19 @@ def refresh(
 
 
 class _FileReading:
-    def __init__(self, store: UsageStore, sources: Mapping[str, Source], given_prices: Mapping[str, Price]) -> None:
+    def __init__(
+        self, store: UsageStore, sources: Mapping[str, Source], given_prices: Mapping[str, Price], *, as_guests: bool
+    ) -> None:
         self.unreadable: dict[str, str] = {}
-        self._unsettled: set[RunKey] = set()  # those that get no stamp, and are read again next time
         self._store = store
         self._sources = sources
+        self._as_guests = as_guests
         # Estimates are made as a run is read, so with other prices it is read again.
         self._terms = crc32(msgspec.json.encode([__version__, list_prices.version(), given_prices], order="sorted"))
-        self._prices = PriceList(given_prices)
         self._stamps: dict[RunKey, str] = {}
+        self._writes: list[Callable[[], None]] = []
+        self._items = 0
+        self._written_t = time.monotonic()
 
     def changed(self, listing: list[Listed]) -> list[Listed]:
         """A stamp is taken before its run is read, so that what is written meanwhile is seen next time."""
@@ -82,55 +87,63 @@ class _FileReading:
             key = listed.key
             self._stamps[key] = f"{self._terms} {self._sources[key.source].files_stamp(listed)}"
         kept = self._store.stamps()
-        listing = [listed for listed in listing if listed.key not in self._unsettled]
-        return [it for it in listing if self._stamps[it.key] != kept.get((identity_of(it.key), it.key.root))]
+        return [listed for listed in listing if self._stamps[listed.key] != kept.get(place_of(listed.key))]
 
     def read(self, changed: Iterable[Listed]) -> None:
-        committed_t = time.monotonic()
         for listed in changed:
             try:
                 self._read_run(listed)
             except OSError as error:
                 self.unreadable[listed.name] = why(error)
-                self._unsettled.add(listed.key)
-            if time.monotonic() - committed_t > _COMMIT_EVERY:
-                self._store.commit()
-                committed_t = time.monotonic()
+            if time.monotonic() - self._written_t > _WRITE_EVERY:
+                self._write()
+        self._write()
 
     def _read_run(self, listed: Listed) -> None:
         key = listed.key
-        identity = identity_of(key)
-        read = self._sources[key.source].skim(key, self._prices, _CountedElsewhere(self._store, key))
-        if read is None:
-            run = from_files(self._sources[key.source], key, time.time()).run
-            read = Skimmed(usage_of(run), 0)
-            self.unreadable |= {f"{listed.name}: {where}": reason for where, reason in run.reading.blind.items()}
+        source = self._sources[key.source]
+        posting = Posting(self._store, key, as_guest=self._as_guests)
+        if source.itemizes:
+            usage, unreadable = source.read_usage(key, partial(self._take, posting))
+            is_settled = True
+        else:
+            run = from_files(source, key, time.time()).run
+            usage, unreadable = usage_of(run), run.reading.blind
             # A listing's time need not change while the run goes on.
-            if run.reading.blind or not run.over:
-                self._unsettled.add(key)
-        self._store.put_read(identity, read.usage, read.elsewhere)
-        if key not in self._unsettled:
-            self._store.set_stamp(identity, key, self._stamps[key])
+            is_settled = run.over
+        self.unreadable |= {f"{listed.name}: {where}": reason for where, reason in unreadable.items()}
+        usage.incomplete = usage.incomplete or bool(unreadable)
+        self._writes.append(partial(posting.finish, usage, is_whole_reading=True))
+        if is_settled and not unreadable:
+            self._writes.append(partial(self._store.set_stamp, identity_of(key), key, self._stamps[key]))
+
+    def _take(self, posting: Posting, items: list[Item]) -> None:
+        self._writes.append(partial(posting.add, items))
+        self._items += len(items)
+        if self._items >= _MOST_ITEMS:
+            self._write()
+
+    def _write(self) -> None:
+        for write in self._writes:
+            write()
+        self._store.commit()
+        self._writes = []
+        self._items = 0
+        self._written_t = time.monotonic()
 
 
-class _CountedElsewhere(NamedTuple):
-    store: UsageStore
-    key: RunKey
-
-    def has_run(self, run: str) -> bool:
-        return self.store.get(identity_of(self.key._replace(run=run))) is not None
-
-    def claim(self, replies: Mapping[str, bool]) -> set[str]:
-        return self.store.claim(identity_of(self.key), replies)
+def catch_up(settings: Settings, folder: Path, since: float) -> bool:
+    """Save what the host's files hold. Returns whether the store could be written."""
+    sources = runs.sources_on_disk(settings, folder, only_given=False)
+    return with_usage_store(folder, lambda store: refresh(store, sources, settings.prices, since)).is_kept
 
 
-def _catch_up(request: CatchUpRequest) -> None:
-    folder = Path(os.fsdecode(request.folder))
+def _main() -> None:
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=CatchUpRequest)
     watch = Watch(tuple(map(os.fsdecode, request.roots)), request.discover, request.sources)
-    sources = runs.sources_on_disk(Settings(watch=watch, prices=request.prices), folder, only_given=False)
-    with contextlib.closing(UsageStore.for_writing(folder)) as store:
-        refresh(store, sources, request.prices, request.since)
+    settings = Settings(watch=watch, prices=request.prices)
+    sys.exit(0 if catch_up(settings, Path(os.fsdecode(request.folder)), request.since) else 1)
 
 
 if __name__ == "__main__":
-    _catch_up(msgspec.json.decode(sys.stdin.buffer.read(), type=CatchUpRequest))
+    _main()

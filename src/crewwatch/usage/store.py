@@ -1,55 +1,39 @@
 """The usage store: what each run used, kept after its files and its stored facts are gone.
 
-It is a file of its own beside the store, since commands write it as well as the daemon. A run's record is always
-replaced whole and never added to, so it does no harm to read a run again. Everything here may raise sqlite3.Error.
+It is a file of its own beside the store, since commands write it as well as the daemon.
+Everything here may raise sqlite3.Error.
 """
 
+import ast
 import contextlib
+import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from hashlib import blake2b
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from crewwatch.core.model.facts import RunKey
-from crewwatch.core.model.timesheet import QUARTER, RunUsage
+from crewwatch.core.model.charges import Pricing
+from crewwatch.core.model.facts import RunKey, TokenCount
+from crewwatch.core.model.timesheet import QUARTER, Entry, RunUsage, quarter_of
+from crewwatch.core.text import encodable
 from crewwatch.sources.io.files import why
 from crewwatch.store import sqlite
 from crewwatch.store.marks import give_to_owner_of
-from crewwatch.store.sqlite import CorruptError
-from crewwatch.usage.totals import StoredUsage, fullest_entries
+from crewwatch.usage.salvage import salvage
+from crewwatch.usage.schema import MIGRATIONS
+from crewwatch.usage.totals import StoredUsage
 
 T = TypeVar("T")
 
 FILE = "usage.db"
-_MIGRATIONS = (
-    """
-    -- A guest was only read for `usage --root`, and is no part of this host's totals.
-    CREATE TABLE runs (
-        id INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
-        last_at REAL NOT NULL DEFAULT 0, guest INTEGER NOT NULL DEFAULT 1, data BLOB
-    );
-    CREATE INDEX runs_by_time ON runs (last_at);
-    -- How a run's files looked when they were last read, for each place that has a copy.
-    CREATE TABLE stamps (
-        identity TEXT NOT NULL, root BLOB NOT NULL, stamp TEXT NOT NULL, PRIMARY KEY (identity, root)
-    ) WITHOUT ROWID;
-    -- Which run each reply is counted in, by a hash of its id.
-    CREATE TABLE replies (id INTEGER PRIMARY KEY, run INTEGER NOT NULL, copied INTEGER NOT NULL);
-    CREATE TRIGGER reply_taken_back AFTER UPDATE ON replies WHEN old.run != new.run BEGIN
-        DELETE FROM stamps WHERE identity = (SELECT identity FROM runs WHERE id = old.run);
-    END;
-    CREATE TABLE pages (alert TEXT PRIMARY KEY, identity TEXT NOT NULL, at REAL NOT NULL) WITHOUT ROWID;
-    CREATE TABLE notes (name TEXT PRIMARY KEY, data BLOB NOT NULL) WITHOUT ROWID;
-    """,
-)
 _USAGE = msgspec.msgpack.Decoder(RunUsage)
 _REVISION = "revision"
+_LOST_AT = "lost at"
 _HOST = RunUsage("", "", "", "", [], [])
 
 
@@ -59,12 +43,32 @@ class Page(NamedTuple):
     at: float
 
 
+class ChargeRow(NamedTuple):
+    run: int
+    reply: int
+    at: float
+    model: str
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    cost: float
+    fees: float
+    pricing: int
+    is_copy: int
+
+    @property
+    def tokens(self) -> int:
+        return self.input + self.output + self.cache_read + self.cache_write
+
+
 class UsageStore:
     """A run is known by its *identity*, which its copies share."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._before: dict[str, StoredUsage] = {}  # the host's runs as this transaction found them
+        self.damaged: dict[str, RunUsage] = {}  # the records that could not be read, and what is left of each
+        self._before: dict[str, StoredUsage] | None = None  # the host's runs as `begin` found them
         self._rows_changed = 0  # by this connection, when the transaction began
 
     @classmethod
@@ -81,11 +85,7 @@ class UsageStore:
         if (folder / FILE).is_symlink():
             raise sqlite3.NotSupportedError("it is a symbolic link")
         with _newer_is_unusable():
-            return cls(sqlite.connect_writing(folder / FILE, _MIGRATIONS, timeout=20))
-
-    @classmethod
-    def for_reading(cls, folder: Path) -> Self:
-        return cls(_connect_reading(folder))
+            return cls(sqlite.connect_writing(folder / FILE, MIGRATIONS, timeout=20))
 
     @classmethod
     def in_memory(cls, copy_of: Path | None = None) -> Self:
@@ -95,7 +95,7 @@ class UsageStore:
             with contextlib.closing(_connect_reading(copy_of)) as stored:
                 stored.execute("SELECT count(*) FROM runs")  # `backup` would wait for ever on a lock
                 stored.backup(db)
-        sqlite.migrate(db, _MIGRATIONS)
+        sqlite.migrate(db, MIGRATIONS)
         return cls(db)
 
     def use_small_cache(self) -> None:
@@ -109,19 +109,20 @@ class UsageStore:
     def begin(self) -> bytes:
         """Take the lock for writing. Returns the store's revision, which every commit of a change replaces."""
         self._begin()
-        return self.note(_REVISION) or b""
+        self._before = {}
+        return self._note(_REVISION)
 
     def changes(self) -> list[tuple[StoredUsage, StoredUsage]]:
-        """The host's runs that this transaction has changed, as they were and as they are."""
-        return [(before, self._of_host(identity)) for identity, before in self._before.items()]
+        """The host's runs that have changed since `begin`, as they were and as they are."""
+        return [(before, self._of_host(identity)) for identity, before in (self._before or {}).items()]
 
     def commit(self) -> bytes:
         """Returns the new revision."""
         if self._db.total_changes != self._rows_changed:
-            self.set_note(_REVISION, os.urandom(8))
-        revision = self.note(_REVISION) or b""
+            self._set_note(_REVISION, os.urandom(8))
+        revision = self._note(_REVISION)
         self._db.commit()
-        self._before = {}
+        self._before = None
         self._rows_changed = self._db.total_changes
         return revision
 
@@ -134,58 +135,76 @@ class UsageStore:
             pages.setdefault(identity, []).append(at)
         query = "SELECT identity, data FROM runs WHERE last_at >= ? AND guest <= ? AND data NOTNULL"
         for identity, data in self._db.execute(query, (since, guests)):
-            yield StoredUsage(identity, _unpack(data), pages.pop(identity, ()))
+            yield StoredUsage(identity, self._unpack(identity, data), pages.pop(identity, ()))
         for identity, times in pages.items():
             yield StoredUsage(identity, self.get(identity) or _HOST, times)
 
     def get(self, identity: str) -> RunUsage | None:
         row = self._db.execute("SELECT data FROM runs WHERE identity = ? AND data NOTNULL", (identity,)).fetchone()
-        return _unpack(row[0]) if row else None
+        return self._unpack(identity, row[0]) if row else None
 
-    def stamps(self) -> dict[tuple[str, str], str]:
-        """By identity and root."""
-        rows = self._db.execute("SELECT identity, root, stamp FROM stamps")
-        return {(identity, os.fsdecode(root)): stamp for identity, root, stamp in rows}
+    def stamps(self) -> dict[bytes, str]:
+        """By `place_of` each run's key."""
+        return dict(self._db.execute("SELECT place, stamp FROM stamps"))
 
     def guests(self) -> set[str]:
         return {identity for (identity,) in self._db.execute("SELECT identity FROM runs WHERE guest")}
 
-    def note(self, name: str) -> bytes | None:
-        row = self._db.execute("SELECT data FROM notes WHERE name = ?", (name,)).fetchone()
+    def lost_at(self) -> float | None:
+        """When damage to the file last cost it some runs."""
+        with contextlib.suppress(ValueError):
+            return float(self._note(_LOST_AT))
+        return None
+
+    def charge_like(self, row: ChargeRow) -> tuple[ChargeRow, str, bool]:
+        """The stored row of the same reply, with its run's identity and whether that is a guest."""
+        query = "SELECT charges.*, identity, guest FROM charges JOIN runs ON runs.id = run WHERE reply = ? AND "
+        found = self._db.execute(query + "run = ?", (row.reply, row.run)).fetchone()
+        found = found or self._db.execute(query + "at = ?", (row.reply, row.at)).fetchone()
+        if found is None:
+            raise sqlite.CorruptError("a reply belongs to no run")
+        return ChargeRow(*found[:-2]), found[-2], bool(found[-1])
+
+    def charges_of(self, identity: str, since: float, cuts: Sequence[float] = ()) -> list[Entry]:
+        """A run's replies, added up by quarter and model. In a quarter that holds one of `cuts`, they stay apart."""
+        quarter = f"CAST(at AS INTEGER) / {QUARTER} * {QUARTER}"
+        cut_quarters = ", ".join(str(at) for at in set(map(quarter_of, cuts)))
+        query = f"""
+            SELECT CASE WHEN {quarter} IN ({cut_quarters}) THEN at ELSE {quarter} END, model, pricing,
+                total(cost), total(fees), total(input), total(output), total(cache_read), total(cache_write)
+            FROM charges WHERE run = (SELECT id FROM runs WHERE identity = ?) AND +at >= ? GROUP BY 1, 2, 3
+        """
+        entries = []
+        for at, model, pricing, cost, fees, *counts in self._db.execute(query, (identity, since)):
+            tokens = TokenCount(*map(int, counts))
+            if pricing == Pricing.REPORTED:
+                entries.append(Entry(at, model, tokens, reported=cost))
+            else:
+                estimate = None if pricing == Pricing.UNKNOWN else cost
+                entries.append(Entry(at, model, tokens, 0.0, tokens, estimate, fees, pricing != Pricing.ESTIMATED))
+        return entries
+
+    def has_old_runs(self) -> bool:
+        """Whether format 1 has left any record of a reply."""
+        return self._db.execute("SELECT 1 FROM replies LIMIT 1").fetchone() is not None
+
+    def old_owner(self, reply: int) -> str | None:
+        """The host's run that a reply was counted in under format 1, by a hash of its id and time."""
+        query = "SELECT identity FROM replies JOIN runs ON runs.id = run WHERE replies.id = ? AND NOT guest"
+        row = self._db.execute(query, (reply,)).fetchone()
         return row[0] if row else None
 
     # Writing
 
-    def put_read(self, identity: str, usage: RunUsage, elsewhere: int = 0) -> None:
-        """Keep a run as its files tell it, unless they have lost some of what was known.
-
-        `elsewhere` is how many more tokens the files hold, which are counted in other runs.
-        """
-        self._begin()
-        known = self.get(identity)
-        if known is None or usage.tokens + elsewhere >= known.tokens:
-            self._put(identity, usage, known)
-
-    def put_followed(self, identity: str, usage: RunUsage) -> None:
-        """Keep a run as the daemon has seen it."""
+    def enter(self, identity: str, *, as_guest: bool) -> tuple[int, bool]:
+        """Returns the run's number, and whether it is still only a guest."""
         self._begin()
         self._keep_before(identity)
-        known = self.get(identity)
-        if known and known.tokens:
-            # A run does not gain an earlier past. That is a fork's copy of a parent whose files have since gone.
-            began_at = min(entry.at for entry in known.entries)
-            usage = replace(usage, entries=[entry for entry in usage.entries if entry.at >= began_at])
-            if usage.tokens < known.tokens:
-                # It has lost old files, and may still have spent more since.
-                usage = replace(usage, entries=fullest_entries(known.entries, usage.entries))
-        if usage != known:
-            self._put(identity, usage, known)
-            self._db.execute("DELETE FROM stamps WHERE identity = ?", (identity,))
-        self.adopt([identity])
-
-    def set_stamp(self, identity: str, key: RunKey, stamp: str) -> None:
-        self._begin()
-        self._db.execute("INSERT OR REPLACE INTO stamps VALUES (?, ?, ?)", (identity, os.fsencode(key.root), stamp))
+        self._db.execute("INSERT OR IGNORE INTO runs (identity) VALUES (?)", (identity,))
+        if not as_guest:
+            self.adopt([identity])
+        number, is_guest = self._db.execute("SELECT id, guest FROM runs WHERE identity = ?", (identity,)).fetchone()
+        return number, bool(is_guest)
 
     def adopt(self, identities: Iterable[str]) -> None:
         """Make these runs part of the host's totals."""
@@ -193,25 +212,28 @@ class UsageStore:
             self._begin()
             self._db.execute("UPDATE runs SET guest = 0 WHERE identity = ? AND guest", (identity,))
 
-    def claim(self, identity: str, replies: Mapping[str, bool]) -> set[str]:
-        """Count these replies in this run. Returns those that another run has already.
-
-        The value says whether the reply is only a copy. An original takes a reply back from a copy,
-        whose run loses its stamps, so that it is read again.
-        """
+    def put(self, identity: str, usage: RunUsage) -> None:
+        """For a run that has been entered."""
         self._begin()
-        self._db.execute("INSERT OR IGNORE INTO runs (identity) VALUES (?)", (identity,))
-        run = self._db.execute("SELECT id FROM runs WHERE identity = ?", (identity,)).fetchone()[0]
-        by_hash = {_hash(reply): reply for reply in replies}
-        claimed = self._db.executemany(
-            "INSERT INTO replies VALUES (?1, ?2, ?3) "
-            "ON CONFLICT (id) DO UPDATE SET run = ?2, copied = ?3 WHERE copied > ?3",
-            [(number, run, replies[reply]) for number, reply in by_hash.items()],
+        self._keep_before(identity)
+        last_at = max([*(entry.at + QUARTER for entry in usage.entries), *usage.failures], default=0)
+        self._db.execute(
+            "UPDATE runs SET last_at = ?1, data = ?2 WHERE identity = ?3 AND data IS NOT ?2",
+            (last_at, msgspec.msgpack.encode(usage), identity),
         )
-        if claimed.rowcount == len(by_hash):
-            return set()
-        query = "SELECT 1 FROM replies WHERE id = ? AND run != ?"
-        return {reply for number, reply in by_hash.items() if self._db.execute(query, (number, run)).fetchone()}
+
+    def add_charges(self, rows: Sequence[ChargeRow]) -> bool:
+        """Returns whether all were new. The others are left as they are."""
+        statement = "INSERT OR IGNORE INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        return not rows or self._db.executemany(statement, rows).rowcount == len(rows)
+
+    def replace_charge(self, known: ChargeRow, row: ChargeRow) -> None:
+        self._db.execute("DELETE FROM charges WHERE run = ? AND reply = ?", (known.run, known.reply))
+        self.add_charges([row])
+
+    def set_stamp(self, identity: str, key: RunKey, stamp: str) -> None:
+        self._begin()
+        self._db.execute("INSERT OR REPLACE INTO stamps VALUES (?, ?, ?)", (place_of(key), identity, stamp))
 
     def add_pages(self, pages: Iterable[Page]) -> None:
         self._begin()
@@ -219,56 +241,110 @@ class UsageStore:
             self._keep_before(page.identity)
             self._db.execute("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", page)
 
-    def set_note(self, name: str, data: bytes) -> None:
-        self._begin()
-        self._db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, data))
+    def repair(self) -> None:
+        """Keep what is left of the damaged records, and have their files read again."""
+        for identity, usage in list(self.damaged.items()):
+            self.put(identity, usage)
+            self._db.execute("DELETE FROM stamps WHERE identity = ?", (identity,))
+        self.damaged = {}
 
-    def _put(self, identity: str, usage: RunUsage, known: RunUsage | None) -> None:
-        # Only the daemon sees a death, and it leaves no trace in the files.
-        if known and len(known.failures) > len(usage.failures):
-            usage = replace(usage, failures=known.failures)
-        last_at = max([*(entry.at + QUARTER for entry in usage.entries), *usage.failures], default=0)
-        self._db.execute(
-            "INSERT INTO runs (identity, last_at, data) VALUES (?1, ?2, ?3) "
-            "ON CONFLICT (identity) DO UPDATE SET last_at = ?2, data = ?3",
-            (identity, last_at, msgspec.msgpack.encode(usage)),
-        )
+    def note_loss(self, wall: float) -> None:
+        self._set_note(_LOST_AT, str(wall).encode())
+
+    def take_over(self, damaged: Path, wall: float) -> None:
+        """Fill a new store with what can be read of one that was set aside."""
+        self._begin()
+        if not salvage(damaged, self._db):
+            self.note_loss(wall)
+        # Some replies' rows may be lost, so each run's sums count as older ones that its replies may not cover.
+        for run in list(self.runs(-math.inf, guests=True)):
+            self.put(run.identity, replace(run.usage, carried=None))
+        self.commit()
+
+    def _unpack(self, identity: str, data: bytes) -> RunUsage:
+        try:
+            return _USAGE.decode(data)
+        except (ValueError, TypeError):
+            self.damaged[identity] = self._what_is_left_of(identity)
+            return self.damaged[identity]
+
+    def _what_is_left_of(self, identity: str) -> RunUsage:
+        """A conversation's replies are stored apart from its record. Its folder and its bills are not."""
+        try:
+            source, name = map(str, ast.literal_eval(identity))
+        except (ValueError, TypeError, SyntaxError):
+            source = name = ""
+        (last_at,) = self._db.execute("SELECT last_at FROM runs WHERE identity = ?", (identity,)).fetchone()
+        entries = self.charges_of(identity, 0) or [Entry(quarter_of(last_at - 1), "")]
+        return RunUsage(source, "", encodable(name), "", entries, [], incomplete=True)
 
     def _keep_before(self, identity: str) -> None:
-        if identity not in self._before:
+        if self._before is not None and identity not in self._before:
             self._before[identity] = self._of_host(identity)
 
     def _of_host(self, identity: str) -> StoredUsage:
         query = "SELECT data FROM runs WHERE identity = ? AND data NOTNULL AND NOT guest"
         row = self._db.execute(query, (identity,)).fetchone()
         pages = [at for (at,) in self._db.execute("SELECT at FROM pages WHERE identity = ?", (identity,))]
-        return StoredUsage(identity, _unpack(row[0]) if row else _HOST, pages)
+        return StoredUsage(identity, self._unpack(identity, row[0]) if row else _HOST, pages)
+
+    def _note(self, name: str) -> bytes:
+        row = self._db.execute("SELECT data FROM notes WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else b""
+
+    def _set_note(self, name: str, data: bytes) -> None:
+        self._db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, data))
 
     def _begin(self) -> None:
         if not self._db.in_transaction:
             self._db.execute("BEGIN IMMEDIATE")
 
 
-def with_usage_store(folder: Path, work: Callable[[UsageStore], T]) -> tuple[T, str]:
+def place_of(key: RunKey) -> bytes:
+    """What tells a run from its copies."""
+    return os.fsencode("\0".join(key))
+
+
+class StoreResult(NamedTuple, Generic[T]):
+    value: T
+    problem: str = ""
+    is_kept: bool = True
+
+
+def with_usage_store(folder: Path, work: Callable[[UsageStore], T]) -> StoreResult[T]:
     """Do the work on the folder's store. If that cannot be written, do it on a copy in memory, and say why."""
     try:
-        with contextlib.closing(UsageStore.for_writing(folder)) as store:
-            return work(store), ""
+        return _with_repairs(folder, work)
     except (sqlite3.Error, OSError) as error:
         problem = why(error) if isinstance(error, OSError) else str(error)
-        if sqlite.is_corruption(error):
-            with contextlib.suppress(OSError):
-                problem += f"; it is now {sqlite.set_aside(folder / FILE, time.time()).name}"
     with contextlib.suppress(sqlite3.Error), contextlib.closing(UsageStore.in_memory(folder)) as store:
-        return work(store), f"{folder / FILE} cannot be written ({problem}), so new totals are not kept."
-    effect = "only runs whose files are still there are counted"
+        problem_and_effect = f"{folder / FILE} cannot be written ({problem}), so new totals are not kept."
+        return StoreResult(work(store), problem_and_effect, is_kept=False)
     with contextlib.closing(UsageStore.in_memory()) as store:
-        return work(store), f"{folder / FILE} cannot be used ({problem}), so {effect}."
+        if os.path.isfile(folder / FILE):
+            store.note_loss(time.time())
+        effect = "only runs whose files are still there are counted"
+        return StoreResult(work(store), f"{folder / FILE} cannot be used ({problem}), so {effect}.", is_kept=False)
+
+
+def _with_repairs(folder: Path, work: Callable[[UsageStore], T]) -> StoreResult[T]:
+    try:
+        with contextlib.closing(UsageStore.for_writing(folder)) as store:
+            return StoreResult(work(store))
+    except sqlite3.Error as error:
+        if not sqlite.is_corruption(error):
+            raise
+        problem = str(error)
+    aside = sqlite.set_aside(folder / FILE, time.time())
+    with contextlib.closing(UsageStore.for_writing(folder)) as store:
+        store.take_over(aside, time.time())
+        effect = f"It is now {aside.name}, and a new one has all that could be read of it."
+        return StoreResult(work(store), f"{folder / FILE} cannot be used ({problem}). {effect}")
 
 
 def _connect_reading(folder: Path) -> sqlite3.Connection:
     with _newer_is_unusable():
-        return sqlite.connect_reading(folder / FILE, _MIGRATIONS, timeout=2)
+        return sqlite.connect_reading(folder / FILE, MIGRATIONS, timeout=2)
 
 
 @contextlib.contextmanager
@@ -278,14 +354,3 @@ def _newer_is_unusable() -> Iterator[None]:
         yield
     except sqlite.NewerStoreError:
         raise sqlite3.NotSupportedError("it is from a newer crewwatch") from None
-
-
-def _hash(reply: str) -> int:
-    return int.from_bytes(blake2b(reply.encode(), digest_size=8).digest(), signed=True)
-
-
-def _unpack(data: bytes) -> RunUsage:
-    try:
-        return _USAGE.decode(data)
-    except (ValueError, TypeError) as error:
-        raise CorruptError(f"a run's usage is damaged: {error}") from None

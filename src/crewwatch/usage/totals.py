@@ -14,6 +14,7 @@ from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.days import day_of, midnight
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import CostBasis, RunState
 from crewwatch.core.model.timesheet import Entry, RunUsage, quarter_of
@@ -140,27 +141,28 @@ def usage_of(run: Run) -> RunUsage:
     failures = list(run.timesheet.failed_turns)
     if run.status is RunState.FAILED and run.info.at and not failures:
         failures = [run.info.at]
-    incomplete = run.usage.partial or run.reading.gap
     key = run.key
+    ending = ending_of(run)
     return RunUsage(
-        key.source, encodable(key.root), encodable(run.name), run.info.folder, entries, failures, incomplete
+        key.source,
+        encodable(key.root),
+        encodable(run.name),
+        run.info.folder,
+        entries,
+        failures,
+        incomplete=run.usage.partial or run.reading.gap or run.reading.skipped > 0,
+        began_at=began_at or 0.0,
+        ended_at=run.info.at if run.over else 0.0,
+        user=run.user,
+        outcome=str(ending.outcome) if ending else "",
+        reason=str(ending.reason) if ending else "",
     )
-
-
-def fullest_entries(earlier: Iterable[Entry], later: Iterable[Entry]) -> list[Entry]:
-    """Of two accounts of one run, whichever has more tokens for each quarter and model."""
-    fullest = {(entry.at, entry.model): entry for entry in earlier}
-    for entry in later:
-        known = fullest.get((entry.at, entry.model))
-        if known is None or entry.tokens.total >= known.tokens.total:
-            fullest[entry.at, entry.model] = entry
-    return list(fullest.values())
 
 
 def estimate_of(entry: Entry, prices: Mapping[str, TokenPrice]) -> float | None:
     """The user's prices of today count, whatever was known when the run was read."""
     if entry.model in prices:
-        return prices[entry.model].of(entry.unreported).total
+        return prices[entry.model].of(entry.unreported).total + entry.fees
     return entry.estimate
 
 
@@ -211,7 +213,8 @@ class Splitter:
         for entry in entries:
             row.tokens.add_tokens(entry.tokens)
             estimate = estimate_of(entry, self._prices)
-            if estimate is None and entry.unreported.total:
+            lacks_a_price = entry.is_lower_bound or (entry.estimate is None and entry.unreported.total > 0)
+            if lacks_a_price and entry.model not in self._prices:
                 row.unpriced_models.add(entry.model or UNKNOWN_MODEL)
             row.estimated_cost += estimate or 0.0
             row.cost += entry.reported + (estimate or 0.0)

@@ -229,4 +229,4 @@ def test_an_unchanged_database_is_not_opened(night, rummy, monkeypatch):
     connect = sqlite3.connect
     monkeypatch.setattr(sqlite3, "connect", lambda *words, **how: opened.append(words) or connect(*words, **how))
     night.wait(60)
-    assert opened == []
+    assert [path for path, *_ in opened if not str(path).endswith("usage.db")] == []

@@ -4,15 +4,15 @@ Time is kept in quarters of an hour, because a day begins on a quarter in every 
 gives the right days for any zone.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.statuses import TurnOutcome
+from crewwatch.core.model.charges import RunningBill
 
 QUARTER = 900
-FAILED_TURNS = (TurnOutcome.FAILED, TurnOutcome.DIED, TurnOutcome.STOPPED)
 # A damaged file may name any number of models and times. Past this, usage goes into the latest entry.
 _MAX_ENTRIES = 50_000
 _MAX_FAILURES = 1000
@@ -21,20 +21,44 @@ _MAX_FAILURES = 1000
 class Entry(Struct, array_like=True, gc=False):
     """One model's use in one quarter of an hour. It is stored, so add fields last."""
 
-    at: int  # when the quarter began
+    at: float  # when the quarter began
     model: str
     tokens: f.TokenCount = f.NO_TOKENS
     reported: float = 0.0  # dollars, by the agent's own account
     unreported: f.TokenCount = f.NO_TOKENS  # the tokens that `reported` does not cover
     estimate: float | None = None  # dollars for those, if their price was known
+    fees: float = 0.0  # the part of the estimate that is not for tokens
+    is_lower_bound: bool = False  # the estimate leaves out something that has no price
 
+    @property
+    def cost(self) -> float:
+        return self.reported + (self.estimate or 0.0)
 
-class _Covered(NamedTuple):
-    """The part of an entry that a bill covers."""
+    def add(self, other: "Entry") -> None:
+        self.tokens += other.tokens
+        self.reported += other.reported
+        self.unreported += other.unreported
+        if other.estimate is not None:
+            self.estimate = (self.estimate or 0.0) + other.estimate
+        self.fees += other.fees
+        self.is_lower_bound = self.is_lower_bound or other.is_lower_bound
 
-    entry: Entry
-    tokens: int
-    estimate: float
+    def bill(self, cost: float) -> None:
+        """The agent's own figure takes the place of the estimate."""
+        self.reported = cost
+        self.unreported = f.NO_TOKENS
+        self.estimate = None
+        self.fees = 0.0
+        self.is_lower_bound = False
+
+    def without(self, tokens: f.TokenCount) -> "Entry":
+        """What is left if so many tokens are taken off, with their share of the cost."""
+        left = _combine(self.tokens, tokens, lambda had, taken: max(0, had - taken))
+        share = left.total / self.tokens.total if self.tokens.total else 0.0
+        unreported = left if self.unreported == self.tokens else _combine(self.unreported, left, min)
+        estimate = None if self.estimate is None else self.estimate * share
+        reported = self.reported * share
+        return Entry(self.at, self.model, left, reported, unreported, estimate, self.fees * share, self.is_lower_bound)
 
 
 class Timesheet(Struct):
@@ -54,38 +78,9 @@ class Timesheet(Struct):
         if reply.estimated:
             entry.estimate = (entry.estimate or 0.0) + cost
 
-    def correct(self, bill: f.Billed) -> None:
-        """Spread a bill over the replies that it covers, which may be of earlier days."""
-        covered = self._take_unreported(bill.model, bill.tokens)
-        if not covered:
-            self._entry(bill.at, bill.model).reported += bill.cost - bill.replaces
-            return
-        all_tokens = sum(part.tokens for part in covered)
-        all_estimates = sum(part.estimate for part in covered)
-        for entry, tokens, estimate in covered:
-            share = estimate / all_estimates if all_estimates else tokens / all_tokens
-            entry.reported += estimate + share * (bill.cost - bill.replaces)
-
     def note_failure(self, at: float) -> None:
         if len(self.failed_turns) < _MAX_FAILURES:
             self.failed_turns.append(at)
-
-    def _take_unreported(self, model: str, count: int) -> list[_Covered]:
-        """Remove so many of the latest unreported tokens, and return what each entry lost."""
-        taken = []
-        for key in sorted(self.entries, reverse=True):
-            entry = self.entries[key]
-            had = entry.unreported.total
-            if count <= 0 or entry.model != model or not had:
-                continue
-            entry.unreported = _part_of(entry.unreported, max(0.0, 1 - count / had))
-            tokens = had - entry.unreported.total
-            estimate = (entry.estimate or 0.0) * tokens / had
-            if entry.estimate:
-                entry.estimate -= estimate
-            taken.append(_Covered(entry, tokens, estimate))
-            count -= tokens
-        return taken
 
     def _entry(self, at: float, model: str) -> Entry:
         key = (quarter_of(at), model)
@@ -97,6 +92,13 @@ class Timesheet(Struct):
         return entry
 
 
+class CopiedReplies(Struct, array_like=True):
+    """A run's files begin with replies that are counted in another."""
+
+    run: str  # its identity
+    until: float  # the time of the last of them
+
+
 class RunUsage(Struct, array_like=True):
     """All that is kept of a run once its files are gone. It is stored, so add fields last."""
 
@@ -106,7 +108,20 @@ class RunUsage(Struct, array_like=True):
     folder: str
     entries: list[Entry]
     failures: list[float]  # when the run failed, or a turn of it did
-    incomplete: bool = False  # it made model calls whose usage is in no file
+    incomplete: bool = False  # it made model calls whose usage is in no file, or was not read
+    began_at: float = 0.0
+    ended_at: float = 0.0
+    # These are empty where they are not known, as in records of format 1.
+    user: str = ""
+    unit: str = ""
+    job: str = ""
+    repository: str = ""  # the folder of the repository that `folder` belongs to
+    outcome: str = ""
+    reason: str = ""
+    # The rest is for a run whose entries are worked out from its replies.
+    bills: list[RunningBill] = field(default_factory=list)
+    copied: CopiedReplies | None = None
+    carried: list[Entry] | None = None  # its entries from before that was so; None until then
 
     @property
     def tokens(self) -> int:
@@ -117,6 +132,5 @@ def quarter_of(at: float) -> int:
     return int(at) // QUARTER * QUARTER
 
 
-def _part_of(tokens: f.TokenCount, share: float) -> f.TokenCount:
-    kinds = (tokens.input, tokens.output, tokens.cache_read, tokens.cache_write)
-    return f.TokenCount(*(int(count * share) for count in kinds))
+def _combine(first: f.TokenCount, second: f.TokenCount, how: Callable[[int, int], int]) -> f.TokenCount:
+    return f.TokenCount(*map(how, astuple(first), astuple(second)))

@@ -148,6 +148,10 @@ class Dialect:
         """None if the file does not say. Calling `first_record` opens it, so prefer the path."""
         raise NotImplementedError
 
+    def original_of(self, run: str) -> str:
+        """The conversation that a copy is of, where a conversation is named after its file."""
+        return run
+
     def is_foreign(self, start: Callable[[], bytes]) -> bool | None:
         """Whether a transcript belongs to another framework's run. None if it is too early to say."""
         return False
@@ -184,6 +188,11 @@ class Dialect:
         if moved or not process.home:
             return moved
         return (f"{process.home}/{self.home_folder}",)
+
+
+def unknown_record(record: bytes) -> list[e.Event] | None:
+    """What `parse` returns for a kind of record that it does not know. One that holds tokens counts as malformed."""
+    return None if b'"usage"' in record else []
 
 
 def digest(content: bytes | Raw) -> int:

@@ -12,11 +12,12 @@ from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.binding import Clues
 from crewwatch.sources.conversations.catalog import Catalog, Filed
+from crewwatch.sources.conversations.charging import Charging
 from crewwatch.sources.conversations.conversation import Conversation, Look, Process, State
 from crewwatch.sources.conversations.counted import CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork
 from crewwatch.sources.conversations.endings import Exit
-from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Copied
+from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Bill, Copied, Used
 from crewwatch.sources.conversations.spending import Spending
 from crewwatch.sources.conversations.transcripts import Place, Transcripts
 from crewwatch.sources.prices import PriceList
@@ -29,6 +30,7 @@ _SEARCH_AGAIN = 30.0
 _GIVE_UP = 1800.0
 # A person cannot type a prompt, read the answer and quit in less time than this.
 _TOO_QUICK_FOR_A_PERSON = 5.0
+_REMEMBERED_REPLIES = 16
 
 
 @dataclass
@@ -73,6 +75,8 @@ class ConversationReader:
         self._written_at = saved.written_at
         self._transcripts = Transcripts(shared.dialect, saved.places)
         self._spending = Spending(key.run, saved.state.spent, shared.counted_replies, shared.prices, self._has_paid)
+        last_charged = saved.state.spent.last_charged
+        self.charging = Charging(key.run, last_charged, shared.prices, remembered=_REMEMBERED_REPLIES)
         self._conversation = Conversation(saved.state, self._spending)
         self._read_after_exit_of: Agent | None = None
         self._grew_t: float | None = None
@@ -131,6 +135,10 @@ class ConversationReader:
             threads = self._state.threads.values()
             self._transcripts.look_at([MAIN, *(thread.task for thread in threads if thread.working)])
         for task, event in self._transcripts.read(budget, facts):
+            if shared.watching and type(event) is Used:
+                self.charging.used(task, event)
+            elif shared.watching and type(event) is Bill:
+                self.charging.billed(event)
             if not isinstance(event, Copied):
                 conversation.apply(task, event)
             elif not shared.watching and not shared.catalog.exists(self._key.root, event.parent):

@@ -1,15 +1,16 @@
 """Finding the conversations of one agent that need reading, among any number that do not."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from crewwatch.core.model.charges import Item
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.text import label
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Check, Counted, EvidenceRequest, Excerpts, Listed, Memory, Skimmed, Source
+from crewwatch.sources.base import Check, EvidenceRequest, Excerpts, Listed, Memory, Source, UsageRead
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.catalog import Catalog, Filed, run_at
@@ -24,7 +25,7 @@ from crewwatch.sources.conversations.usage import UsageReader
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import why
 from crewwatch.sources.io.schedule import Pace
-from crewwatch.sources.prices import Price, PriceList
+from crewwatch.sources.prices import Price
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
 
@@ -41,6 +42,8 @@ _UNWATCHED_EVERY = 3.0
 
 
 class Conversations(Source):
+    itemizes = True
+
     def __init__(self, dialect: Dialect, memory: Memory, watcher: Watcher) -> None:
         self.name = dialect.name
         self.dialect = dialect
@@ -168,8 +171,15 @@ class Conversations(Source):
         key = listed.key
         return " ".join(self._stamps.get(path, "") for path in sorted(self._catalog.files_of(key.root, key.run)))
 
-    def skim(self, key: RunKey, prices: PriceList, counted: Counted) -> Skimmed:
-        return UsageReader(self.dialect, self._catalog, key, prices).read(counted)
+    def identity(self, key: RunKey) -> str:
+        return self.dialect.original_of(key.run)
+
+    def take_items(self, key: RunKey) -> list[Item]:
+        reader = self._shared.readers.get(key)
+        return reader.charging.take() if reader else []
+
+    def read_usage(self, key: RunKey, take: Callable[[list[Item]], None]) -> UsageRead:
+        return UsageReader(self.dialect, key, self.prices, take).read(self._catalog.files_of(key.root, key.run))
 
     def run_at(self, path: str) -> RunKey | None:
         return run_at(self.dialect, path)

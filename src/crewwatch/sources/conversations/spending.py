@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.charges import ModelBill, settle, shares
 from crewwatch.sources.conversations import events as e
+from crewwatch.sources.conversations.charging import LastReply
 from crewwatch.sources.conversations.counted import Bills, CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN
 from crewwatch.sources.prices import PriceList
@@ -28,6 +29,7 @@ class Spent(Struct):
 
     model: str = ""
     last_reply: str = ""
+    last_charged: LastReply = field(default_factory=LastReply)
     recent: dict[str, f.TokenCount] = field(default_factory=dict)
     unbilled: dict[str, dict[str, _Unbilled]] = field(default_factory=dict)  # by model and task, since the last bill
     billed: Bills | None = field(default_factory=dict)  # None in a fork whose parent's totals are unknown

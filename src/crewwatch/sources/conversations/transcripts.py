@@ -17,7 +17,7 @@ from crewwatch.sources.io.files import why
 from crewwatch.system import fs
 
 # Real transcripts have at most 10 unknown rows between two that matter.
-_STRANGE_ROWS = 20
+STRANGE_ROWS = 20
 _LEAST_BUDGET = 4096
 
 
@@ -158,7 +158,7 @@ class Transcripts:
             if not fs.is_through_root(file.feed.path):
                 self._report(name, file, why(error), facts)
             return [], 0, False
-        if file.place.strange < _STRANGE_ROWS:
+        if file.place.strange < STRANGE_ROWS:
             self._report(name, file, "", facts)
         if chunk.restart:
             file.parser = self._dialect.parser()
@@ -185,7 +185,7 @@ class Transcripts:
         place.last_at = max([place.last_at, *(each.event.at for each in task_events)])
         if malformed:
             facts.append(f.Skipped(malformed))
-        if place.strange >= _STRANGE_ROWS:
+        if place.strange >= STRANGE_ROWS:
             problem = f"it keeps growing with rows that crewwatch does not know; {self._dialect.title} may have changed"
             self._report(name, file, problem, facts)
         elif lines:

@@ -1,127 +1,141 @@
-"""What a conversation used, read without its calls and results. The same code counts it as in a reader."""
+"""What a conversation used, read without its calls and results, and a little at a time."""
 
 import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from itertools import chain
 
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.timesheet import FAILED_TURNS, Entry, RunUsage, Timesheet, quarter_of
-from crewwatch.core.text import encodable
-from crewwatch.sources.base import Counted, Skimmed
+from crewwatch.core.model.charges import Item
+from crewwatch.core.model.timesheet import RunUsage, Timesheet
+from crewwatch.core.model.turn_endings import has_failed
+from crewwatch.core.text import encodable, label
+from crewwatch.sources.base import UsageRead
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.catalog import Catalog
+from crewwatch.sources.conversations.catalog import Filed
+from crewwatch.sources.conversations.charging import Charging, LastReply
 from crewwatch.sources.conversations.conversation import Conversation, State
 from crewwatch.sources.conversations.counted import CountedReplies
 from crewwatch.sources.conversations.dialect import MAIN, Dialect
 from crewwatch.sources.conversations.spending import Spending
+from crewwatch.sources.conversations.transcripts import STRANGE_ROWS
+from crewwatch.sources.io.files import why
 from crewwatch.sources.io.tail import Tail
 from crewwatch.sources.prices import PriceList
-
-TaskEvent = tuple[str, e.Event]
+from crewwatch.system.users import owner_of
 
 _CHUNK = 2**16
+_ITEMS_AT_ONCE = 50_000
+_REMEMBERED_REPLIES = 2000
+# With more files than this, each is closed between two reads.
+_MOST_OPEN_FILES = 64
 
 
 class UsageReader:
-    """Reads one conversation. Its methods raise OSError."""
+    """Reads one conversation. Its replies and bills go to `take`, and its turns through the same code as a reader's."""
 
-    def __init__(self, dialect: Dialect, catalog: Catalog, key: f.RunKey, prices: PriceList) -> None:
+    def __init__(self, dialect: Dialect, key: f.RunKey, prices: PriceList, take: Callable[[list[Item]], None]) -> None:
         self._dialect = dialect
-        self._catalog = catalog
         self._key = key
-        self._prices = prices
-        self._lost_lines = False
+        self._take = take
+        self._charging = Charging(key.run, LastReply(), prices, remembered=_REMEMBERED_REPLIES)
+        self._state = State()
+        spending = Spending(key.run, self._state.spent, CountedReplies(), prices, lambda _: False)
+        self._conversation = Conversation(self._state, spending)
+        self._sheet = Timesheet()
+        self._is_incomplete = False
+        self._unreadable: dict[str, str] = {}
 
-    def read(self, counted: Counted) -> Skimmed:
+    def read(self, files: Mapping[str, Filed]) -> UsageRead:
+        """Of files with one name, the last counts: the others are where it was before."""
+        paths = {os.path.basename(path): path for path in files}
+        stays_open = len(paths) <= _MOST_OPEN_FILES
+        streams = [self._turn_events(paths[name], files[paths[name]].task, stays_open) for name in sorted(paths)]
+        for task, event in heapq.merge(*streams, key=lambda each: each[1].at):
+            self._conversation.apply(task, event)
+            self._note_failures()
+        self._conversation.finish()
+        self._note_failures()
+        self._take(self._charging.take())
         key = self._key
-        events = self._events(key.run)
-        replies = [event for _, event in events if isinstance(event, e.Used)]
-        parents = {reply.copied_from for reply in replies if reply.copied_from}
-        paying = {parent for parent in parents if self._catalog.exists(key.root, parent) or counted.has_run(parent)}
-        # Some gateways use the same ids again. A copy has the time of the original too.
-        names = {reply.id: f"{reply.id} {reply.at}" for reply in reversed(replies) if reply.id}
-        own = (reply for reply in replies if reply.id and reply.copied_from not in paying)
-        taken = counted.claim({names[reply.id]: bool(reply.copied_from) for reply in own})
-        for reply in replies:
-            if names.get(reply.id) in taken:
-                reply.copied_from = reply.copied_from or "another run"
-                paying.add(reply.copied_from)
-        counted_replies = CountedReplies()
-        if any(isinstance(event, e.Bill) for _, event in events):
-            # A fork's bill includes its parent's, which must be known to be taken off.
-            for parent in parents & paying:
-                self._timesheet(parent, self._events(parent), counted_replies, set())
-        sheet = self._timesheet(key.run, events, counted_replies, paying)
         usage = RunUsage(
             key.source,
             encodable(key.root),
             encodable(key.run),
-            folder=_folder(events),
-            entries=list(sheet.entries.values()) or [Entry(quarter_of(event.at), "") for _, event in events[:1]],
-            failures=sheet.failed_turns,
-            incomplete=self._lost_lines or any(isinstance(it, e.Compacted) and it.unmetered for _, it in events),
+            self._state.folder,
+            entries=[],
+            failures=self._sheet.failed_turns,
+            incomplete=self._is_incomplete,
+            began_at=self._state.created_at or 0.0,
+            user=owner_of(key.root),
         )
-        elsewhere = {reply.id: reply.tokens.total for reply in replies if reply.copied_from in paying}
-        return Skimmed(usage, sum(elsewhere.values()))
+        return UsageRead(usage, self._unreadable)
 
-    def _timesheet(
-        self, run: str, events: list[TaskEvent], counted_replies: CountedReplies, paying: set[str]
-    ) -> Timesheet:
-        """`paying` are the other conversations that replies may be counted in."""
-        state = State()
-        conversation = Conversation(
-            state, Spending(run, state.spent, counted_replies, self._prices, paying.__contains__)
-        )
-        for task, event in events:
-            if not isinstance(event, e.Copied):
-                conversation.apply(task, event)
-            elif event.parent not in paying:
-                conversation.apply_copied(task, event)
-        conversation.finish()
-        sheet = Timesheet()
-        for fact in conversation.take_facts():
-            if isinstance(fact, f.Reply):
-                sheet.add(fact, fact.model)
-            elif isinstance(fact, f.Billed):
-                sheet.correct(fact)
-            elif isinstance(fact, f.TurnEnded) and fact.task == MAIN and fact.outcome in FAILED_TURNS:
-                sheet.note_failure(fact.at)
-        return sheet
+    def _note_failures(self) -> None:
+        for fact in self._conversation.take_facts():
+            if type(fact) is f.TurnEnded and fact.task == MAIN and has_failed(fact):
+                self._sheet.note_failure(fact.at)
 
-    def _events(self, run: str) -> list[TaskEvent]:
-        """In the order of time. Of files with one name, the latest counts: the others are where it was before."""
-        files = self._catalog.files_of(self._key.root, run)
-        paths = {os.path.basename(path): path for path in files}
-        batches = [self._events_in(paths[name], files[paths[name]].task) for name in sorted(paths)]
-        return list(heapq.merge(*batches, key=lambda each: each[1].at))
+    def _turn_events(self, path: str, task: str, stays_open: bool) -> Iterator[tuple[str, e.Event]]:
+        """The events of one file that may change a turn. Its usage is charged on the way."""
+        charging = self._charging
+        awaited: set[str] = set()  # replies whose tokens have yet to be recorded
+        last_answer = None
+        for events in self._batches(path, stays_open):
+            for event in events:
+                if type(event) is e.Used:
+                    charging.used(task, event)
+                    awaited.discard(event.id)
+                elif type(event) is e.Answer:
+                    # Without calls, an answer that follows one like it changes nothing, and most answers do.
+                    if event.outcome is not last_answer:
+                        last_answer = event.outcome
+                        yield task, event
+                elif type(event) is e.Bill:
+                    charging.billed(event)
+                elif type(event) is e.Unmetered:
+                    awaited.add(event.id)
+                elif type(event) is e.Compacted:
+                    self._is_incomplete = self._is_incomplete or event.unmetered
+                elif type(event) is not e.Noted and type(event) is not e.Copied:
+                    last_answer = None
+                    yield task, event
+            if len(charging.items) >= _ITEMS_AT_ONCE:
+                self._take(charging.take())
+        if awaited:
+            self._is_incomplete = True
 
-    def _events_in(self, path: str, task: str) -> list[TaskEvent]:
+    def _batches(self, path: str, stays_open: bool) -> Iterator[list[e.Event]]:
         parse = self._dialect.parser(skips_calls=True).parse
-        found: list[e.Event] = []
-        with closing(Tail(path)) as tail:
-            while (chunk := tail.read(_CHUNK)).size:
-                self._lost_lines = self._lost_lines or bool(chunk.too_long)
-                found += chain.from_iterable(filter(None, map(parse, chunk.lines)))
-        return [(task, event) for event in _without_repeats(found)]
+        strange = 0
+        try:
+            for records in self._records(path, stays_open):
+                events: list[e.Event] = []
+                for record in records:
+                    if parsed := parse(record):
+                        events += parsed
+                        strange = 0
+                    elif parsed is not None:
+                        strange += 1
+                    elif record.strip():
+                        self._is_incomplete = True
+                yield events
+        except OSError as error:
+            self._unreadable[label(os.path.basename(path), 255)] = why(error)
+        if strange >= STRANGE_ROWS:
+            self._is_incomplete = True
 
-
-def _without_repeats(events: list[e.Event]) -> Iterator[e.Event]:
-    """Without calls, an answer that follows one like it changes nothing, and most answers do."""
-    outcome = None
-    for event in events:
-        if type(event) is e.Used:
-            yield event
-        elif type(event) is e.Answer:
-            if event.outcome is not outcome:
-                outcome = event.outcome
-                yield event
-        elif type(event) is not e.Noted:
-            outcome = None
-            yield event
-
-
-def _folder(events: list[TaskEvent]) -> str:
-    folders = (event.folder for task, event in events if task == MAIN and isinstance(event, e.Setting))
-    return next(filter(None, folders), "")
+    def _records(self, path: str, stays_open: bool) -> Iterator[list[bytes]]:
+        with closing(self._dialect.storage(path).open(path)) as feed:
+            more = True
+            while more:
+                chunk = feed.read(_CHUNK)
+                more = chunk.more
+                if not stays_open:
+                    feed.close()
+                if chunk.too_long:
+                    self._is_incomplete = True
+                yield chunk.lines
+            # A last line with no newline is either whole, or cut and so malformed.
+            if isinstance(feed, Tail) and feed.unfinished():
+                yield [feed.unfinished()]

@@ -97,7 +97,6 @@ def _add_usage(run: Run, task: Task, fact: f.Reply) -> None:
 
 
 def _billed(run: Run, task: Task, fact: f.Billed, _: Now) -> None:
-    run.timesheet.correct(fact)
     for usage in _totals(run, task, fact.model):
         usage.add(f.TokenCount(), fact.cost - fact.replaces, -fact.replaces)
 

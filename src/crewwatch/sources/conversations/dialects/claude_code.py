@@ -27,6 +27,7 @@ from crewwatch.sources.conversations.dialect import (
     Parser,
     digest,
     runs_script,
+    unknown_record,
 )
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
@@ -55,6 +56,7 @@ _NOT_A_PROMPT = ("<command-name>", "<local-command", "<bash-")
 _INTERRUPTED = "[Request interrupted by user"
 _NOTIFIED = re.compile(r"<task-notification>\s{0,8}<task-id>([\w-]{1,64})<")
 _POLLS = ("BashOutput", "TaskOutput", "AgentOutputTool")
+_SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SUBAGENT_PATH = re.compile(r"/([^/]+)/subagents/(?:[^/]+/)*([^/]+)$")
 _OTHER_ROWS = (
     "summary",
@@ -216,7 +218,7 @@ class ClaudeParser(Parser):
         if row.type in _OTHER_ROWS:
             return [e.Noted(self.at)]
         if not self.at:
-            return []
+            return unknown_record(record)
         match row.type:
             case "api-request":
                 return self._request(row)
@@ -228,7 +230,7 @@ class ClaudeParser(Parser):
                 return self._progress(row)
             case "cost-state":
                 return [*self._bill(row), e.Left(self.at)]
-        return []
+        return unknown_record(record)
 
     def _setting(self, row: _Row) -> list[e.Event]:
         if self.subagent is None:
@@ -458,6 +460,11 @@ class ClaudeCode(Dialect):
             return Owner(label(name))
         row = _ROW.decode(first_record())
         return Owner(label(row.session_id), task) if row and label(row.session_id) else None
+
+    def original_of(self, run: str) -> str:
+        """Sync tools and file managers add words to the name of a copy."""
+        found = _SESSION_ID.match(run)
+        return found[0] if found else run
 
     def launch(self, process: ProcessView) -> Launch | None:
         if process.name not in self.process_names and not runs_script(process, "claude"):

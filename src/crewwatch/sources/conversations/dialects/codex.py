@@ -15,7 +15,16 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Held, Launch, Owner, Parser, digest
+from crewwatch.sources.conversations.dialect import (
+    Dialect,
+    GivenWork,
+    Held,
+    Launch,
+    Owner,
+    Parser,
+    digest,
+    unknown_record,
+)
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -162,7 +171,7 @@ class CodexParser(Parser):
         at = epoch(row.timestamp)
         payload = row.payload
         if at is None or payload is None:
-            return []
+            return unknown_record(record)
         if row.type == "session_meta":
             return self._header(at, payload)
         if self._is_copy(at, row, payload):
@@ -181,6 +190,8 @@ class CodexParser(Parser):
                 return self._item(at, payload)
             case "event_msg":
                 return self._event(at, payload)
+            case _:
+                return unknown_record(record)
         return []
 
     def _header(self, at: float, payload: _Payload) -> list[e.Event]:
