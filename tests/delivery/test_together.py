@@ -83,3 +83,26 @@ def test_a_write_that_hangs_is_reported_and_not_repeated(with_outputs, tmp_path,
 
     with_outputs(f"[alert_file]\npath = '{path}'", story)
     assert len(path.read_text().splitlines()) == 1
+
+
+def test_alerts_about_outputs_are_listed_and_acknowledged_like_any_other(daemons, broker, receiver):
+    alertmanager = f"[alertmanager]\nurl = 'http://{receiver.address}'\n[outputs]\nfailing_after = '1s'"
+    daemon = daemons(f"{broker.start().setting}{alertmanager}")
+    receiver.judge = lambda alerts: 400 if alerts else 200
+    daemon.start().lose_a_worker()
+    set_aside = daemon.alert("message_set_aside")
+    receiver.judge = lambda _alerts: 503
+    daemon.lose_a_worker("team_later")
+    failing = daemon.alert("output_failing")
+    ours = {set_aside["id"], failing["id"]}
+
+    def listed(*options):
+        return {item["id"] for item in json.loads(daemon.command("alerts", "--json", *options).stdout)}
+
+    until(lambda: ours <= listed())
+    until(lambda: ours <= listed("--fleet"))
+    daemon.command("ack", *ours)
+    assert not ours & listed()
+    daemon.stop()
+    assert ours <= listed("--all")
+    assert json.loads(daemon.command("replay", "--json").stdout)["removed"] == []
