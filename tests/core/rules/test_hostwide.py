@@ -4,6 +4,7 @@ import pytest
 
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.sources.registry import CATALOG
 from tests.core.alerting.rig import Rig
 
@@ -40,3 +41,37 @@ def test_a_sweep_is_no_page_unless_it_passes_the_users_own_limit(rate, settings,
 
 def test_spending_that_hovers_about_the_limit_is_one_alert():
     assert spend([120, 85, 120, 85, 120, 20], per_hour=100) == [("firing", "high"), ("resolved", "high")]
+
+
+def temporary_disk(rig, free=10**10, inodes=None):
+    inodes = None if inodes is None else f.Pool("/tmp", inodes, 10**6)
+    temp = f.Pool("/tmp", free, 10**10, needed_by=("/shop/.crew",), inodes=inodes)
+    rig.step(None, f.HostSample(disks=(f.Pool("/", 10**11, 10**12, ("/shop/.crew",)), temp)))
+
+
+@pytest.mark.parametrize(
+    ("left", "words"),
+    [
+        ([5000] * 15, None),
+        ([999], "at /tmp has inodes for 999 more files (limit 1,000)"),
+        (range(50_000, 35_000, -1000), "at /tmp will run out of inodes in about"),
+    ],
+)
+def test_a_shortage_of_inodes_is_named(left, words):
+    rig = Rig(Policy(CATALOG))
+    for inodes in left:
+        temporary_disk(rig, inodes=inodes)
+        rig.tick(2)
+    assert [words in message.summary for message in rig.messages()] == ([True] if words else [])
+
+
+def test_a_task_that_fails_on_a_full_temporary_folder_is_one_page_that_names_it():
+    rig = Rig(Policy(CATALOG))
+    key = rig.open(f.RunKey("pi-crew", "/shop/.crew", "run"), f.TaskStarted("build", rig.now.wall))
+    temporary_disk(rig, free=0)
+    rig.step(key, f.TaskEnded("build", rig.now.wall, "failed", "ENOSPC", ErrorKind.DISK))
+    for _ in range(3):
+        temporary_disk(rig, free=0)
+        rig.tick(2)
+    assert [message.summary for message in rig.messages()] == ["The file system at /tmp has 0B free (limit 200MB)"]
+    assert rig.latest("task_failed").muted_by == rig.latest("disk_exhaustion").message.id

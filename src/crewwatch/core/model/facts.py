@@ -552,6 +552,9 @@ class Writer(StoredRecord, frozen=True):
     process: str
 
 
+_NO_ROOM = 10_000_000  # bytes
+
+
 class Pool(StoredRecord, frozen=True):
     """Memory or a file system. `roots` are the watched roots that it holds."""
 
@@ -560,6 +563,16 @@ class Pool(StoredRecord, frozen=True):
     total: int
     roots: tuple[str, ...] = ()
     writer: Writer | None = None
+    needed_by: tuple[str, ...] = ()  # the roots of runs whose temporary, home or working folder it holds
+    inodes: "Pool | None" = None  # counted in files, and given only once half are used
+
+    @property
+    def is_low(self) -> bool:
+        return self.free < self.total / 10 or (self.inodes is not None and self.inodes.is_low)
+
+    @property
+    def is_full(self) -> bool:
+        return self.free < min(self.total / 100, _NO_ROOM) or (self.inodes is not None and not self.inodes.free)
 
 
 class HostSample(StoredRecord, frozen=True, tag=51):

@@ -52,6 +52,7 @@ class Host:
     sample: f.HostSample | None = None
     memory_trails: dict[str, Trail] = field(default_factory=dict)
     disk_trails: dict[str, Trail] = field(default_factory=dict)
+    inode_trails: dict[str, Trail] = field(default_factory=dict)
     mounts: dict[str, str] = field(default_factory=dict)  # by root
     usage: Usage = field(default_factory=Usage)  # since the start
     usage_by: dict[Spender, Usage] = field(default_factory=dict)  # the same, split
@@ -69,8 +70,9 @@ class Host:
                 self.sample = fact
                 self.memory_trails = _extend(self.memory_trails, fact.memory, now)
                 self.disk_trails = _extend(self.disk_trails, fact.disks, now)
-                known = {root: self.mounts[root] for root in self.no_space.keys() & self.mounts.keys()}
-                self.mounts = known | {root: pool.name for pool in fact.disks for root in pool.roots}
+                inodes = tuple(pool.inodes for pool in fact.disks if pool.inodes)
+                self.inode_trails = _extend(self.inode_trails, inodes, now)
+                self._note_mounts(fact.disks)
             case f.Spent():
                 self.spent = fact
             case f.Silenced():
@@ -129,8 +131,23 @@ class Host:
         self.usage.add(tokens, cost)
         (self.usage_by.get(spender) or self.usage_by.setdefault(spender, Usage())).add(tokens, cost)
 
+    def _note_mounts(self, disks: tuple[f.Pool, ...]) -> None:
+        mounts = {root: pool.name for pool in disks for root in pool.roots}
+        full = {pool.name for pool in disks if pool.is_full}
+        # A run that failed for lack of space has ended, and no longer says which file systems it needs.
+        for root in self.no_space.keys() & self.mounts.keys():
+            if root not in mounts or self.mounts[root] in full:
+                mounts[root] = self.mounts[root]
+        for pool in disks:
+            if pool.is_full:
+                mounts.update((root, pool.name) for root in pool.needed_by if mounts.get(root) not in full)
+        self.mounts = mounts
+
     def mount_of(self, root: str) -> str:
-        """Until a root's file system has been sampled, the root stands for it."""
+        """The file system that holds a root, or else a full one that its runs need.
+
+        Until a root's file system has been sampled, the root stands for it.
+        """
         return self.mounts.get(root, root)
 
 

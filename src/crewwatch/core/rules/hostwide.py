@@ -20,7 +20,7 @@ from crewwatch.core.rules.base import (
     size_limit,
 )
 from crewwatch.core.rules.breach import UNKNOWN, About, Breach, Identity, Label, Measure, Timing, Verdict
-from crewwatch.core.units import duration, money, size
+from crewwatch.core.units import duration, money, plural, size
 
 # A trend is measured over two spans of this length. Both must fall, so that one burst is no trend.
 _TREND_SPAN = 10.0
@@ -69,17 +69,10 @@ def _has_lasted(trail: Trail, seconds: float, rate: float, now: Now) -> bool:
 def _disk_exhaustion(host: Host, limits: Limits, now: Now) -> Verdict:
     breaches: dict[str, Breach] = {}
     for pool in host.sample.disks if host.sample else ():
-        left = _time_left(pool, host.disk_trails[pool.name], limits["within"], now)
-        # A file system that holds no run, such as /dev/shm, may be small by design.
-        least = limits["free"] if pool.roots else min(limits["free"], pool.total / 10)
-        if pool.free < least:
-            state = f"has {size(pool.free)} free (limit {size(least)})"
-            measure = Measure(pool.free, least, "bytes")
-        elif left is not None:
-            state = f"will be full in about {duration(left)} ({size(pool.free)} free)"
-            measure = Measure(left, limits["within"], "seconds")
-        else:
+        shortage = _short_of_space(pool, host, limits, now) or _short_of_inodes(pool, host, limits, now)
+        if shortage is None:
             continue
+        state, measure = shortage
         culprit = _writer_to(pool, host)
         summary = f"The file system at {pool.name} {state}{culprit.words}"
         breaches[pool.name] = _full_disk(pool.name, summary, measure, culprit.about)
@@ -91,6 +84,34 @@ def _disk_exhaustion(host: Host, limits: Limits, now: Now) -> Verdict:
     if not breaches and host.sample is None:
         return UNKNOWN
     return list(breaches.values())
+
+
+def _short_of_space(pool: Pool, host: Host, limits: Limits, now: Now) -> tuple[str, Measure] | None:
+    # A file system that holds no run, such as /dev/shm, may be small by design.
+    least = limits["free"] if pool.roots else min(limits["free"], pool.total / 10)
+    if pool.free < least:
+        return f"has {size(pool.free)} free (limit {size(least)})", Measure(pool.free, least, "bytes")
+    left = _time_left(pool, host.disk_trails[pool.name], limits["within"], now)
+    if left is None:
+        return None
+    state = f"will be full in about {duration(left)} ({size(pool.free)} free)"
+    return state, Measure(left, limits["within"], "seconds")
+
+
+def _short_of_inodes(pool: Pool, host: Host, limits: Limits, now: Now) -> tuple[str, Measure] | None:
+    """With no inode left no file can be made, however many bytes are free."""
+    inodes = pool.inodes
+    if inodes is None:
+        return None
+    least = min(limits["inodes"], inodes.total / 10)
+    if inodes.free < least:
+        state = f"has inodes for {plural(inodes.free, 'more file')} (limit {least:,.0f})"
+        return state, Measure(inodes.free, least, "inodes")
+    left = _time_left(inodes, host.inode_trails[pool.name], limits["within"], now)
+    if left is None:
+        return None
+    state = f"will run out of inodes in about {duration(left)} ({inodes.free:,} free)"
+    return state, Measure(left, limits["within"], "seconds")
 
 
 def _writer_to(pool: Pool, host: Host) -> _Culprit:
@@ -105,7 +126,7 @@ def _writer_to(pool: Pool, host: Host) -> _Culprit:
 
 
 def _full_disk(mount: str, summary: str, measure: Measure | None = None, about: About | None = None) -> Breach:
-    hint = "Free some space now. On a full disk workers hang or fail, and their logs stop."
+    hint = "Delete some files there now. On a full disk workers hang or fail, and their logs stop."
     return Breach(summary, hint, measure, about=about, labels={Label.MOUNT: mount}, identity=Identity(key=mount))
 
 
@@ -113,10 +134,11 @@ DISK_EXHAUSTION = Rule(
     "disk_exhaustion",
     "condition",
     "high",
-    "A file system that a live run is on, or writes to, is nearly full or filling fast; "
+    "A file system that a live run is on, needs or writes to is nearly out of space or inodes, or is filling fast; "
     "or a task failed for lack of space.",
     {
         "free": size_limit("200MB", "fires below this much free space"),
+        "inodes": number_limit(1000, "fires below this many free inodes"),
         "within": duration_limit("3m", "time until full, at the recent rate"),
     },
     calm=20,
