@@ -1,15 +1,20 @@
 """A budget warns once and pages once a day, and today's cost counts each reply once."""
 
 import json
+import os
 import shutil
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from crewwatch import config
 from crewwatch.core.days import day_of, midnight
+from crewwatch.core.model.facts import Now
 from crewwatch.core.model.host import OTHERS
 from crewwatch.usage import reading
+from crewwatch.usage.catch_up import CatchUp
 from tests.support.conversations import ClaudeTalk, CodexTalk, PiTalk, watch
 from tests.support.crew import started
 from tests.support.programs import crewwatch, until
@@ -146,6 +151,72 @@ def test_a_budget_holds_while_the_usage_store_cannot_be_written(night):
     night.stop()
     night.wait(1)
     assert night.cost_today() == pytest.approx(2)
+
+
+def test_a_copy_of_what_was_spent_before_the_start_adds_nothing(night):
+    begin(night, "[rules.budget]\ndaily = 10")
+    night.stop()
+    talk = costly(ClaudeTalk, night, started=False).work(6)
+    catch_up(night)
+    night.pass_time(60)
+    night.wait(3)
+    for name in (f"{talk.run} (1)", "backup"):
+        os.utime(shutil.copy(talk.path, talk.path.with_stem(name)), (night.wall, night.wall))
+    night.wait(10)
+    assert (len(night.monitor.run_views()), night.cost_today(), budget(night)) == (3, pytest.approx(6), [])
+
+
+def test_spending_that_has_no_price_is_told_once_a_day_until_it_has_one(night):
+    begin(night, "[rules.budget]\ndaily = 50")
+    for _ in range(2):
+        talk = ClaudeTalk(night, attended=True)
+        talk.model = "acme-next"
+        spend(night, talk, 1)
+        night.wait(5)
+        talk.write(type="cost-state", modelUsage={"acme-next": {"costUSD": 1, "inputTokens": 10**6}})
+        night.wait(3)
+    assert budget(night) == [("firing", "medium", None)]
+    assert "a price is missing for acme-next" in night.first("budget").message.summary
+    night.settings_file.write_text(night.settings_file.read_text() + "\n[prices.acme-next]\ninput = 1\noutput = 1")
+    night.monitor.configure(config.load(night.settings_file))
+    night.wait(3)
+    assert budget(night)[1:] == [("resolved", "medium", None)]
+
+
+def test_the_day_follows_a_new_time_zone_and_pages_once(night, zone, monkeypatch):
+    zone("UTC")
+    begin(night, "[rules.budget]\ndaily = 5")
+    night.pass_time(11 * 3600)
+    talk = costly(ClaudeTalk, night, attended=True)
+    spend(night, talk, 3)
+    night.pass_time(2 * 3600)
+    spend(night, talk, 3)
+    assert budget(night) == []
+    # Both hours are on one day further west, and on another further east.
+    for name in ("WEST+5", "EAST-5"):
+        monkeypatch.setenv("TZ", name)
+        night.wait(12)
+        assert budget(night) == [("firing", "high", 6)]
+    night.pass_time(86400)
+    night.wait(2)
+    spend(night, talk, 5)
+    assert budget(night)[1:] == [("resolved", "high", 6), ("firing", "high", 5)]
+
+
+def test_history_is_saved_unasked_and_a_failed_reading_is_tried_again(night, monkeypatch):
+    started_since = []
+    codes = iter([0, -9, 0, 0, 0])
+
+    def start(_settings, _folder, since):
+        started_since.append((second, since))
+        return SimpleNamespace(poll=partial(next, codes))
+
+    monkeypatch.setattr("crewwatch.usage.catch_up._start", start)
+    catching_up = CatchUp(night.state, Now(0, night.wall))
+    for second in [*range(40), 7 * 3600]:
+        catching_up.tick(night.settings, Now(second, night.wall), has_budget=True)
+    today = midnight(night.wall)
+    assert started_since == [(0, today), (20, 0), (31, today), (32, 0), (7 * 3600, 0)]
 
 
 def test_what_was_spent_before_the_daemon_started_counts_and_the_fleet_adds_up(daemons, broker):

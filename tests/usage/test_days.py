@@ -53,7 +53,8 @@ def test_running_sums_equal_a_fresh_count(store):
         pages = [Page(str(step), chance.choice([name, ""]), TODAY + step)] * (step % 7 == 0)
         save(store, sums, name, runs[name].values(), "/work/shop" if name < "c" else "/work/blog", pages)
         afresh = counted_afresh(store)
-        assert (sums.cost, sums.spent, sums.published()) == (afresh.cost, afresh.spent, afresh.published())
+        assert (sums.cost, sums.published()) == (afresh.cost, afresh.published())
+        assert sums.spent.fact(TODAY, 0) == afresh.spent.fact(TODAY, 0)
     assert len(msgspec.json.decode(max(sums.published().values()))["rows"]) > 2
 
 

@@ -20,7 +20,7 @@ from crewwatch.cli.common import (
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import iso
-from crewwatch.usage import ledger
+from crewwatch.usage.ledger import Ledger
 from crewwatch.usage.totals import Period, Row, Totals, period_of
 
 _GROUPS = ("day", "project", "model", "source", "run", "host")
@@ -51,9 +51,10 @@ def run(args: argparse.Namespace) -> None:
 
         result = asyncio.run(in_fleet(settings, period, by))
     else:
-        result = ledger.totals(
-            settings, state_of(args), period, by, only_given=bool(args.root), progress=progress, warn=warn
+        ledger = Ledger(
+            settings=settings, state=state_of(args), only_given=bool(args.root), progress=progress, warn=warn
         )
+        result = ledger.totals(period, by)
     for doubt in result.doubts:
         warn(doubt)
     if args.json:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from crewwatch.core.alerting.policy import holds
 from crewwatch.core.days import day_of, midnight
 from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG
+from crewwatch.usage.budgets import BudgetSums
 from crewwatch.usage.store import UsageStore
 from crewwatch.usage.totals import DayUsage, Row, Splitter, StoredUsage, grouped
 
@@ -58,7 +58,7 @@ class _Group:
 class DaySums:
     def __init__(self, terms: DayTerms) -> None:
         self.terms = terms
-        self.spent = dict.fromkeys(terms.budgets, 0.0)
+        self.spent = BudgetSums(terms.budgets)
         self.revision: bytes | None = None  # of the store, when these sums last agreed with it
         self._splitter = Splitter(terms.prices, CATALOG.project)
         self._first_at = midnight(terms.began_at, 1 - PUBLISHED_DAYS) if terms.publishes else terms.began_at
@@ -71,7 +71,7 @@ class DaySums:
         return max(0.0, sum(group.row.cost for group in self._groups.values()))
 
     def start_over(self, store: UsageStore) -> None:
-        self.spent = dict.fromkeys(self.terms.budgets, 0.0)
+        self.spent = BudgetSums(self.terms.budgets)
         self._groups = {}
         self._past_changed_at = self._first_at
         for run in store.runs(self.terms.began_at):
@@ -100,7 +100,6 @@ class DaySums:
         return self._past | _payloads(group.row for group in self._groups.values())
 
     def _add(self, run: StoredUsage, sign: int) -> None:
-        usage = run.usage
         for row in self._splitter.rows([run], self.terms.began_at, self.terms.ends_at):
             key = (row.project, row.source, row.model)
             if key not in self._groups:
@@ -108,13 +107,7 @@ class DaySums:
             self._groups[key].add(row, sign)
             if not self._groups[key].rows:
                 del self._groups[key]
-            for budget in budgets_of(usage.root, usage.folder, self.terms.budgets):
-                self.spent[budget] += sign * row.cost
-
-
-def budgets_of(root: str, folder: str, budgets: Iterable[str]) -> list[str]:
-    """Those that a run counts against."""
-    return [budget for budget in budgets if not budget or holds(budget, root) or holds(budget, folder)]
+            self.spent.add(run, row, sign)
 
 
 def _payloads(rows: Iterable[Row]) -> dict[str, bytes]:

@@ -18,17 +18,17 @@ import msgspec
 import structlog
 
 from crewwatch.config import Settings
-from crewwatch.core.days import day_of, midnight
+from crewwatch.core.days import midnight
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.charges import Item
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.timesheet import RunUsage
-from crewwatch.core.text import encodable
 from crewwatch.sources.io.files import Stamp, stamp_of
 from crewwatch.sources.registry import identity_of, itemizes
 from crewwatch.system import threads
+from crewwatch.usage.budgets import budgets_in, once_a_day
 from crewwatch.usage.catch_up import CatchUp
 from crewwatch.usage.days import DaySums, DayTerms
 from crewwatch.usage.posting import Posting
@@ -42,6 +42,7 @@ _SAVE_FOR_A_FLEET = 10.0
 _SAVE_OPEN_RUNS = 30.0
 _SAVE_AFTER_A_FAILURE = 10.0
 _LOOK_FOR_COMMANDS = 2.0
+_LOOK_AT_THE_ZONE = 10.0
 _PATIENCE = 3.0
 # A backlog is saved at once when it has so many items. While saving fails, the oldest are left to a later reading.
 _MANY_ITEMS = 2000
@@ -69,7 +70,7 @@ class _Figures(NamedTuple):
 
     terms: DayTerms
     cost: float
-    spent: dict[str, float]
+    spent: f.Spent
     days: dict[str, bytes]
 
 
@@ -101,7 +102,7 @@ class LiveLedger:
 
     def configure(self, settings: Settings, now: Now) -> None:
         self._settings = settings
-        self.budgets = [encodable(root) for root in settings.policy().budgets()]
+        self.budgets = budgets_in(settings.policy())
         self._begin_day(now)
 
     def record(self, run: Run, items: Iterable[Item] = (), *, is_leaving: bool = False) -> None:
@@ -127,11 +128,12 @@ class LiveLedger:
 
     def tick(self, now: Now) -> f.Spent | None:
         """Returns what the budget rule is to judge, if that has changed."""
-        if not self._terms.began_at <= now.wall < self._terms.ends_at:
+        is_the_same_day = self._terms.began_at <= now.wall < self._terms.ends_at
+        if not is_the_same_day or now.t >= self._zone_due_t:
             self._begin_day(now)
         self.wait(0.0)
-        if self.catch_up:
-            self.catch_up.tick(self._settings, now, is_urgent=bool(self.budgets))
+        if self.catch_up and (reason := self.catch_up.tick(self._settings, now, has_budget=bool(self.budgets))):
+            log.warning("usage_not_caught_up", reason=reason, action="it is tried again")
         if self._saving is None and self._is_save_due(now):
             self._begin_save(now)
         return self._news_for_budgets()
@@ -169,6 +171,9 @@ class LiveLedger:
             self.save(now)
 
     def _begin_day(self, now: Now) -> None:
+        # The C library keeps the zone that it read first, until it is told to look again.
+        time.tzset()
+        self._zone_due_t = now.t + _LOOK_AT_THE_ZONE
         publishes = self._settings.mqtt.url is not None
         bounds = (midnight(now.wall), midnight(now.wall, 1))
         self._terms = DayTerms(*bounds, self._settings.prices, self.budgets, publishes)
@@ -179,14 +184,10 @@ class LiveLedger:
             self._unsaved.runs[key] = usage
 
     def _news_for_budgets(self) -> f.Spent | None:
-        """The most that each budget has reached. A bill can lower an estimate, and must not cause a second page."""
         figures = self._figures
         if not self.budgets or figures is None or figures.terms != self._terms:
             return None
-        day = day_of(self._terms.began_at)
-        most = self._spent.by_root if self._spent and self._spent.day == day else {}
-        by_root = {root: max(most.get(root, 0.0), round(cost, 6)) for root, cost in figures.spent.items()}
-        self._spent = f.Spent(day, by_root)
+        self._spent = once_a_day(self._spent, figures.spent, self._terms.began_at, self._terms.prices)
         if self._spent == self._told:
             return None
         self._told = self._spent
@@ -267,7 +268,7 @@ def _write(batch: _Unsaved, sums: DaySums, with_past: bool, store: UsageStore) -
     if with_past:
         sums.add_up_past(store)
     sums.revision = revision
-    return _Figures(sums.terms, sums.cost, dict(sums.spent), sums.published())
+    return _Figures(sums.terms, sums.cost, sums.spent.fact(sums.terms.began_at, sums.terms.ends_at), sums.published())
 
 
 def _stamp_of(folder: Path) -> Stamp | None:

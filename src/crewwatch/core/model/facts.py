@@ -610,6 +610,9 @@ class Spent(StoredRecord, frozen=True, tag=53):
 
     day: str
     by_root: dict[str, float]
+    unpriced: dict[str, list[str]] = {}  # by budget: some of the models whose cost is not wholly in those dollars
+    ends_at: float = 0.0
+    first_called: str = ""  # the day's date when it began, if a new time zone has changed that
 
 
 Fact = (
