@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections import Counter
 
 from crewwatch.cli.common import (
     add_json,
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
                 "agent_hours": round(result.agent_hours, 4),
                 "runs": result.runs,
                 "alerts": result.alerts,
+                "outcomes": [outcome._asdict() for outcome in result.outcomes],
                 "rules": [total._asdict() for total in result.totals()],
             }
         )
@@ -68,6 +70,10 @@ def _show(result: Backtest, *, with_low: bool) -> None:
     )
     if result.agent_hours >= 1:
         print(f"In 100 agent-hours that is {_rate(pages, result)} pages and {_rate(medium, result)} medium alerts.")
+    if result.outcomes:
+        counts = Counter(each.outcome for each in result.outcomes)
+        tally = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
+        print(f"Of the runs that were headless, or may have been: {tally}.")
     print("Files show no processes, so deaths, memory and CPU are not judged, and a slow stream looks like a stall.")
 
 

@@ -11,7 +11,7 @@ from crewwatch.core.alerting.lifecycle import Lifecycle
 from crewwatch.core.alerting.policy import Check, Policy, RuleSet
 from crewwatch.core.alerting.wording import Found
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.constants import LEADER, NEVER
+from crewwatch.core.model.constants import LEADER, MAIN, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.host import Host
@@ -159,6 +159,9 @@ class Engine:
             case Stage.IDLE:
                 return False
             case Stage.OVER:
+                main = run.tasks.get(MAIN)
+                if main and main.may_be_resumed(now._replace(wall=now.wall - _LINGER)):
+                    return False
                 return not run.reading.blind and not run.blocked_on_person
 
     def _may_explain_others(self, run: Run, now: Now) -> bool:
@@ -266,7 +269,7 @@ def _has_bad_reply(facts: Sequence[f.Fact]) -> bool:
 
 def _is_settling(run: Run, name: str, now: Now) -> bool:
     task = run.tasks[name]
-    return task.status in TASK_ENDED and not run.task_settled(task, now)
+    return task.status in TASK_ENDED and (not run.task_settled(task, now) or task.may_be_resumed(now))
 
 
 def _has_own_processes(run: Run) -> bool:

@@ -11,7 +11,7 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Severity
 from crewwatch.history.reading import pieces
-from crewwatch.history.tapes import Tape, play, record
+from crewwatch.history.tapes import PastOutcome, Tape, play, record
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
 
@@ -33,6 +33,7 @@ class Backtest(NamedTuple):
     agent_hours: float
     alerts: list[Message]
     unreadable: dict[str, str]
+    outcomes: list[PastOutcome]
 
     def totals(self) -> list[RuleTotal]:
         """The rules with the most pages first."""
@@ -64,7 +65,7 @@ def run(
         if tape:
             tapes.append(tape)
     result = play(tapes, settings.policy(), settings.watch.host, since)
-    return Backtest(len(tapes), result.agent_seconds / 3600, result.alerts, unreadable)
+    return Backtest(len(tapes), result.agent_seconds / 3600, result.alerts, unreadable, result.outcomes)
 
 
 def _read(source: Source, listed: Listed, unreadable: dict[str, str]) -> Tape | None:

@@ -13,14 +13,17 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from crewwatch.core.alerting.alert import Change
+from crewwatch.core.alerting.alert import Alert, Change
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.constants import GRACE
+from crewwatch.core.model.constants import GRACE, RESUME_WAIT
 from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.statuses import TASK_ACTIVE, RunState
+from crewwatch.core.model.turn_endings import RunOutcome
 from crewwatch.core.rules.outcome import PROBLEM_WAIT
+from crewwatch.core.text import encodable
 from crewwatch.history.player import Player
 from crewwatch.system.users import owner_of
 
@@ -47,9 +50,18 @@ class Tape(NamedTuple):
     moments: bytes
 
 
+class PastOutcome(NamedTuple):
+    run: str
+    job: str | None
+    outcome: RunOutcome
+    reason: str
+    alert: str | None  # the id of the announced alert that stands for it, which may be another run's
+
+
 class PlayedTapes(NamedTuple):
     alerts: list[Message]  # each time that one fired or escalated
     agent_seconds: float
+    outcomes: list[PastOutcome]
 
 
 def record(key: RunKey, facts: Sequence[f.Fact], read_at: float, *, in_order: bool) -> Tape | None:
@@ -104,6 +116,7 @@ class _Schedule:
         self._since = since
         self._alerts: list[Message] = []
         self._agent_seconds = 0.0
+        self._outcomes: list[PastOutcome] = []
 
     def play(self, tapes: Iterable[Tape]) -> PlayedTapes:
         numbers = count()
@@ -119,7 +132,7 @@ class _Schedule:
                 heapq.heappush(due, (next_at, next(numbers), run))
             if not due:
                 self._step(None, [f.Tick()], at)
-        return PlayedTapes(self._alerts, self._agent_seconds)
+        return PlayedTapes(self._alerts, self._agent_seconds, self._outcomes)
 
     def _follow(self, tape: Tape) -> Iterator[float]:
         """Plays one run. It yields the time of its next step, and goes on when all other runs have got there."""
@@ -143,10 +156,15 @@ class _Schedule:
             self._step(key, facts, at)
             if not all(isinstance(fact, _RECORDS) for fact in facts):
                 settling = sorted([*settling[:1], *(at + wait for wait in _SETTLING)])
-        for wait in _SETTLING:
+        may_be_resumed = any(task.may_be_resumed(Now(last_at, last_at)) for task in run.tasks.values())
+        for wait in (*_SETTLING, RESUME_WAIT + GRACE) if may_be_resumed else _SETTLING:
             yield last_at + wait
             self._step(key, [f.Sample()], last_at + wait)
-        self._player.engine.release(key)
+        project = self._player.engine.origin(key).project
+        _, alerts = self._player.engine.release(key)
+        if last_at >= self._since and (ending := ending_of(run)):
+            alert = _standing_for(alerts) if ending.outcome in (RunOutcome.UNFINISHED, RunOutcome.FAILED) else None
+            self._outcomes.append(PastOutcome(encodable(run.name), project, ending.outcome, ending.reason, alert))
 
     def _next_tick(self, key: RunKey, tick_at: float, last_at: float, next_at: float) -> float:
         if key in self._player.engine.resting:
@@ -166,3 +184,12 @@ class _Schedule:
 
 def _fires(change: Change) -> bool:
     return change.announce and change.alert.message.state == "firing"
+
+
+def _standing_for(alerts: Sequence[Alert]) -> str | None:
+    """Of a run that ended badly: its latest finding above low, or the alert that was announced in its place."""
+    serious = [alert for alert in alerts if alert.natural != "low" and (alert.told or alert.muted_by)]
+    latest = max(serious, key=lambda alert: (alert.message.kind == "finding", alert.t, bool(alert.told)), default=None)
+    if latest is None:
+        return None
+    return latest.message.id if latest.told else latest.muted_by

@@ -19,6 +19,7 @@ from crewwatch.core.evidence import Call, Evidence, Related
 from crewwatch.core.model.constants import LEADER, NEVER
 from crewwatch.core.model.facts import RANK, Now, RunKey
 from crewwatch.core.model.fold import fold
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ACTIVE, RunState, TaskState
 from crewwatch.core.model.task import Task
@@ -153,6 +154,7 @@ class Inquiry:
         excerpts = source.evidence(request)
         if excerpts.pid and excerpts.pid in views:
             owners.setdefault(excerpts.pid, task)
+        ending = ending_of(run) if state.is_whole else None
         return Evidence(
             alert=message,
             muted_by=alert.muted_by if alert else None,
@@ -161,6 +163,9 @@ class Inquiry:
             else None,
             task=task or None,
             goal=excerpts.goal[:_TEXT_CHARS] or None,
+            outcome_evidence=ending.evidence if ending else None,
+            answer=excerpts.answer[-_TEXT_CHARS:] or None,
+            changed_files=[encodable(path) for path in excerpts.changed],
             error=(excerpts.error or _stored_error(run, task, excerpts))[:_TEXT_CHARS] or None,
             calls=last_calls(_calls_of_its_time(excerpts.calls, message)),
             processes=family(views, owners),

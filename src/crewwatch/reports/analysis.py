@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.model import graph
 from crewwatch.core.model.facts import RANK
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Outcome, ProblemKind, TaskState
 from crewwatch.core.model.task import Task
@@ -83,7 +84,15 @@ def _verdict(inputs: ReportInput) -> Json:
         }
         for alert in verdict.problems
     ]
-    return {"level": verdict.level, "text": verdict.text, "problems": problems}
+    ending = ending_of(inputs.run)
+    return {
+        "level": verdict.level,
+        "text": verdict.text,
+        "outcome": ending.outcome if ending else None,
+        "reason": ending.reason if ending else None,
+        "evidence": ending.evidence if ending else None,
+        "problems": problems,
+    }
 
 
 def _turn(turn: TurnSummary) -> Json:

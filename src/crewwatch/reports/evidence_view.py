@@ -18,6 +18,7 @@ from crewwatch.reports.terminal import STYLES, grade_of
 _GUTTER = 10
 _NARROWEST = 40
 _WHOLE = 10**5
+_OUTCOME_STYLES = {"done": "green", "unfinished": "yellow", "failed": "red"}
 # Only for measuring and wrapping text.
 _RULER = Console()
 
@@ -128,6 +129,9 @@ def _muter(muted_by: str, evidence: Evidence) -> str:
 def _parts(evidence: Evidence, wall: float, width: int, *, brief: bool) -> Iterator[_Part]:
     if run := evidence.run:
         yield _Part("Run", _run_lines(run, width, with_state=evidence.alert is not None), least=_WHOLE)
+    if run and run.outcome:
+        outcome = f"{run.outcome} ({run.reason}): {evidence.outcome_evidence}"
+        yield _Part("Outcome", _wrapped(outcome, width, _OUTCOME_STYLES.get(run.outcome, "")), least=_WHOLE)
     yield _Part("Goal", _wrapped(evidence.goal or "", width))
     if run:
         tasks = sorted(run.tasks, key=lambda task: (task.id != evidence.task, task.status not in TASK_ACTIVE))
@@ -135,6 +139,8 @@ def _parts(evidence: Evidence, wall: float, width: int, *, brief: bool) -> Itera
     yield _Part("Error", _wrapped(evidence.error or "", width, "red"), least=4)
     calls = [line for call in evidence.calls for line in _call_lines(call, wall, width, brief=brief)]
     yield _Part("Calls", calls, least=max(4, _since_last_cycle(evidence.calls)), keeps_end=True)
+    yield _Part("Answer", _wrapped(evidence.answer or "", width), least=3, keeps_end=True)
+    yield _Part("Changed", _wrapped(", ".join(map(_verbatim, evidence.changed_files)), width), least=2)
     processes = _own_first(evidence.processes, evidence.task) if brief else evidence.processes
     yield _Part("Processes", [_process_line(process, width) for process in processes], least=3)
     related = [_related_line(related, evidence, width) for related in evidence.related]

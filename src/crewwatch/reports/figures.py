@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from crewwatch.core.alerting.messages import RunView, TaskView
 from crewwatch.core.model.statuses import RUN_ACTIVE, TASK_ENDED, CostBasis
+from crewwatch.core.model.turn_endings import RunOutcome
 from crewwatch.core.units import at_least, compact, duration, epoch, size
 
 _HALF_A_DAY = 12 * 3600
@@ -45,7 +46,14 @@ def has_dead_leader(run: RunView) -> bool:
 
 
 def run_state(run: RunView) -> str:
-    return f"{run.status}, leader dead" if has_dead_leader(run) else run.status
+    """Its status, and its outcome once it has one."""
+    if has_dead_leader(run):
+        return f"{run.status}, leader dead"
+    if run.outcome == run.status:
+        return f"{run.status} ({run.reason})"
+    if run.outcome in (None, RunOutcome.DONE):
+        return f"{run.status}, done" if run.outcome else run.status
+    return f"{run.status}, {run.outcome} ({run.reason})"
 
 
 def doing(task: TaskView) -> str:

@@ -44,6 +44,8 @@ def _page(report: dict[str, Any]) -> Iterator[str]:
     yield f"# {inline(sections.title(report))}"
     yield inline(_subtitle(report))
     yield f"## {inline(report['verdict']['text'])}"
+    if (verdict := report["verdict"])["outcome"]:
+        yield inline(f"Outcome: {verdict['outcome']} ({verdict['reason']}): {verdict['evidence']}.")
     yield inline(sections.provenance(report), 2000)
     summary = sections.summary_section(report)
     yield from _markdown([summary._replace(rows=[*sections.headline(report).items(), *summary.rows])])

@@ -107,6 +107,8 @@ class Excerpts:
 
     goal: str = ""  # or the prompt
     error: str = ""  # whole, where facts have only an excerpt
+    answer: str = ""  # the task's last
+    changed: list[str] = field(default_factory=list)  # the files that the run's editing tools changed
     calls: list[Call] = field(default_factory=list)  # oldest first, from the end of the task's log
     files: list[str] = field(default_factory=list)  # the most telling last; empty if they are gone
     unreadable: dict[str, str] = field(default_factory=dict)  # the reason for each path

@@ -67,6 +67,9 @@ def test_a_deliberate_pause_is_no_stall(night):
 
 def test_a_job_that_has_answered_may_stay_for_its_background_work(night):
     job = ClaudeTalk(night).work()
+    job.call("make")
+    result = {"type": "tool_result", "tool_use_id": job.calls.pop(), "content": "It runs in the background."}
+    job.message("user", [result], toolUseResult={"backgroundTaskId": "b1"})
     job.answer(busy=True)
     night.wait(30)
     assert (night.view(job).status, night.told()) == ("running", [])

@@ -110,7 +110,7 @@ def shortfall_of_task(run: Run, task: Task) -> RunEnding | None:
             return unfinished(Reason.EMPTY_ANSWER, "its last reply was empty")
         if last_reply is Outcome.CUT_OFF:
             return unfinished(Reason.CUT_OFF, "its last reply was cut off at the model's output limit")
-        if (task.calls.open or task.calls.awaits_reply) and _exited_by_itself(task) and not run.reading.gap:
+        if task.calls.awaits_reply and _exited_by_itself(task) and not run.reading.gap:
             when = "inside" if task.calls.open else "after"
             tool = plain_name(task.calls.tool, "a tool")
             return unfinished(Reason.NO_ANSWER, f"its worker exited {when} a call of {tool}, and gave no answer")

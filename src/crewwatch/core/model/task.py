@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from crewwatch.core.model.constants import NEVER
+from crewwatch.core.model.constants import NEVER, RESUME_WAIT
 from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, Now, SpawnFailed, TaskEnded, TaskStatus, TurnEnded
 from crewwatch.core.model.repeats import Repeats
-from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, Outcome, Phase, TaskState
+from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, Outcome, Phase, TaskState, TurnOutcome
 from crewwatch.core.model.streaks import Storm, Streaks
 from crewwatch.core.model.timeline import Durations, Timeline
 from crewwatch.core.model.trees import Tree
@@ -201,6 +201,11 @@ class Task:
     def silence(self, now: Now) -> float:
         """Seconds since the last sign of life."""
         return max(0.0, now.t - max(self.activity.progress_t, self.activity.busy_t))
+
+    def may_be_resumed(self, now: Now) -> bool:
+        """Whether it has only just put off a call, so that whoever approves that may be about to resume it."""
+        ended = self.endings.last_turn
+        return ended is not None and ended.outcome is TurnOutcome.DEFERRED and 0 <= now.wall - ended.at < RESUME_WAIT
 
     def note_progress(self, t: float) -> None:
         self.activity.progress_t = max(self.activity.progress_t, t)

@@ -102,6 +102,9 @@ def ending_of_turn(ended: TurnEnded) -> RunEnding:
             return RunEnding(RunOutcome.FAILED, ended.diagnosis.kind or Reason.ERROR, "it ended on an error")
         case TurnOutcome.DIED | TurnOutcome.STOPPED:
             return _death(ended)
+        case TurnOutcome.INTERRUPTED if ended.attended is None:
+            # Agents record a scheduler's signal just as they record a person's Escape.
+            return RunEnding(RunOutcome.UNKNOWN, Reason.INTERRUPTED, "it was interrupted, and nothing says by whom")
         case TurnOutcome.NO_ANSWER:
             return _without_answer(ended.work)
         case TurnOutcome.FINISHED:

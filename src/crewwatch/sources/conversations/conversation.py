@@ -8,31 +8,35 @@ The run is running while any thread works, idle while none does, and over once t
 from collections.abc import Callable
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS
+from crewwatch.core.model.diagnosis import REFUSALS
 from crewwatch.core.model.statuses import RUN_ENDED, RunState, TaskState, TurnOutcome
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import MAIN, Activity
-from crewwatch.sources.conversations.endings import Exit, outcome_of
+from crewwatch.sources.conversations.endings import (
+    Exit,
+    cut_off_subagents,
+    ending_of_command,
+    outcome_of,
+    status_after,
+    without_answer,
+)
 from crewwatch.sources.conversations.spending import Spending, Spent
 from crewwatch.sources.conversations.thread import Thread
+from crewwatch.sources.conversations.work import after_result
 
 # An agent's word on what it is doing and its transcript may be this far apart.
 _LAG = 2.0
 # A call that has started no process for this long is waiting for something else.
 _TOOL_START = 3.0
-_ENDED_AS = {
-    TurnOutcome.FINISHED: RunState.COMPLETED,
-    TurnOutcome.EMPTY: RunState.COMPLETED,
-    TurnOutcome.CUT_OFF: RunState.COMPLETED,
-    TurnOutcome.INTERRUPTED: RunState.CANCELLED,
-    TurnOutcome.STOPPED: RunState.FAILED,
-    TurnOutcome.FAILED: RunState.FAILED,
-    TurnOutcome.DIED: RunState.FAILED,
-}
+# A failure is held for this long at most while the agent may still be trying.
+_LONGEST_RETRY = 300.0
+# An open turn with no process is over once its files have been still for this long.
+GIVE_UP = 1800.0
 
 
 class Process(Struct, array_like=True):
@@ -57,6 +61,7 @@ class State(Struct):
     process: Process | None = None
     threads: dict[str, Thread] = field(default_factory=lambda: {MAIN: Thread(MAIN)})
     spent: Spent = field(default_factory=Spent)
+    work: f.TurnWork = f.NO_WORK
 
 
 class Look(NamedTuple):
@@ -66,6 +71,7 @@ class Look(NamedTuple):
     activity_at: float
     # Whether a task has a live command that began after a given time.
     runs_tool: Callable[[str, float], bool]
+    is_job: bool = False  # it was started with its work, and exits when it gives up
 
 
 class Conversation:
@@ -112,18 +118,28 @@ class Conversation:
                 self.describe(event.folder, event.attended, event.at)
             case e.Left():
                 state.left = True
-            case e.Returned() if event.task in state.threads:
-                self._close(state.threads[event.task], event.at, TurnOutcome.FINISHED)
+            case e.Returned():
+                self._returned(thread, event)
             case e.Prompt() | e.Working() | e.Answer() | e.Failure() | e.Ended():
                 self._advance(thread, event)
             case _ if thread.working:
                 self._within_turn(thread, event)
 
+    def _returned(self, thread: Thread, event: e.Returned) -> None:
+        if event.task in thread.background:
+            thread.background.remove(event.task)
+        if subagent := self.state.threads.get(event.task):
+            self._close(subagent, event.at, TurnOutcome.FINISHED)
+
     def _within_turn(self, thread: Thread, event: e.Event) -> None:
         match event:
             case e.Result():
-                self._facts += thread.returned(event)
+                if call := thread.take_call(event):
+                    self.state.work = after_result(self.state.work, call.effect, event, is_main=thread is self.main)
+                    self._facts += thread.returned(event)
                 self._note_wait(thread, event.at)
+            case e.Backgrounded():
+                thread.sent_to_background(event.task)
             case e.ApprovalAsked():
                 thread.approval_asked()
                 self._note_wait(thread, event.at)
@@ -140,23 +156,45 @@ class Conversation:
         for original in copied.events:
             self.apply(task, original)
 
-    def finish(self) -> None:
-        """The files have been read, and there is no process to ask, so they have the last word."""
+    def finish(self, wall: float | None = None) -> None:
+        """The files have been read, and there is no process to ask, so they have the last word.
+
+        Given the time, it also judges work that stops with no ending. The status stays, since the files do not tell it.
+        """
         state = self.state
         self.settle(float("inf"), 0.0)
         for thread in state.threads.values():
             self._facts += thread.give_up_tokens()
         if state.left or (state.attended is False and not self.working):
             self.conclude(Exit(state.last_at, orderly=state.left or None))
+        elif wall is not None and not state.attended and self.main.last_at:
+            is_at_rest = not self.working or wall - state.last_at > GIVE_UP
+            if is_at_rest:
+                self._take_for_ended()
+
+    def _take_for_ended(self) -> None:
+        state = self.state
+        main = self.main
+        at = state.last_at
+        if main.working:
+            outcome = without_answer(main) or TurnOutcome.UNKNOWN
+            self._facts.append(f.TurnEnded(MAIN, at, outcome, state.attended, work=state.work))
+        elif cut_off := cut_off_subagents(main, state.threads):
+            work = replace(state.work, cut_off=cut_off)
+            self._facts.append(f.TurnEnded(MAIN, at, TurnOutcome.FINISHED, state.attended, work=work))
+        self._facts.append(f.FilesEnded(MAIN, at))
 
     def _end_turns_before(self, at: float) -> None:
         """Any thread's record shows that time has passed, also for a subagent that will write no more."""
         for task in list(self._ending):
             thread = self.state.threads[task]
-            if thread.ending is None:
+            ending = thread.ending
+            if ending is None:
                 del self._ending[task]
-            elif at > thread.ending.at + thread.ending.unless_within and not self._lingers(thread):
-                self._end_turn(thread, thread.ending)
+                continue
+            patience = _LONGEST_RETRY if ending.may_retry else ending.unless_within
+            if at > ending.at + patience and not self._lingers(thread):
+                self._end_turn(thread, ending)
 
     def describe(self, folder: str, attended: bool | None, at: float) -> None:
         state = self.state
@@ -168,29 +206,62 @@ class Conversation:
             self._tell_status(at)
 
     def _advance(self, thread: Thread, event: e.Prompt | e.Working | e.Answer | e.Failure | e.Ended) -> None:
-        thread.last_at = max(thread.last_at, event.at)
         if isinstance(event, e.Ended):
-            if thread.working:
-                thread.ending = event
-                self._ending[thread.task] = None
+            self._hold(thread, event)
             return
+        thread.last_at = max(thread.last_at, event.at)
         if isinstance(event, e.Prompt):
-            if thread.ending:
-                self._end_turn(thread, thread.ending)
-            thread.calls = []
-            thread.last_reply = None
-            thread.prompt = event.digest
-            if thread is self.main:
-                self._facts.append(f.TurnBegan(event.at, event.automatic))
+            self._prompted(thread, event)
         thread.ending = None
         self.begin(thread, event.at)
         if isinstance(event, e.Answer):
             self._facts += thread.answered(event)
+            for call in event.calls:
+                if call.planned is not None and thread is self.main:
+                    self.state.work = replace(self.state.work, planned=call.planned)
         elif isinstance(event, e.Failure):
             self._facts.append(thread.failed(event))
         else:
             self._facts.append(f.SignOfLife(thread.task, event.at, no_tool_open=not thread.calls))
         self._note_wait(thread, event.at)
+
+    def _prompted(self, thread: Thread, prompt: e.Prompt) -> None:
+        # An agent that its own background work wakes after an error has not failed yet.
+        if thread.ending and not (prompt.automatic and thread.ending.may_retry):
+            self._end_turn(thread, thread.ending)
+        thread.calls = []
+        thread.last_reply = None
+        thread.prompt = prompt.digest
+        if thread is self.main:
+            self._facts.append(f.TurnBegan(prompt.at, prompt.automatic))
+            if not prompt.automatic:
+                self.state.work = f.NO_WORK
+
+    def _hold(self, thread: Thread, ending: e.Ended) -> None:
+        """Keep an end until it is final."""
+        if ending.outcome in (TurnOutcome.COMMAND_RAN, TurnOutcome.BLOCKED) and not self._is_whole_turn(thread, ending):
+            return
+        thread.last_at = max(thread.last_at, ending.at)
+        if not thread.working:
+            return
+        may_be_woken = thread is self.main and thread.background and self.state.attended is False
+        if may_be_woken and ending.diagnosis.kind.can_be_shared and ending.diagnosis.kind not in REFUSALS:
+            ending = replace(ending, may_retry=True)
+        thread.ending = ending
+        self._ending[thread.task] = None
+
+    def _is_whole_turn(self, thread: Thread, ending: e.Ended) -> bool:
+        """Whether a prompt that the model never saw is a job's work. If so, its turn is begun where none was."""
+        if self.state.attended or thread is not self.main:
+            return False
+        if thread.working and thread.ending is None:
+            return thread.last_reply is None
+        # A program may ask for figures after its real turn, which still decides the outcome.
+        has_worked = thread.ending is not None or thread.ended is not None
+        if has_worked and ending_of_command(ending, thread, self.state.threads).outcome is TurnOutcome.COMMAND_RAN:
+            return False
+        self._advance(thread, e.Prompt(ending.at, automatic=True))
+        return True
 
     def begin(self, thread: Thread, at: float, *, opaque: bool = False) -> None:
         if thread is self.main:
@@ -208,7 +279,10 @@ class Conversation:
         """Make final the ends whose time has passed. `quiet` is how long the files have been still."""
         for thread in self.state.threads.values():
             ending = thread.ending
-            if ending and max(quiet, wall - ending.at) >= ending.unless_within and not self._lingers(thread):
+            if ending is None or self._lingers(thread):
+                continue
+            is_trying = ending.may_retry and self._look is not None and self._look.is_job
+            if max(quiet, wall - ending.at) >= (_LONGEST_RETRY if is_trying else ending.unless_within):
                 self._end_turn(thread, ending)
 
     def _lingers(self, thread: Thread) -> bool:
@@ -224,12 +298,17 @@ class Conversation:
     def _end_turn(self, thread: Thread, ending: e.Ended, exit_: Exit | None = None) -> None:
         state = self.state
         at = ending.at
+        work = f.NO_WORK
+        if thread is self.main:
+            ending = ending_of_command(ending, thread, state.threads)
+            work = state.work = replace(state.work, closing=ending.closing)
         self._facts += thread.waits(at, asking=False, excused=False)
         self._facts += thread.give_up_tokens()
         thread.working = False
         thread.ending = None
         thread.calls = []
         thread.outcome = ending.outcome
+        thread.ended = ending
         diagnosis = ending.diagnosis
         ended = f.TurnEnded(
             thread.task,
@@ -240,11 +319,12 @@ class Conversation:
             diagnosis.kind or None,
             diagnosis.resets_at,
             http_status=diagnosis.http_status,
+            work=work,
         )
         if exit_:
             pid = state.process.pid if state.process else None
-            ended = msgspec.structs.replace(ended, pid=pid, code=exit_.code, signal=exit_.signal)
-        status = TaskState.IDLE if thread is self.main else TaskState(_ENDED_AS[ending.outcome])
+            ended = replace(ended, pid=pid, code=exit_.code, signal=exit_.signal)
+        status = TaskState.IDLE if thread is self.main else TaskState(status_after(ending.outcome))
         self._facts += [ended, f.TaskEnded(thread.task, at, status, ending.error, diagnosis.kind)]
         if not self.working:
             self._set_status(RunState.IDLE, at)
@@ -267,7 +347,7 @@ class Conversation:
         # Its answer was read before its process was found.
         if busy_since_answer and not main.working and main.outcome is TurnOutcome.FINISHED:
             self.begin(main, main.last_at)
-            main.ending = e.Ended(main.last_at, TurnOutcome.FINISHED)
+            main.ending = e.Ended(main.last_at, TurnOutcome.FINISHED, closing=self.state.work.closing)
             self._ending[MAIN] = None
         for thread in self.state.threads.values():
             if not thread.working:
@@ -277,7 +357,8 @@ class Conversation:
             # A turn that an earlier process left open is never closed in the transcript.
             stale = process is not None and 0 < thread.last_at < process.started_at - _LAG
             if idle or stale:
-                self._close(thread, max(thread.last_at, look.activity_at), TurnOutcome.INTERRUPTED)
+                unanswered = without_answer(thread) if idle and self.state.attended is False else None
+                self._close(thread, max(thread.last_at, look.activity_at), unanswered or TurnOutcome.INTERRUPTED)
             else:
                 self._note_wait(thread, wall)
 
@@ -309,7 +390,7 @@ class Conversation:
     def give_up(self) -> None:
         """No process can be found for it. How its last turn ended is unknown, so that raises nothing."""
         for thread in self.state.threads.values():
-            self._close(thread, thread.last_at or thread.began_at, TurnOutcome.INTERRUPTED)
+            self._close(thread, thread.last_at or thread.began_at, TurnOutcome.UNKNOWN)
         self.conclude(Exit(self.state.last_at))
 
     def conclude(self, exit_: Exit) -> None:
@@ -317,22 +398,30 @@ class Conversation:
         state = self.state
         main = self.main
         subagents = [thread for thread in state.threads.values() if thread is not main]
-        killed_while_busy = self._lingers(main) and (bool(exit_.by) or exit_.orderly is False)
-        background = killed_while_busy or any(thread.working and not thread.ending for thread in subagents)
+        cut_off = cut_off_subagents(main, state.threads)
+        unfinished = any(thread.working and not thread.ending for thread in subagents)
+        # A program may end its agent as the answer arrives, before the agent has said that it is idle.
+        is_waiting = self._lingers(main) and bool(main.background) and exit_.at - main.last_at > _LAG
+        background = (is_waiting and exit_.was_killed) or (unfinished and (exit_.was_killed or not cut_off))
         # An agent that quits by itself after an error has no person in front of it, even in a terminal.
         if exit_.code == 1 and main.ending and main.ending.outcome is TurnOutcome.FAILED:
             state.attended = False
         outcome = outcome_of(exit_, main, attended=state.attended, background=background)
         for thread in subagents:
             self._close(thread, exit_.at, TurnOutcome.INTERRUPTED)
+        state.work = replace(state.work, cut_off=cut_off)
         if outcome:
             self._end_turn(main, e.Ended(exit_.at, outcome), exit_)
         elif main.ending:
             self._end_turn(main, main.ending, exit_)
+        elif cut_off:
+            self._end_turn(main, e.Ended(exit_.at, TurnOutcome.FINISHED), exit_)
+        state.work = replace(state.work, cut_off=0)
+        main.background = []
         at = exit_.at
         self.unbind(exit_)
         if state.status is not RunState.UNKNOWN and state.status not in RUN_ENDED:
-            status = _ENDED_AS[main.outcome or TurnOutcome.FINISHED]
+            status = status_after(main.outcome or TurnOutcome.FINISHED)
             self._facts.append(f.TaskEnded(MAIN, at, TaskState(status)))
             self._set_status(status, at)
 

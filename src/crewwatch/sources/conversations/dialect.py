@@ -11,13 +11,14 @@ from zlib import crc32
 
 from msgspec import Raw, Struct, field
 
+from crewwatch.core.model import constants
 from crewwatch.core.text import label
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
 from crewwatch.sources.io.quotes import Quote
 
-MAIN = "agent"  # the task of the agent that was prompted; each subagent is another
+MAIN = constants.MAIN
 _INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
 _REVISABLE_RECORDS = 8
 

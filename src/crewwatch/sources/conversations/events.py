@@ -11,7 +11,7 @@ from msgspec import Struct
 from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, TokenCount
-from crewwatch.core.model.statuses import Outcome, TurnOutcome
+from crewwatch.core.model.statuses import Closing, Outcome, TurnOutcome
 
 # As `copied_from`, where a fork does not name its parent.
 UNKNOWN_PARENT = "an unknown conversation"
@@ -63,6 +63,16 @@ class Gate(StrEnum):
     PAUSE = "pause"  # it waits on purpose, for a timer or for other agents
 
 
+class Effect(StrEnum):
+    """What a call does if it works."""
+
+    NOTE = "note"  # it keeps the agent's own notes, or asks a person
+    LOOK = "look"  # it reads, searches, waits or delegates
+    COMMAND = "command"  # it may do anything
+    CHANGE = "change"  # a command that writes files or commits
+    EDIT = "edit"  # a tool that writes a file
+
+
 class Call(Struct, gc=False):
     id: str
     name: str
@@ -70,6 +80,8 @@ class Call(Struct, gc=False):
     gate: Gate = Gate.NONE
     grace: float = 0.0  # until it has been open this long, having no process is no sign of an approval
     polls: bool = False  # it sleeps, or only asks whether work that is still running has more to say
+    effect: Effect = Effect.COMMAND
+    planned: int | None = None  # if it changes the agent's to-do list, how many items are then not begun
 
 
 class Answer(Event):
@@ -118,6 +130,7 @@ class Result(Event):
     call: str
     digest: int
     failed: bool = False
+    denied: bool = False  # a permission, a hook or a sandbox refused it
 
 
 class Failure(Event):
@@ -139,10 +152,18 @@ class Ended(Event):
     error: str = ""
     diagnosis: Diagnosis = UNDIAGNOSED
     unless_within: float = 1.0
+    closing: Closing = Closing.PLAIN  # of the answer
+    may_retry: bool = False  # the agent may be trying again, and writes nothing until that is over
+
+
+class Backgrounded(Event):
+    """A subagent or a command goes on in the background, and the agent will be woken when it is over."""
+
+    task: str
 
 
 class Returned(Event):
-    """A subagent has reported back to this agent."""
+    """A subagent, or a command in the background, has reported back to this agent."""
 
     task: str
 

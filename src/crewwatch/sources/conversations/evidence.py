@@ -1,5 +1,6 @@
 """What a conversation's transcript shows, for `crewwatch show`. Each dialect says what its rows hold."""
 
+import contextlib
 import os
 import shlex
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ from crewwatch.sources.io.quotes import Prompted, Story, first_prompt, rows_in
 if TYPE_CHECKING:
     from crewwatch.sources.conversations.source import Conversations
 
+_MOST_SUBAGENTS = 200
+
 
 def read_evidence(source: "Conversations", request: EvidenceRequest) -> Excerpts:
     dialect = source.dialect
@@ -30,6 +33,7 @@ def read_evidence(source: "Conversations", request: EvidenceRequest) -> Excerpts
             found.unreadable[found.files[-1]] = why(error)
     else:
         found.unreadable = source.problems_hiding(key)
+    found.changed = _changed_files(source, request)
     main_paths = source.transcripts(key, MAIN)
     found.pid = request.workers.get(MAIN) or _holder(dialect, request, main_paths)
     if found.pid:
@@ -45,9 +49,17 @@ def read_evidence(source: "Conversations", request: EvidenceRequest) -> Excerpts
 
 
 def _read(dialect: Dialect, paths: list[str], turn_at: float | None, found: Excerpts) -> None:
+    story = _story(dialect, paths[-1], turn_at)
+    found.goal = story.prompt or first_prompt(dialect.storage(paths[0]).first_records(paths[0]), dialect.quote)
+    found.error = story.error
+    found.answer = story.answer
+    found.calls = story.calls
+
+
+def _story(dialect: Dialect, path: str, turn_at: float | None) -> Story:
     """The turn that an alert was raised in is the one to show, even if others have followed."""
     story = Story()
-    for row in rows_in(dialect.storage(paths[-1]).last_records(paths[-1])):
+    for row in rows_in(dialect.storage(path).last_records(path)):
         at = epoch(row.get("timestamp"))
         quotes = list(dialect.quote(row))
         is_later = turn_at is not None and at is not None and at > turn_at
@@ -55,9 +67,19 @@ def _read(dialect: Dialect, paths: list[str], turn_at: float | None, found: Exce
             break
         for quote in quotes:
             story.add(quote, at)
-    found.goal = story.prompt or first_prompt(dialect.storage(paths[0]).first_records(paths[0]), dialect.quote)
-    found.error = story.error
-    found.calls = story.calls
+    return story
+
+
+def _changed_files(source: "Conversations", request: EvidenceRequest) -> list[str]:
+    """By the agent and its latest subagents. Those in its folder are named from there."""
+    run = request.run
+    inside = f"{run.info.folder}/" if run.info.folder else ""
+    changed: list[str] = []
+    for task in dict.fromkeys([MAIN, *list(run.tasks)[-_MOST_SUBAGENTS:]]):
+        for path in source.transcripts(run.key, task):
+            with contextlib.suppress(OSError):
+                changed += _story(source.dialect, path, request.turn_at).changed
+    return list(dict.fromkeys(path.removeprefix(inside) for path in changed))
 
 
 def _holder(dialect: Dialect, request: EvidenceRequest, paths: list[str]) -> int | None:

@@ -13,9 +13,9 @@ from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.binding import Clues
 from crewwatch.sources.conversations.catalog import Catalog, Filed
 from crewwatch.sources.conversations.charging import Charging
-from crewwatch.sources.conversations.conversation import Conversation, Look, Process, State
+from crewwatch.sources.conversations.conversation import GIVE_UP, Conversation, Look, Process, State
 from crewwatch.sources.conversations.counted import CountedReplies
-from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork
+from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork, Held
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Bill, Copied, Used
 from crewwatch.sources.conversations.spending import Spending
@@ -26,8 +26,6 @@ from crewwatch.sources.prices import PriceList
 _PATIENCE = 2.0
 # A conversation that writes and has no process is searched for again this often.
 _SEARCH_AGAIN = 30.0
-# An open turn with no process is followed until its files have been still for this long.
-_GIVE_UP = 1800.0
 # A person cannot type a prompt, read the answer and quit in less time than this.
 _TOO_QUICK_FOR_A_PERSON = 5.0
 _REMEMBERED_REPLIES = 16
@@ -150,7 +148,7 @@ class ConversationReader:
             if shared.watching:
                 self._watch(now, now.t - self._grew_t, facts)
             else:
-                conversation.finish()
+                conversation.finish(now.wall)
         return facts + conversation.take_facts()
 
     def _watch(self, now: Now, quiet: float, facts: list[Fact]) -> None:
@@ -166,7 +164,7 @@ class ConversationReader:
             self._conversation.settle(now.wall, quiet)
             if shared.agents.can_see and state.status not in RUN_ENDED:
                 self._without_process(now, quiet)
-        if quiet > _GIVE_UP:
+        if quiet > GIVE_UP:
             self._transcripts.forgive(facts)
         unbound = self.agent is None and state.status is RunState.IDLE and quiet <= _SEARCH_AGAIN
         if unbound or self._dropped_t is not None:
@@ -214,13 +212,20 @@ class ConversationReader:
         agent.take(run)
         self._shared.restless |= {key for key, other in self._shared.readers.items() if other.agent is agent}
         held = (agent.held or {}).get(run)
-        attended = held.attended if held and held.attended is not None else agent.launch.attended
+        attended = self._is_attended(agent, held)
         conversation.describe(held.folder if held and held.folder else agent.folder, attended, now.wall)
         if not self._transcripts and agent.launch.work:
             unrecorded = agent.launch.work is GivenWork.UNRECORDED or (held is not None and held.activity is not None)
             conversation.begin(conversation.main, agent.started_at, opaque=unrecorded)
         view = agent.view
         conversation.bind(Process(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal))
+
+    def _is_attended(self, agent: Agent, held: Held | None) -> bool:
+        """That needs evidence of a person. A job's own flags come first, since it may inherit an editor's marks."""
+        if agent.launch.work:
+            return False
+        said = (held.attended if held else None, agent.launch.attended, self._state.attended)
+        return next((each for each in said if each is not None), agent.at_terminal)
 
     # Judging
 
@@ -248,7 +253,8 @@ class ConversationReader:
         elif agent.has(run):
             self._dropped_t = None
             activity = held.activity if held else None
-            conversation.observe(Look(activity, held.activity_at if held else 0.0, self._runs_tool), now.wall)
+            look = Look(activity, held.activity_at if held else 0.0, self._runs_tool, agent.launch.work is not None)
+            conversation.observe(look, now.wall)
             conversation.settle(now.wall, quiet)
         elif self._dropped_t is None:
             self._dropped_t = now.t
@@ -287,7 +293,7 @@ class ConversationReader:
             return
         if not rivals and state.attended is None and self._came_and_went(now):
             conversation.describe("", False, now.wall)
-        if state.last_at < self._since or quiet > _GIVE_UP:
+        if state.last_at < self._since or quiet > GIVE_UP:
             conversation.give_up()
         elif quiet < _PATIENCE:
             return

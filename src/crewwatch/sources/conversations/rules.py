@@ -8,9 +8,11 @@ from crewwatch.core.alerting.catalog import Judging
 from crewwatch.core.alerting.causes import AFTERMATH, NEAR, OUTAGE, SAME_FAULT, SAME_TASK, Action, Cause, Notice
 from crewwatch.core.model.diagnosis import REFUSALS, ErrorKind
 from crewwatch.core.model.facts import Now, Severity, TurnEnded
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import TaskState, TurnOutcome
+from crewwatch.core.model.statuses import TurnOutcome
 from crewwatch.core.model.task import Task
+from crewwatch.core.model.turn_endings import Reason, RunOutcome
 from crewwatch.core.patterns import signature
 from crewwatch.core.rules.alive import WORKER_DIED
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, fault_labels, outage_labels
@@ -22,6 +24,15 @@ from crewwatch.core.rules.stalls import STALLED
 from crewwatch.core.rules.waste import API_ERROR_STORM, api_error_storm
 from crewwatch.core.text import exit_meaning, signal_of
 from crewwatch.sources.conversations.dialect import Dialect
+
+# What to do about unfinished work, where continuing it would only end the same way.
+_HINTS = {
+    Reason.DENIED: "Allow the tools that it needs, or mend its sandbox.",
+    Reason.PROMPT_BLOCKED: "Check its hooks, and the commands that its prompt or skill runs.",
+    Reason.DEFERRED: "It waits for somebody to approve the call and resume it.",
+    Reason.SUBAGENT_CUT_OFF: "Have it wait for its subagents, or run them in the foreground.",
+    Reason.CALL_AS_TEXT: "Check that the model and its gateway support tool calls.",
+}
 
 
 def _endings(task: Task, *outcomes: TurnOutcome) -> Iterator[TurnEnded]:
@@ -124,18 +135,22 @@ def _provider_refused(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> V
     return breaches
 
 
-def _false_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
-    """Only a job's last answer counts, since an earlier turn may rightly have had nothing to say."""
+def _false_completion(run: Run, task: Task, _: Limits, now: Now) -> Verdict:
+    """Only a job's last turn counts, since an earlier one may rightly have had nothing to say."""
     ended = task.endings.last_turn
-    if task.status != TaskState.COMPLETED or task.parent or ended is None or ended.attended is not False:
+    if ended is None or task.parent or task.may_be_resumed(now):
         return None
-    why = {TurnOutcome.EMPTY: "was empty", TurnOutcome.CUT_OFF: "was cut off by the output limit"}.get(ended.outcome)
-    if why is None:
+    ending = ending_of(run)
+    if ending is None or ending.outcome is not RunOutcome.UNFINISHED:
         return None
+    is_job = run.info.attended is False
     return Breach(
-        f"The job looks finished, but its last answer {why}",
+        f"The {'job' if is_job else 'conversation'} looks finished, but {ending.evidence}",
         "Treat its work as not done, and continue it.",
+        context={"reason": str(ending.reason)},
+        severity="high" if is_job and ending.is_certain else "medium",
         at=ended.at,
+        variety=ending.reason if ending.reason in _HINTS else "",
         labels={Label.SYMPTOM: ended.outcome},
         identity=_identity(run, ended),
     )
@@ -174,7 +189,9 @@ _RULES = (
     replace(API_ERROR_STORM, task=_api_error_storm),
     replace(
         FALSE_COMPLETION,
-        description="A headless job ended with an answer that was empty or cut off.",
+        description="A headless job's outcome is `unfinished`. Medium if healthy work can look the same, or if nothing "
+        "says that it was headless.",
+        varieties=(*FALSE_COMPLETION.varieties, *_HINTS),
         needs=(),
         per_turn=False,
         task=_false_completion,
@@ -253,6 +270,7 @@ def judging(dialect: Dialect) -> Judging:
         causes=_CAUSES,
         hints={
             "false_completion": f"Treat its work as not done. {go_on}",
+            **{f"false_completion:{reason}": f"{hint} {go_on}" for reason, hint in _HINTS.items()},
             "stalled:startup": "It may be waiting for the end of its standard input. Start it with `</dev/null`.",
         },
         # From real transcripts: docs/defaults.md has the figures.

@@ -17,6 +17,7 @@ class OpenCall(Struct, array_like=True):
     at: float
     gate: e.Gate
     grace: float = 0.0
+    effect: e.Effect = e.Effect.COMMAND
 
 
 class Thread(Struct):
@@ -34,6 +35,8 @@ class Thread(Struct):
     excused: bool = False
     prompt: int = 0  # the digest of its latest prompt, if the dialect gives one
     unmetered: e.Unmetered | None = None  # a reply whose tokens may still be recorded
+    ended: e.Ended | None = None  # the last end that became final
+    background: list[str] = field(default_factory=list)  # the subagents and commands that will wake it
 
     def answered(self, answer: e.Answer) -> Iterator[f.Fact]:
         self.last_reply = answer.outcome
@@ -52,7 +55,7 @@ class Thread(Struct):
         else:
             yield f.SignOfLife(self.task, answer.at)
         for call in answer.calls[: _MAX_CALLS - len(self.calls)]:
-            self.calls.append(OpenCall(call.id, answer.at, call.gate, call.grace))
+            self.calls.append(OpenCall(call.id, answer.at, call.gate, call.grace, call.effect))
             yield f.ToolStarted(
                 self.task, answer.at, call.name or "tool", call.digest, polls=call.polls, call=_number(call.id)
             )
@@ -69,12 +72,19 @@ class Thread(Struct):
             provider=failure.provider,
         )
 
-    def returned(self, result: e.Result) -> Iterator[f.Fact]:
+    def take_call(self, result: e.Result) -> OpenCall | None:
         call = next((call for call in self.calls if call.id == result.call), None)
         if call:
             self.calls.remove(call)
-            yield f.ToolEnded(self.task, result.at)
-            yield f.ToolResult(self.task, result.at, result.digest, result.failed, _number(call.id))
+        return call
+
+    def returned(self, result: e.Result) -> Iterator[f.Fact]:
+        yield f.ToolEnded(self.task, result.at)
+        yield f.ToolResult(self.task, result.at, result.digest, result.failed, _number(result.call))
+
+    def sent_to_background(self, task: str) -> None:
+        if task not in self.background:
+            self.background = [*self.background[1 - _MAX_CALLS :], task]
 
     def approval_asked(self) -> None:
         for call in self.calls:

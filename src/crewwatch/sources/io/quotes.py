@@ -24,6 +24,7 @@ class Called(NamedTuple):
     id: str  # where a format has no ids, results pair with calls in order
     tool: str
     arguments: Any
+    files: tuple[str, ...] = ()  # those that it changes if it works
 
 
 class Returned(NamedTuple):
@@ -32,13 +33,19 @@ class Returned(NamedTuple):
     failed: bool = False
 
 
+class Answered(NamedTuple):
+    """What the model said, which is its answer unless a call follows."""
+
+    text: str
+
+
 class Failed(NamedTuple):
     """A request to the model, or the whole turn."""
 
     error: str
 
 
-Quote = Prompted | Called | Returned | Failed
+Quote = Prompted | Answered | Called | Returned | Failed
 
 
 class Story:
@@ -47,25 +54,34 @@ class Story:
     def __init__(self) -> None:
         self.prompt = ""
         self.error = ""
+        self.answer = ""
+        self.changed: dict[str, None] = {}  # the files that edits have changed, in order
         self.calls: list[Call] = []
-        self._open: dict[str, deque[Call]] = {}
+        self._open: dict[str, deque[tuple[Call, Called]]] = {}
 
     def add(self, quote: Quote, at: float | None) -> None:
         match quote:
             case Prompted():
                 self.prompt = quote.text
-                self.error = ""
+                self.error = self.answer = ""
+            case Answered() if quote.text.strip():
+                self.answer = quote.text
             case Called() if quote.id and self._open.get(quote.id):
                 # Its record has come again, revised.
-                self._open[quote.id][-1].command = command_of(quote.arguments)
+                call, _ = self._open[quote.id].pop()
+                call.command = command_of(quote.arguments)
+                self._open[quote.id].append((call, quote))
             case Called():
+                self.answer = ""
                 call = Call(at=iso(at) if at else None, tool=quote.tool or "tool", command=command_of(quote.arguments))
                 self.calls.append(call)
-                self._open.setdefault(quote.id, deque()).append(call)
+                self._open.setdefault(quote.id, deque()).append((call, quote))
             case Returned() if self._open.get(quote.id):
-                call = self._open[quote.id].popleft()
+                call, called = self._open[quote.id].popleft()
                 call.result = quote.text
                 call.failed = quote.failed
+                if not quote.failed:
+                    self.changed |= dict.fromkeys(called.files)
             case Failed() if quote.error:
                 self.error = quote.error
 
@@ -96,6 +112,13 @@ def text_of(content: Any) -> str:
         return content
     texts = (table(part).get("text") for part in items(content))
     return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def paths_in(arguments: Any) -> tuple[str, ...]:
+    """The file that the arguments of an editing tool name."""
+    return tuple(
+        value for name, value in table(arguments).items() if name.lower().endswith("path") and isinstance(value, str)
+    )
 
 
 def command_of(arguments: Any) -> str:

@@ -51,7 +51,9 @@ def _read(db: sqlite3.Connection, key: str) -> Excerpts | None:
         if entry.action == "error":
             is_of_last_loop = loop is None or (entry.at or 0) >= (loop.at or 0)
             found.error = entry.body if is_of_last_loop else ""
-        elif entry.action != "update":
+        elif entry.action == "update":
+            found.answer = entry.body
+        else:
             found.calls.append(_call(db, run.id, entry))
     if loop and loop.status == RummyStatus.DONE:
         found.error = ""

@@ -53,6 +53,7 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
     _recorded(run, task, fact.at, now, succeeded=fact.outcome not in _UNSUCCESSFUL)
     calls = task.calls
     calls.open = 0
+    calls.awaits_reply = False
     calls.repeats.replied()
     calls.requested += fact.tool_calls
     replies.count += 1
@@ -116,6 +117,7 @@ def _tool_started(run: Run, task: Task, fact: f.ToolStarted, now: Now) -> None:
         calls.opened_cpu = task.tree.cpu_seconds
         calls.handed_in = False
     calls.open += 1
+    calls.awaits_reply = True
     calls.tool = fact.name
     calls.polls = fact.polls
     calls.handed_in = calls.handed_in or fact.hands_in

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
+from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
-from crewwatch.core.model.statuses import Outcome, TurnOutcome
+from crewwatch.core.model.statuses import Closing, Outcome, TurnOutcome
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
@@ -29,6 +30,7 @@ from crewwatch.sources.conversations.dialect import (
     runs_script,
     unknown_record,
 )
+from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -43,6 +45,23 @@ _GATES = {
     "Task": e.Gate.PAUSE,
     "Sleep": e.Gate.PAUSE,
 }
+_EFFECTS = {
+    **dict.fromkeys(("Write", "Edit", "MultiEdit", "NotebookEdit"), e.Effect.EDIT),
+    **dict.fromkeys(("Read", "Glob", "Grep", "LS", "WebFetch", "WebSearch", "Agent", "Task", "Skill"), e.Effect.LOOK),
+    **dict.fromkeys(("TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet", "ToolSearch"), e.Effect.NOTE),
+    **dict.fromkeys(("AskUserQuestion", "EnterPlanMode", "ExitPlanMode"), e.Effect.NOTE),
+}
+# Any other entrypoint is judged by whether its process has a terminal.
+_FOR_A_PERSON = ("cli", "claude-vscode", "claude-desktop", "claude-jetbrains", "local-agent", "remote")
+_FOR_A_PROGRAM = ("sdk", "mcp", "claude-code-github-action")
+_ENDED_BY_HOOK = {"hook_stopped_continuation": TurnOutcome.HOOK_ENDED, "hook_deferred_tool": TurnOutcome.DEFERRED}
+_COMMAND_OUTPUT = {"<local-command-stdout>": TurnOutcome.COMMAND_RAN, "<local-command-stderr>": TurnOutcome.BLOCKED}
+# How versions that have no flag for it begin the result of a call that was refused.
+_DENIED = re.compile(
+    rb'"(?:Claude requested permissions? to |Permission to use \S+ .{0,300}denied'
+    rb"|This (?:Bash )?command .{0,60}approval|PreToolUse:\S+ hook )"
+)
+_MOST_PLAN_ITEMS = 1000
 _ERROR_CODES = {
     "authentication_failed": ErrorKind.LOGIN,
     "billing_error": ErrorKind.CREDIT,
@@ -55,6 +74,7 @@ _ERROR_CODES = {
 _NOT_A_PROMPT = ("<command-name>", "<local-command", "<bash-")
 _INTERRUPTED = "[Request interrupted by user"
 _NOTIFIED = re.compile(r"<task-notification>\s{0,8}<task-id>([\w-]{1,64})<")
+_FINISHED = re.compile(rb'"<task-notification>.{0,8}<task-id>([\w-]{1,64})<.{0,600}<status>(?:completed|failed)<')
 _POLLS = ("BashOutput", "TaskOutput", "AgentOutputTool")
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SUBAGENT_PATH = re.compile(r"/([^/]+)/subagents/(?:[^/]+/)*([^/]+)$")
@@ -146,6 +166,9 @@ class _QuotaLimits(Struct, gc=False, rename="camel"):
 
 class _ToolUseResult(Struct, gc=False, rename="camel"):
     agent_id: str = ""
+    background_task_id: str = ""
+    stopped_task: str = field(name="task_id", default="")  # with a message, from the tool that stops one
+    message: str = ""
     status: str = ""
 
 
@@ -158,6 +181,7 @@ class _Attachment(Struct, gc=False, rename="camel"):
     type: str = ""
     max_turns: Count | None = None
     came: _Compaction | None = None
+    total: Amount | None = None  # of a budget, in dollars
 
 
 class _Progress(Struct, gc=False):
@@ -181,6 +205,11 @@ class _Row(Struct, gc=False, rename="camel"):
     own_note: bool = False
     is_api_error_message: bool = False
     error: _RequestError | str | None = None  # a retry has the details, and a final failure a code
+    tool_denial_kind: str = ""
+    tool_ends_turn: bool = False
+    prevent_continuation: bool = False
+    content: Raw = NULL
+    total_cost: Amount = field(name="totalCostUSD", default=0.0)
     api_error: str = ""
     api_error_status: Count | None = None
     quota_limits: _QuotaLimits | None = None
@@ -206,6 +235,10 @@ class ClaudeParser(Parser):
     request: int = 0  # the digest of a request that has had neither a reply nor an error
     copying: bool = False
     logs_requests: bool = False  # versions that do also record what a compaction used
+    stamps_rows: bool = False  # this version gives every row of a reply the reply's stop reason
+    answered: bool = False  # the latest reply called no tool
+    budget: float | None = None  # the agent's own cap on its spending
+    plan: dict[str, bool] = field(default_factory=dict)  # whether each item of its task list is begun
 
     def parse(self, record: bytes) -> list[e.Event] | None:
         row = _ROW.decode(record)
@@ -215,6 +248,8 @@ class ClaudeParser(Parser):
         if self.at and row.type in ("user", "assistant") and isinstance(row.message, _Message):
             setting = [] if row.entrypoint == self.entrypoint else self._setting(row)
             return setting + self._message(row, row.message)
+        if row.type == "queue-operation" and (finished := _FINISHED.match(row.content)):
+            return [e.Returned(self.at, finished[1].decode())]
         if row.type in _OTHER_ROWS:
             return [e.Noted(self.at)]
         if not self.at:
@@ -223,13 +258,14 @@ class ClaudeParser(Parser):
             case "api-request":
                 return self._request(row)
             case "system":
-                return self._system(row)
+                # A prompt that a hook blocks leaves no other row to say how the agent was started.
+                return (self._setting(row) if row.entrypoint else []) + self._system(row)
             case "attachment":
                 return self._attachment(row)
             case "progress":
                 return self._progress(row)
             case "cost-state":
-                return [*self._bill(row), e.Left(self.at)]
+                return [*self._bill(row), *self._over_budget(row), e.Left(self.at)]
         return unknown_record(record)
 
     def _setting(self, row: _Row) -> list[e.Event]:
@@ -271,27 +307,58 @@ class ClaudeParser(Parser):
         self.spoke = spoke or (continued and self.spoke)
         answer = e.Answer(self.at, label(message.model), continued=continued)
         if not self.skips_calls:
-            answer.calls = tuple(map(_call, calls))
+            answer.calls = tuple(map(self._call, calls))
         events: list[e.Event] = [answer]
         # Most rows only repeat the usage of the row before.
         if not continued or message.usage != self.usage:
             events += _usage(self.at, message)
         self.usage = message.usage
-        if calls or message.stop_reason in ("tool_use", "pause_turn"):
+        self.answered = not calls and message.stop_reason not in ("tool_use", "pause_turn")
+        if not self.answered:
+            self.stamps_rows = self.stamps_rows or not calls
             return events
-        if message.stop_reason == "max_tokens":
+        # Where every row has a stop reason, one without it is the last of a stream that broke.
+        is_broken = self.stamps_rows and message.stop_reason is None and not self.subagent
+        if message.stop_reason == "max_tokens" or is_broken:
             answer.outcome = Outcome.CUT_OFF
             events.append(e.Ended(self.at, TurnOutcome.CUT_OFF))
         elif message.stop_reason == "refusal":
             events.append(
                 e.Ended(self.at, TurnOutcome.FAILED, "the model declined to answer", Diagnosis(ErrorKind.BLOCKED))
             )
+        # Older versions record no stop reason, so any text may be the last.
+        elif spoke or (self.spoke and message.stop_reason is not None):
+            events.append(e.Ended(self.at, TurnOutcome.FINISHED, closing=self._closing(message)))
         elif message.stop_reason is not None:
-            events.append(e.Ended(self.at, TurnOutcome.FINISHED if self.spoke else TurnOutcome.EMPTY))
-        elif spoke:
-            # Older versions record no stop reason, so any text may be the last.
-            events.append(e.Ended(self.at, TurnOutcome.FINISHED))
+            events.append(e.Ended(self.at, TurnOutcome.EMPTY))
         return events
+
+    def _closing(self, message: _Message) -> Closing:
+        """Only a job's own answer is judged by its wording."""
+        if self.subagent or self.skips_calls or _attended(self.entrypoint or ""):
+            return Closing.PLAIN
+        return closing_of("\n".join(_TEXT.decode(block.text) or "" for block in _blocks(message)))
+
+    def _call(self, block: _Block) -> e.Call:
+        call = _call(block)
+        if call.name == "Bash":
+            call.effect = effect_of_command(bytes(block.input))
+        else:
+            call.effect = _EFFECTS.get(call.name, e.Effect.COMMAND)
+        if call.name == "TodoWrite":
+            call.planned = items_not_begun(bytes(block.input))
+        elif call.name in ("TaskCreate", "TaskUpdate"):
+            call.planned = self._plan_after(call.name, parsed(bytes(block.input)))
+        return call
+
+    def _plan_after(self, tool: str, arguments: dict[str, Any]) -> int:
+        """Items are numbered from 1, in the order of their making."""
+        item = str(arguments.get("taskId"))
+        if tool == "TaskCreate" and len(self.plan) < _MOST_PLAN_ITEMS:
+            self.plan[str(len(self.plan) + 1)] = False
+        elif item in self.plan and "status" in arguments:
+            self.plan[item] = arguments["status"] != "pending"
+        return list(self.plan.values()).count(False)
 
     def _gave_up(self, row: _Row, message: _Message) -> list[e.Event]:
         text = _first_text(message)
@@ -313,19 +380,46 @@ class ClaudeParser(Parser):
         if row.own_note and self.request:
             self.request = 0
             return [e.Answer(self.at, outcome=Outcome.EMPTY)]
+        if text.startswith("<local-command-std"):
+            return self._command_output(text)
         if row.is_meta or row.is_compact_summary or text.startswith(_NOT_A_PROMPT):
             return [e.Noted(self.at)]
         self.request = 0
+        self.answered = False
         if notified := _NOTIFIED.match(text):
             return [e.Returned(self.at, notified[1]), e.Prompt(self.at, automatic=True)]
         return [e.Prompt(self.at)]
 
     def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
         events: list[e.Event] = [] if self.skips_calls else [_result(self.at, block) for block in blocks]
+        for result, block in zip(events, blocks, strict=False):
+            if isinstance(result, e.Result) and result.failed:
+                result.denied = bool(row.tool_denial_kind or _DENIED.match(block.content))
         detail = row.tool_use_result
-        if isinstance(detail, _ToolUseResult) and detail.agent_id and detail.status == "completed":
-            events.append(e.Returned(self.at, label(detail.agent_id)))
+        if isinstance(detail, _ToolUseResult):
+            if detail.agent_id and detail.status == "completed":
+                events.append(e.Returned(self.at, label(detail.agent_id)))
+            elif detail.background_task_id or detail.status == "async_launched":
+                events.append(e.Backgrounded(self.at, label(detail.background_task_id or detail.agent_id)))
+            elif detail.stopped_task and detail.message:
+                events.append(e.Returned(self.at, label(detail.stopped_task)))
+        if row.tool_ends_turn:
+            self.answered = True
+            events.append(e.Ended(self.at, TurnOutcome.HANDED_IN))
         return events
+
+    def _command_output(self, text: str) -> list[e.Event]:
+        outcome = _COMMAND_OUTPUT.get(text[: len("<local-command-stdout>")])
+        return [e.Ended(self.at, outcome) if outcome else e.Noted(self.at)]
+
+    def _over_budget(self, row: _Row) -> list[e.Event]:
+        """The agent exits in mid-turn when it has spent its cap, and writes no reason."""
+        budget = self.budget
+        self.budget = None
+        if not budget or self.answered or row.total_cost < budget:
+            return []
+        error = f"it spent its budget of ${budget:g}"
+        return [e.Ended(self.at, TurnOutcome.FAILED, error, Diagnosis(ErrorKind.BUDGET))]
 
     def _request(self, row: _Row) -> list[e.Event]:
         """At a terminal and in subagents, a repeated request is the only sign that the one before failed."""
@@ -342,6 +436,10 @@ class ClaudeParser(Parser):
     def _system(self, row: _Row) -> list[e.Event]:
         if row.subtype == "compact_boundary":
             return [e.Compacted(self.at, unmetered=not self.logs_requests)]
+        if row.subtype == "local_command":
+            return self._command_output(_TEXT.decode(row.content) or "")
+        if row.subtype == "informational" and row.prevent_continuation:
+            return [e.Ended(self.at, TurnOutcome.BLOCKED)]
         if row.subtype != "api_error":
             return [e.Noted(self.at)]
         self.request = 0
@@ -357,6 +455,10 @@ class ClaudeParser(Parser):
         if attachment.type == "max_turns_reached":
             error = f"it reached its limit of {attachment.max_turns} turns"
             return [e.Ended(self.at, TurnOutcome.FAILED, error, Diagnosis(ErrorKind.TURN_LIMIT))]
+        if attachment.type in _ENDED_BY_HOOK and not self.answered:
+            return [e.Ended(self.at, _ENDED_BY_HOOK[attachment.type])]
+        if attachment.type == "budget_usd":
+            self.budget = attachment.total
         came = attachment.came or _Compaction()
         compaction = _Message(came.request_id or row.uuid, usage=came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]
@@ -380,7 +482,9 @@ class ClaudeParser(Parser):
 
 
 def _attended(entrypoint: str) -> bool | None:
-    return not entrypoint.startswith("sdk") if entrypoint else None
+    if entrypoint.startswith(_FOR_A_PROGRAM):
+        return False
+    return entrypoint.startswith(_FOR_A_PERSON) or None
 
 
 def _blocks(message: _Message) -> list[_Block]:
@@ -504,9 +608,16 @@ class ClaudeCode(Dialect):
             yield q.Failed(q.text_of(table(row.get("error")).get("message")))
         elif row.get("type") == "user" and text and _is_typed(row, text):
             yield q.Prompted(text)
+        elif row.get("type") == "assistant" and table(row.get("message")).get("model") != "<synthetic>":
+            yield q.Answered(text)
+        elif row.get("subtype") == "local_command" or row.get("preventContinuation") is True:
+            yield q.Answered(re.sub("</?local-command-std(?:out|err)>", "", q.text_of(row.get("content"))))
         for block in map(table, items(content)):
             if block.get("type") == "tool_use":
-                yield q.Called(label(block.get("id")), label(block.get("name")), block.get("input"))
+                name = label(block.get("name"))
+                arguments = block.get("input")
+                files = q.paths_in(arguments) if _EFFECTS.get(name) is e.Effect.EDIT else ()
+                yield q.Called(label(block.get("id")), name, arguments, files)
             elif block.get("type") == "tool_result":
                 result = q.text_of(block.get("content"))
                 yield q.Returned(label(block.get("tool_use_id")), result, block.get("is_error") is True)

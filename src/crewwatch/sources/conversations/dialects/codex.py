@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import TurnOutcome
@@ -25,6 +26,7 @@ from crewwatch.sources.conversations.dialect import (
     digest,
     unknown_record,
 )
+from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -57,6 +59,17 @@ _SCRIPTED_COMMAND = re.compile(r'\bcmd"?: *("(?:[^"\\]|\\.)*+")')
 _POLL = re.compile(rb"\bwrite_stdin\b")
 # A new command, a patch, or keys typed into a running command.
 _NEW_WORK = re.compile(rb'\b(?:exec_command|apply_patch)\b|\bchars\\?"?: ?\\"(?!\\")')
+_PATCH = re.compile(rb"\*\*\* Begin Patch")
+_PATCHED_FILE = re.compile(r"\*\*\* (?:Add File|Update File|Delete File|Move to): (.+?)(?:\\n|$)", re.MULTILINE)
+# How Codex and its sandbox begin the output of a call that they refuse.
+_REFUSED = re.compile(
+    rb'(?:"|\\n)(?:bwrap: |patch rejected|approval request failed|approval policy is |failed in sandbox)'
+    rb"|rejected(?: by user|: blocked by policy)"
+)
+_READ_ONLY = re.compile(rb"Read-only file system")
+# Parts of the names of clients that a person uses. Any other is judged by whether its process has a terminal.
+_FOR_A_PERSON = re.compile(r"(?i)tui|cli_rs|vscode|desktop|jetbrains|xcode|cursor|\bzed\b")
+_TEXT = RecordDecoder(str)
 
 
 class _Usage(Struct, gc=False):
@@ -94,6 +107,8 @@ class _Item(Struct, gc=False):
     type: str = ""
     exit_code: int | None = None
     aggregated_output: Raw = NULL
+    status: str = ""
+    review_output: Raw = NULL
 
 
 class _ThreadSettings(Struct, gc=False):
@@ -108,6 +123,7 @@ class _Payload(Struct, gc=False):
     parent_thread_id: str | None = None
     subagent_history_start_ordinal: Count | None = None
     cwd: str = ""
+    originator: str = ""
     model_provider: str | None = None
     source: str | dict[str, Any] | None = None
     # Turns
@@ -116,6 +132,7 @@ class _Payload(Struct, gc=False):
     model: str = ""
     approval_policy: str | dict[str, Any] = ""
     last_agent_message: Raw = NULL
+    review_output: Raw = NULL
     error: _TurnError | str | None = None
     thread_settings: _ThreadSettings | None = None
     # Replies and calls
@@ -163,6 +180,9 @@ class CodexParser(Parser):
     # The commands that have ended since the last call returned. A script need not print their results.
     commands: int = 0
     command_failed: bool = False
+    declined: bool = False
+    changing: bool = False  # the latest call writes files
+    reviewed: bool = False  # a review has given its verdict, which is this turn's answer
 
     def parse(self, record: bytes) -> list[e.Event] | None:
         row = _ROW.decode(record)
@@ -203,7 +223,7 @@ class CodexParser(Parser):
         self.provider = label(payload.model_provider)
         self.own_from = payload.subagent_history_start_ordinal or 0
         if isinstance(payload.source, str):
-            self.attended = payload.source not in ("exec", "mcp")
+            self.attended = _attended(payload.source, payload.originator)
         return [e.Setting(at, label(payload.cwd, 4096), self.attended)]
 
     def _is_copy(self, at: float, row: _Row, payload: _Payload) -> bool:
@@ -221,6 +241,7 @@ class CodexParser(Parser):
         match payload.type:
             case "task_started":
                 self.marks_turns = True
+                self.reviewed = False
                 self.answering = False
                 attribution = payload.turn_attribution or _TurnAttribution()
                 return [e.Prompt(at, automatic=attribution.turn_trigger == "goal")]
@@ -236,14 +257,18 @@ class CodexParser(Parser):
             case "thread_settings_applied" if payload.thread_settings:
                 self.tier = label(payload.thread_settings.service_tier)
                 return [e.Noted(at)]
+            case "exited_review_mode":
+                self.reviewed = payload.review_output != NULL
             case "item_completed":
+                if payload.item and payload.item.type == "ExitedReviewMode":
+                    self.reviewed = payload.item.review_output != NULL
                 self._note_command(payload.item)
                 return [e.Noted(at)]
         return []
 
     def _completed(self, at: float, payload: _Payload) -> list[e.Event]:
         if payload.error is None:
-            return [e.Ended(at, TurnOutcome.EMPTY if is_blank(payload.last_agent_message) else TurnOutcome.FINISHED)]
+            return [self._answered(at, payload.last_agent_message)]
         given = _TurnError(payload.error) if isinstance(payload.error, str) else payload.error
         error = readable_error(given.message) or "no reason given"
         diagnosis = _diagnosis(at, given)
@@ -254,17 +279,28 @@ class CodexParser(Parser):
             e.Ended(at, TurnOutcome.FAILED, error, diagnosis),
         ]
 
+    def _answered(self, at: float, answer: Raw) -> e.Ended:
+        if is_blank(answer):
+            return e.Ended(at, TurnOutcome.FINISHED if self.reviewed else TurnOutcome.EMPTY)
+        if self.attended or self.skips_calls:
+            return e.Ended(at, TurnOutcome.FINISHED)
+        return e.Ended(at, TurnOutcome.FINISHED, closing=closing_of(_TEXT.decode(answer) or ""))
+
     def _item(self, at: float, payload: _Payload) -> list[e.Event]:
         if payload.type in _OUTPUTS:
             self.answering = False
-            return [] if self.skips_calls else [self._result(at, payload)]
+            return [] if self.skips_calls else [self._with_denial(self._result(at, payload), payload.output)]
         said = payload.type == "message" and payload.role == "assistant"
         if not (said or payload.type in _CALLS or payload.type in ("reasoning", "web_search_call")):
             return []
         # Opening a page that was found is the same kind of item, and is free.
         if payload.type == "web_search_call" and parsed(bytes(payload.action)).get("type", "search") == "search":
             self.searches += 1
-        calls = (self._call(payload),) if payload.type in _CALLS and not self.skips_calls else ()
+        calls = (
+            (self._with_effect(self._call(payload), payload),)
+            if payload.type in _CALLS and not self.skips_calls
+            else ()
+        )
         events: list[e.Event] = [e.Answer(at, self.model, calls, continued=self.answering, provider=self.provider)]
         self.answering = True
         if said and not self.marks_turns:
@@ -287,7 +323,34 @@ class CodexParser(Parser):
         polls = polls or (name != "apply_patch" and sleeps(bytes(text)))
         return e.Call(label(payload.call_id), name, digest(text), gate, _grace(script), polls)
 
+    def _with_effect(self, call: e.Call, payload: _Payload) -> e.Call:
+        text = bytes(max(payload.arguments, payload.input, payload.action, key=len))
+        is_script = call.name == "exec"
+        if call.name == "update_plan" or (is_script and b"update_plan" in text):
+            call.planned = items_not_begun(text)
+        if call.name == "apply_patch" or _PATCH.search(text):
+            call.effect = e.Effect.EDIT
+        elif (call.planned is not None or call.gate is e.Gate.QUESTION) and not _NEW_WORK.search(text):
+            call.effect = e.Effect.NOTE
+        elif call.gate is e.Gate.PAUSE:
+            call.effect = e.Effect.LOOK
+        else:
+            call.effect = effect_of_command(text)
+        self.changing = call.effect in (e.Effect.CHANGE, e.Effect.EDIT)
+        return call
+
+    def _with_denial(self, result: e.Result, output: Raw) -> e.Result:
+        """A test that cannot write its cache in a read-only sandbox has only failed. A change has been refused."""
+        refused = _REFUSED.search(output, 0, 400) or (self.changing and _READ_ONLY.search(output, 0, 1000))
+        # The output of a command that worked may quote anything.
+        has_worked = not result.failed and _EXIT_CODE.search(output, 0, 400)
+        result.denied = self.declined or bool(refused and not has_worked)
+        self.declined = False
+        return result
+
     def _note_command(self, item: _Item | None) -> None:
+        if item and item.status == "declined":
+            self.declined = True
         if item and item.type == "CommandExecution" and not self.skips_calls:
             self.commands = digest(b"%d %d" % (self.commands, result_digest(bytes(item.aggregated_output))))
             self.command_failed = self.command_failed or bool(item.exit_code)
@@ -328,6 +391,13 @@ class CodexParser(Parser):
         used.searches = self.searches
         self.searches = 0
         return [used]
+
+
+def _attended(source: str, client: str) -> bool | None:
+    """Every client of the app server has the source `vscode`, so only its name tells."""
+    if source in ("exec", "mcp") or "sdk" in client.lower():
+        return False
+    return source == "cli" or not client or bool(_FOR_A_PERSON.search(client)) or None
 
 
 def _diagnosis(at: float, error: _TurnError) -> Diagnosis:
@@ -411,8 +481,12 @@ class Codex(Dialect):
             text = q.text_of(payload.get("content"))
             if not text.startswith(("<", "# AGENTS.md")):
                 yield q.Prompted(text)
+        elif kind == "message" and payload.get("role") == "assistant":
+            yield q.Answered(q.text_of(payload.get("content")))
         elif kind in _CALLS:
-            yield q.Called(label(payload.get("call_id")), label(payload.get("name")) or "shell", _arguments(payload))
+            arguments = _arguments(payload)
+            files = tuple(_PATCHED_FILE.findall(str(payload.get("input") or payload.get("arguments"))))
+            yield q.Called(label(payload.get("call_id")), label(payload.get("name")) or "shell", arguments, files)
         elif kind in _OUTPUTS:
             yield _returned(label(payload.get("call_id")), q.text_of(payload.get("output")))
         elif kind == "task_complete" and payload.get("error"):
@@ -431,7 +505,9 @@ def _arguments(payload: dict[str, Any]) -> Any:
 def _returned(call: str, output: str) -> q.Returned:
     """A command's own words, without the lines or the JSON that Codex puts around them."""
     code = _EXIT_CODE.search(output[:400].encode(errors="replace"))
-    failed = bool(code and code[1] != b"0") or output.startswith("Script failed")
+    failed = bool(code and code[1] != b"0") or output.startswith(
+        ("Script failed", "patch rejected", "apply_patch verification failed")
+    )
     header, found, rest = output.partition("Output:\n")
     text = rest if found and "Wall time" in header else output
     inner = parsed(text).get("output")

@@ -6,8 +6,10 @@ from itertools import pairwise
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from crewwatch.core.model.diagnosis import REFUSALS, Diagnosis, ErrorKind
+from crewwatch.core.answer_patterns import closing_of
+from crewwatch.core.model.diagnosis import REFUSALS, ErrorKind
 from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
 from crewwatch.core.text import label
@@ -15,6 +17,7 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
+from crewwatch.sources.conversations.work import effect_of_command
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
@@ -26,6 +29,10 @@ _LONGEST_BACKOFF = 10.0
 # After an overflow it compacts, and writes nothing until the summary has come.
 _LONGEST_COMPACTION = 300.0
 _OTHER_ROWS = ("custom", "custom_message", "model_change", "thinking_level_change", "label", "context_edit")
+_EFFECTS = {
+    **dict.fromkeys(("write", "edit"), e.Effect.EDIT),
+    **dict.fromkeys(("read", "grep", "find", "ls"), e.Effect.LOOK),
+}
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
 _ROWS_BEFORE_PROMPT = 12
@@ -81,6 +88,7 @@ class _Row(Struct, gc=False, rename="camel"):
 
 
 _ROW = RecordDecoder(_Row)
+_TEXT = RecordDecoder(str)
 _PARTS = RecordDecoder(list[_Part])
 
 
@@ -89,7 +97,7 @@ class PiParser(Parser):
     began_at: float = 0.0
     model: str = ""
     provider: str = ""
-    overflow: str = ""  # the last reply's error, if the context was too long
+    failure: e.Ended | None = None  # if the last reply was an error
 
     def parse(self, record: bytes) -> list[e.Event] | None:
         row = _ROW.decode(record)
@@ -116,13 +124,13 @@ class PiParser(Parser):
     def _events(self, at: float, row: _Row, message: _Message) -> list[e.Event]:
         if row.type == "compaction":
             events: list[e.Event] = [e.Compacted(at, unmetered=row.usage is None)]
-            if self.overflow:
+            if self.failure and self.failure.unless_within == _LONGEST_COMPACTION:
                 events.append(e.Working(at))
             return events
-        if row.type == "context_edit" and self.overflow:
-            too_long = Diagnosis(ErrorKind.TOO_LONG)
-            return [e.Ended(at, TurnOutcome.FAILED, self.overflow, too_long, unless_within=_LONGEST_COMPACTION)]
+        if row.type == "context_edit" and self.failure:
+            return [self._tries_again(at, self.failure)]
         if message.role == "user":
+            self.failure = None
             return [e.Prompt(at)]
         if message.role == "toolResult":
             return [] if self.skips_calls else [_result(at, message)]
@@ -130,8 +138,16 @@ class PiParser(Parser):
             return self._reply(at, message)
         return [e.Noted(at)] if row.type in _OTHER_ROWS or message.role == "bashExecution" else []
 
+    def _tries_again(self, at: float, failure: e.Ended) -> e.Event:
+        """pi takes a failed reply out of the context before each retry, and before it compacts."""
+        if failure.diagnosis.kind.can_be_shared:
+            return e.Working(at)
+        # This may be an overflow. If there is nothing to compact, pi then gives up without another row.
+        self.failure = replace(failure, at=at, unless_within=_LONGEST_COMPACTION)
+        return self.failure
+
     def _reply(self, at: float, message: _Message) -> list[e.Event]:
-        self.overflow = ""
+        self.failure = None
         if message.stop_reason == "aborted":
             return [e.Ended(at, TurnOutcome.INTERRUPTED)]
         if message.stop_reason == "error":
@@ -139,7 +155,7 @@ class PiParser(Parser):
         parts = _PARTS.decode(message.content) or []
         answer = e.Answer(at, self.model, provider=self.provider)
         if calls := [part for part in parts if part.type == "toolCall"]:
-            answer.calls = () if self.skips_calls else tuple(map(_call, calls))
+            answer.calls = () if self.skips_calls else tuple(_with_effect(_call(part), part) for part in calls)
             return [answer]
         if message.stop_reason == "length":
             answer.outcome = Outcome.CUT_OFF
@@ -147,18 +163,19 @@ class PiParser(Parser):
         if all(is_blank(part.text) for part in parts):
             answer.outcome = Outcome.EMPTY
             return [answer, e.Ended(at, TurnOutcome.EMPTY)]
-        return [answer, e.Ended(at, TurnOutcome.FINISHED)]
+        ended = e.Ended(at, TurnOutcome.FINISHED)
+        if not self.skips_calls:
+            ended.closing = closing_of("\n".join(_TEXT.decode(part.text) or "" for part in parts))
+        return [answer, ended]
 
     def _failure(self, at: float, text: str) -> list[e.Event]:
         error = readable_error(text) or "no reason given"
         diagnosis = diagnosis_of(text, at)
-        if diagnosis.kind is ErrorKind.TOO_LONG:
-            self.overflow = error
-        patience = 3.0 if diagnosis.kind in REFUSALS and diagnosis.http_status != 429 else _LONGEST_BACKOFF
-        return [
-            e.Failure(at, error, diagnosis, provider=self.provider),
-            e.Ended(at, TurnOutcome.FAILED, error, diagnosis, unless_within=patience),
-        ]
+        is_refused = diagnosis.kind in REFUSALS and diagnosis.http_status != 429
+        patience = 3.0 if is_refused else _LONGEST_BACKOFF
+        may_retry = not is_refused and (diagnosis.kind.can_be_shared or diagnosis.kind is ErrorKind.TOO_LONG)
+        self.failure = e.Ended(at, TurnOutcome.FAILED, error, diagnosis, unless_within=patience, may_retry=may_retry)
+        return [e.Failure(at, error, diagnosis, provider=self.provider), self.failure]
 
     def _usage(self, at: float, row: _Row, usage: _Usage | None) -> list[e.Event]:
         if usage is None:
@@ -181,6 +198,14 @@ class PiParser(Parser):
 
 def _call(part: _Part) -> e.Call:
     return e.Call(label(part.id), label(part.name, 64), digest(part.arguments), polls=sleeps(bytes(part.arguments)))
+
+
+def _with_effect(call: e.Call, part: _Part) -> e.Call:
+    if call.name == "bash":
+        call.effect = effect_of_command(bytes(part.arguments))
+    else:
+        call.effect = _EFFECTS.get(call.name, e.Effect.COMMAND)
+    return call
 
 
 def _result(at: float, message: _Message) -> e.Result:
@@ -245,6 +270,10 @@ class Pi(Dialect):
         elif message.get("stopReason") == "error":
             yield q.Failed(q.text_of(message.get("errorMessage")))
         elif message.get("role") == "assistant":
+            yield q.Answered(q.text_of(content))
             for part in map(table, items(content)):
                 if part.get("type") == "toolCall":
-                    yield q.Called(label(part.get("id")), label(part.get("name")), part.get("arguments"))
+                    name = label(part.get("name"))
+                    arguments = part.get("arguments")
+                    files = q.paths_in(arguments) if _EFFECTS.get(name) is e.Effect.EDIT else ()
+                    yield q.Called(label(part.get("id")), name, arguments, files)

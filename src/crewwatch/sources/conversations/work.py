@@ -1,0 +1,49 @@
+"""Keeping count of what a turn's calls came to, as evidence for its outcome."""
+
+import re
+
+from msgspec.structs import replace
+
+from crewwatch.core.answer_patterns import changes_files
+from crewwatch.core.model.facts import TurnWork
+from crewwatch.sources.conversations.events import Effect, Result
+
+# Every agent's to-do tool has this status. It may be in JSON, in JSON inside a string, or in a script.
+_NOT_BEGUN = re.compile(rb"""status[\\"']*: ?[\\"']+pending""")
+
+
+def effect_of_command(command: bytes) -> Effect:
+    """For a shell tool's arguments, as they were written."""
+    return Effect.CHANGE if changes_files(command) else Effect.COMMAND
+
+
+def items_not_begun(plan: bytes) -> int:
+    """For the arguments of a tool that sets the whole to-do list."""
+    return len(_NOT_BEGUN.findall(plan))
+
+
+def after_result(work: TurnWork, effect: Effect, result: Result, *, is_main: bool) -> TurnWork:
+    if effect is Effect.NOTE:
+        return work
+    changes = effect in (Effect.CHANGE, Effect.EDIT)
+    worked = not result.failed and not result.denied
+    ends_on_change = (changes and worked) if is_main else work.ends_on_change
+    work = replace(work, calls=work.calls + 1, worked=work.worked + worked, ends_on_change=ends_on_change)
+    if result.denied:
+        return replace(
+            work,
+            denied=work.denied + 1,
+            denied_changes=work.denied_changes + changes,
+            denied_in_a_row=work.denied_in_a_row + (effect is not Effect.LOOK),
+        )
+    if not worked:
+        return replace(work, failed_edits=work.failed_edits + (effect is Effect.EDIT))
+    if effect is Effect.LOOK:
+        return work
+    return replace(
+        work,
+        edits=work.edits + (effect is Effect.EDIT),
+        denied_changes=0 if changes else work.denied_changes,
+        denied_in_a_row=0,
+        failed_edits=0,
+    )
