@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import resolved
-from crewwatch.delivery.sending import BatchOutput, RefusedError
+from crewwatch.delivery.sending import BatchOutput, BatchRefusedError
 from tests.support.receiver import Outputs, alert
 
 
@@ -26,7 +26,7 @@ class PickyOutput(BatchOutput):
     async def send(self, batch):
         self.calls += 1
         if self.bad is None or any(message.id in self.bad for message in batch):
-            raise RefusedError("no", unlikely=self._unlikely)
+            raise BatchRefusedError("no", unlikely=self._unlikely)
         self.taken += [(message.id, message.state) for message in batch]
 
     def stand_ins(self, refused):

@@ -21,7 +21,7 @@ _SUSPECT_EVERY = 5
 Numbered = dict[int, Message]
 
 
-class RefusedError(OutputError):
+class BatchRefusedError(OutputError):
     """The service answered no, and the fault may be in a message.
 
     If that is `unlikely`, the messages are suspected only at every fifth refusal in a row.
@@ -43,7 +43,7 @@ class BatchOutput(Output):
     _refusals_in_a_row = 0
 
     async def send(self, batch: Sequence[Message]) -> None:
-        """Returning means sent. Raises RefusedError if it was refused, and OutputError if the output is down."""
+        """Returning means sent. Raises BatchRefusedError if it was refused, and OutputError if the output is down."""
         raise NotImplementedError
 
     def stand_ins(self, refused: Sequence[Message]) -> list[Message] | None:
@@ -83,7 +83,7 @@ class BatchOutput(Output):
                 continue
             try:
                 await self._deliver(queue, batch)
-            except RefusedError as refusal:
+            except BatchRefusedError as refusal:
                 if self.batch_size != 1:
                     raise
                 passed_over[batch[numbers[0]].key] = batch
@@ -120,7 +120,7 @@ class BatchOutput(Output):
             await self._narrow_down(queue, batch, refusal)
         self._refusals_in_a_row = 0
 
-    async def _narrow_down(self, queue: OutputQueue, batch: Numbered, refusal: RefusedError) -> None:
+    async def _narrow_down(self, queue: OutputQueue, batch: Numbered, refusal: BatchRefusedError) -> None:
         """Halve a refused batch until the alert at fault is alone. Raises the refusal if nothing is accepted."""
         halves = _halves(batch)
         refused = [half for half in halves if await self._offer(queue, half)]
@@ -141,13 +141,13 @@ class BatchOutput(Output):
             for number in batch:
                 queue.drop(number, f"{refusal}{remark}")
 
-    async def _offer(self, queue: OutputQueue, batch: Numbered) -> RefusedError | None:
+    async def _offer(self, queue: OutputQueue, batch: Numbered) -> BatchRefusedError | None:
         timer = None
         if self.problem_if_slow:
             timer = asyncio.get_running_loop().call_later(_HANGS_AFTER, queue.report, self.problem_if_slow)
         try:
             await self.send(list(batch.values()))
-        except RefusedError as refusal:
+        except BatchRefusedError as refusal:
             return refusal
         finally:
             if timer:

@@ -13,7 +13,7 @@ from crewwatch.core.redaction import excerpt
 from crewwatch.core.units import epoch, iso
 from crewwatch.delivery.base import FINDING_LASTS, OutputError, finding_ends
 from crewwatch.delivery.outputs.http import PERHAPS_THE_MESSAGE, Endpoint
-from crewwatch.delivery.sending import BatchOutput, RefusedError
+from crewwatch.delivery.sending import BatchOutput, BatchRefusedError
 
 _API = "/api/v2/alerts"
 _REPEATS_UNTIL_EXPIRY = 4
@@ -45,7 +45,7 @@ class AlertmanagerOutput(BatchOutput):
             return
         problem = f"{self._endpoint.description} answered HTTP {answer.status}"
         if answer.status in PERHAPS_THE_MESSAGE:
-            raise RefusedError(f"{problem}: {excerpt(answer.body)}" if answer.body else problem)
+            raise BatchRefusedError(f"{problem}: {excerpt(answer.body)}" if answer.body else problem)
         # The body is a proxy's page, which says nothing more.
         raise OutputError(problem)
 

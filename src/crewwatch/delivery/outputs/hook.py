@@ -14,7 +14,7 @@ from crewwatch.config.model import Hook
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import duration
-from crewwatch.delivery.sending import BatchOutput, RefusedError
+from crewwatch.delivery.sending import BatchOutput, BatchRefusedError
 
 _STANDARD_ERROR = 2
 # Our settings may hold passwords and tokens. The others would let the program speak to systemd in our name.
@@ -41,7 +41,7 @@ class HookOutput(BatchOutput):
     async def send(self, batch: Sequence[Message]) -> None:
         (message,) = batch
         if problem := await self._call(message):
-            raise RefusedError(problem)
+            raise BatchRefusedError(problem)
 
     async def _call(self, message: Message) -> str | None:
         """Returns how it failed, if it did. Its arguments may hold a token, so they are never named."""

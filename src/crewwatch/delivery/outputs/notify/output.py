@@ -9,7 +9,7 @@ from crewwatch.delivery.base import OutputError
 from crewwatch.delivery.outputs.http import PERHAPS_THE_MESSAGE, TimedRequests
 from crewwatch.delivery.outputs.notify.targets import Target
 from crewwatch.delivery.outputs.notify.text import without_details
-from crewwatch.delivery.sending import BatchOutput, RefusedError
+from crewwatch.delivery.sending import BatchOutput, BatchRefusedError
 
 _DEADLINE = 30.0
 _RATE_LIMITED = 429
@@ -43,11 +43,11 @@ class NotifyOutput(BatchOutput):
             raise OutputError(f"cannot reach {self._target.description}: {failure.network_fault}")
         if failure.status is None:
             # A mail server that refuses a text gives no HTTP status.
-            raise RefusedError("the service did not accept the notification", unlikely=True)
+            raise BatchRefusedError("the service did not accept the notification", unlikely=True)
         problem = f"{self._target.description} answered HTTP {failure.status}"
         if failure.status == _RATE_LIMITED:
             raise OutputError(problem)
-        raise RefusedError(problem, unlikely=failure.status not in PERHAPS_THE_MESSAGE)
+        raise BatchRefusedError(problem, unlikely=failure.status not in PERHAPS_THE_MESSAGE)
 
     def stand_ins(self, refused: Sequence[Message]) -> list[Message]:
         return [without_details(message) for message in refused]
