@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from crewwatch.core.model.constants import LEADER
-from crewwatch.core.model.facts import Nested, Now, RunKey
+from crewwatch.core.model.facts import Nested, Now, RunKey, StartedBy
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ACTIVE
 from crewwatch.procs.births import Births
@@ -144,6 +144,8 @@ class Ownership:
 
     def take(self, pid: int, stat: Stat, key: RunKey, owner: ProcessOwner) -> None:
         """Give a process to a run, with everything below it."""
+        if owner.role == "worker" and (parent := self._starter_of(pid, stat, key)):
+            self._note_start(pid, stat, key, parent)
         self.give(pid, stat, key, owner)
         if owner.task != LEADER:
             self.take_descendants(pid, key, owner.task)
@@ -166,9 +168,14 @@ class Ownership:
         for parent in parents:
             for child in children.pop(parent, ()):
                 stat = self._table.stat(child)
-                if stat and stat.ppid == parent and self._may_take(child, stat, key):
+                if stat is None or stat.ppid != parent:
+                    continue
+                if self._may_take(child, stat, key):
                     self._move(child, stat, key, ProcessOwner(task, "child"))
                     parents.append(child)
+                elif process := self._table.named.get(child):
+                    for other in process.owners.keys() - {key}:
+                        self._note_start(child, stat, other, key)
 
     def let_go(self, pid: int, key: RunKey) -> None:
         """A process, and all that is still below it, is no longer this run's. Another run that has it gets the rest."""
@@ -178,6 +185,16 @@ class Ownership:
             for other, owner in list(process.owners.items()):
                 if owner.task != LEADER:
                     self.take_descendants(pid, other, owner.task)
+
+    def _starter_of(self, pid: int, stat: Stat, key: RunKey) -> RunKey | None:
+        """The other run that has a new worker as a child, or has its parent."""
+        process = self._table.tracked.get(pid) or self._table.tracked.get(stat.ppid)
+        if process is None or key in process.owners or (process.pid == pid and process.is_named):
+            return None
+        return next(iter(process.owners))
+
+    def _note_start(self, pid: int, stat: Stat, key: RunKey, parent: RunKey) -> None:
+        self._table.news[key].facts.append(StartedBy(parent, self._view(pid, stat).started_at))
 
     def _may_take(self, pid: int, stat: Stat, key: RunKey) -> bool:
         process = self._table.tracked.get(pid)

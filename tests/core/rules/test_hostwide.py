@@ -75,3 +75,33 @@ def test_a_task_that_fails_on_a_full_temporary_folder_is_one_page_that_names_it(
         rig.tick(2)
     assert [message.summary for message in rig.messages()] == ["The file system at /tmp has 0B free (limit 200MB)"]
     assert rig.latest("task_failed").muted_by == rig.latest("disk_exhaustion").message.id
+
+
+def start_agent(rig, name, parent=None):
+    started_by = [f.StartedBy(parent, rig.now.wall)] if parent else []
+    key = rig.open(f.RunKey("pi", "/ann/.pi", name), *started_by)
+    rig.step(None, f.HostSample())
+    return key
+
+
+def test_agents_that_each_start_the_next_and_exit_are_one_page():
+    rig = Rig(Policy(CATALOG))
+    last = start_agent(rig, "first")
+    for number in range(30):
+        rig.tick(60)
+        started = start_agent(rig, f"run{number}", last)
+        rig.engine.release(last)
+        last = started
+    assert [(message.rule, message.run) for message in rig.messages()] == [("spawn_storm", "first")]
+
+
+@pytest.mark.parametrize(("each_starts_one", "told"), [(False, []), (True, [("firing", "high")])])
+def test_a_batch_is_no_storm_until_its_agents_start_agents_too(each_starts_one, told):
+    rig = Rig(Policy(CATALOG))
+    first = start_agent(rig, "first")
+    for number in range(31):
+        job = start_agent(rig, f"job{number}", first)
+        if each_starts_one:
+            start_agent(rig, f"helper{number}", job)
+        rig.tick()
+    assert history(rig, "spawn_storm") == told

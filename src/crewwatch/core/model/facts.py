@@ -498,6 +498,13 @@ class Nested(StoredRecord, frozen=True, tag=41):
     limit: int
 
 
+class StartedBy(StoredRecord, frozen=True, tag=46):
+    """One of the run's workers was started by a command or hook of another run."""
+
+    parent: RunKey
+    at: float
+
+
 class Booted(StoredRecord, frozen=True, tag=42):
     """The boot that the run's pids belong to."""
 
@@ -621,7 +628,7 @@ Fact = (
     | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
     | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused | FilesEnded
     | SignOfLife | Reply | Billed | ToolStarted | ToolEnded | ToolResult | Compacted
-    | Sample | Nested | Booted | Located | ProcessEnded | MemoryMeasured
+    | Sample | Nested | StartedBy | Booted | Located | ProcessEnded | MemoryMeasured
     | Started | HostSample | Silenced | Spent
 )  # fmt: skip
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.lineage import Lineage
 from crewwatch.core.model.providers import GoodRequests
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
@@ -60,6 +61,7 @@ class Host:
     spent: f.Spent | None = None
     spending: dict[float, float] = field(default_factory=dict)  # dollars, by the start of each few seconds
     good_requests: GoodRequests = field(default_factory=GoodRequests)
+    lineage: Lineage = field(default_factory=Lineage)
     failures: deque[TaskFailure] = field(default_factory=lambda: deque(maxlen=200))
     no_space: dict[str, TaskFailure] = field(default_factory=dict)  # by root
 
@@ -73,6 +75,7 @@ class Host:
                 inodes = tuple(pool.inodes for pool in fact.disks if pool.inodes)
                 self.inode_trails = _extend(self.inode_trails, inodes, now)
                 self._note_mounts(fact.disks)
+                self.lineage.update(self.runs, now.wall)
             case f.Spent():
                 self.spent = fact
             case f.Silenced():

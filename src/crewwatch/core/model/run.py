@@ -14,7 +14,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crewwatch.core.model.constants import GRACE, LEADER, LONG_DEAD, NEVER
-from crewwatch.core.model.facts import Leader, Located, Mark, Nested, Now, Problem, ProcessEnded, RunKey, RunStatus
+from crewwatch.core.model.facts import (
+    Leader,
+    Located,
+    Mark,
+    Nested,
+    Now,
+    Problem,
+    ProcessEnded,
+    RunKey,
+    RunStatus,
+    StartedBy,
+)
 from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, STAGES, TASK_ENDED, RunState, Stage, TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.timesheet import Timesheet
@@ -116,6 +127,7 @@ class Spawns:
     peak: int = 0  # the most in one minute
     peak_at: float = 0.0
     nested: Nested | None = None
+    started_by: StartedBy | None = None
 
     def add(self, at: float) -> None:
         self.last_minute.append(at)

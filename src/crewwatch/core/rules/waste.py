@@ -1,10 +1,14 @@
 """Is it wasting time or money?"""
 
+from collections import defaultdict
+
 from crewwatch.core.model.facts import Now
-from crewwatch.core.model.run import Run
+from crewwatch.core.model.host import Host
+from crewwatch.core.model.lineage import AgentId, Descendant
+from crewwatch.core.model.run import Run, Spawns
 from crewwatch.core.model.task import Task
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, above, fault_labels, number_limit
-from crewwatch.core.rules.breach import Breach, Identity, Measure, Verdict
+from crewwatch.core.rules.breach import About, Breach, Identity, Measure, Verdict
 from crewwatch.core.rules.loops import streak_identity, streak_timing
 from crewwatch.core.text import plain_name
 from crewwatch.core.units import compact, money
@@ -54,12 +58,45 @@ def _spawn_storm(run: Run, limits: Limits, _: Now) -> Verdict:
     return None
 
 
+def _agents_start_agents(host: Host, limits: Limits, _: Now) -> Verdict:
+    """One alert for each run from which too many others descend."""
+    families: dict[AgentId, list[Descendant]] = defaultdict(list)
+    for descendant in host.lineage.descendants.values():
+        families[descendant.first].append(descendant)
+    breaches = []
+    for first, family in families.items():
+        depth = max(each.depth for each in family)
+        # One agent may rightly start a large batch, so only the agents that those start are counted.
+        spawns = Spawns()
+        for each in family:
+            if each.depth > 2:
+                spawns.add(each.started_at)
+        if depth > limits["depth"]:
+            summary = f"Agents are starting agents, {depth} deep (limit {limits['depth']:g})"
+            measure = Measure(depth, limits["depth"], "levels")
+        elif spawns.peak > limits["per_minute"]:
+            summary = f"Its agents started {spawns.peak} more agents in a minute (limit {limits['per_minute']:g})"
+            measure = Measure(spawns.peak, limits["per_minute"], "workers")
+        else:
+            continue
+        key = family[0].first_run
+        name = host.runs[key].name if key in host.runs else key.run
+        hint = "Look for a hook or command that starts an agent, which then runs it too. Stop them all."
+        breaches.append(Breach(summary, hint, measure, about=About(key, name), identity=Identity(key=ascii(first))))
+    return breaches
+
+
 SPAWN_STORM = Rule(
     "spawn_storm",
     "finding",
     "high",
-    "A run starts workers too fast, or nests them deeper than its framework allows.",
-    {"per_minute": number_limit(30, "workers allowed in a minute")},
+    "A run starts workers too fast, or nests them deeper than its framework allows. Or agents start other runs' "
+    "agents too fast or too deep, which is judged by the host's settings and names the first run.",
+    {
+        "per_minute": number_limit(30, "workers allowed in a minute"),
+        "depth": number_limit(5, "runs allowed in a chain, each started by the last"),
+    },
+    host=_agents_start_agents,
     run=_spawn_storm,
 )
 

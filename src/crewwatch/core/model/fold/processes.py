@@ -75,6 +75,10 @@ def _nested(run: Run, fact: f.Nested, _: Now) -> None:
     run.spawns.nested = run.spawns.nested or fact
 
 
+def _started_by(run: Run, fact: f.StartedBy, _: Now) -> None:
+    run.spawns.started_by = fact
+
+
 def _booted(run: Run, fact: f.Booted, _: Now) -> None:
     run.processes.boot = fact.boot
 
@@ -108,6 +112,7 @@ def _keep(latest: dict[int, T], pid: int, fact: T) -> None:
 HANDLERS: dict[type, Callable[[Run, Any, Now], str | None]] = {
     f.Sample: _sample,
     f.Nested: _nested,
+    f.StartedBy: _started_by,
     f.Booted: _booted,
     f.Located: _located,
     f.ProcessEnded: _process_ended,
