@@ -51,7 +51,7 @@ class RetainedHost:
     reports: dict[str, SubscriberReport] = field(default_factory=dict)
 
 
-class Mirror:
+class FleetMirror:
     """It serves one link, and must be given every message of that link while `subscribe` and `gather` run."""
 
     def __init__(self, link: Link, prefix: str, kinds: Sequence[TopicKind], passing: Sequence[TopicKind] = ()) -> None:
@@ -195,13 +195,13 @@ def _update(table: dict[K, V], key: K, received: Incoming, read: Callable[[Incom
 
 
 @contextlib.asynccontextmanager
-async def mirrored(settings: Mqtt, kinds: Sequence[TopicKind]) -> AsyncIterator[tuple[Mirror, asyncio.Task[None]]]:
+async def mirrored(settings: Mqtt, kinds: Sequence[TopicKind]) -> AsyncIterator[tuple[FleetMirror, asyncio.Task[None]]]:
     """A mirror, once its retained topics have arrived, and the task that keeps it current.
 
     Raises OutputError if the broker cannot be reached. The task raises if it is lost later.
     """
     async with Connector(settings).connect(Login(f"crewwatch-view-{secrets.token_hex(4)}")) as link:
-        mirror = Mirror(link, settings.prefix, kinds)
+        mirror = FleetMirror(link, settings.prefix, kinds)
         following = asyncio.create_task(mirror.follow())
         try:
             await mirror.subscribe()

@@ -32,7 +32,7 @@ from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_request
 from crewwatch.fleet.incoming import BadMessageError, Incoming, SkipLog, read_alert
 from crewwatch.fleet.link import Link, Publication, log_refused, until_one_ends
-from crewwatch.fleet.mirror import Mirror
+from crewwatch.fleet.mirror import FleetMirror
 from crewwatch.fleet.news import FleetNews, outage
 from crewwatch.fleet.own_alerts import OwnAlerts
 from crewwatch.fleet.requests import RequestHandler
@@ -202,7 +202,7 @@ class _Subscriber:
             try:
                 async with self._connector.connect(self._login) as link:
                     self._news.connected(first_ever=self._store.meta("fleet") != fleet_name)
-                    mirror = Mirror(link, prefix, [TopicKind.ACTIVE, TopicKind.SILENCES], passing=PAST_ALERTS)
+                    mirror = FleetMirror(link, prefix, [TopicKind.ACTIVE, TopicKind.SILENCES], passing=PAST_ALERTS)
                     await until_one_ends(
                         asyncio.create_task(self._receive_all(link, mirror)),
                         asyncio.create_task(self._subscribe(link, mirror, fleet_name)),
@@ -216,7 +216,7 @@ class _Subscriber:
                     log.warning("broker_down", reason=problem, action="trying again")
             await asyncio.sleep(_RECONNECT)
 
-    async def _subscribe(self, link: Link, mirror: Mirror, fleet_name: str) -> None:
+    async def _subscribe(self, link: Link, mirror: FleetMirror, fleet_name: str) -> None:
         """Then it publishes our own alerts. It ends only if it fails."""
         prefix = self._settings.mqtt.prefix
         if refused := await link.listen(topic_filter(prefix, "+", TopicKind.ALERTS)):
@@ -244,7 +244,7 @@ class _Subscriber:
         self._print_firing()
         await self._own_alerts.keep_publishing(link, self._report_topic())
 
-    async def _receive_all(self, link: Link, mirror: Mirror) -> None:
+    async def _receive_all(self, link: Link, mirror: FleetMirror) -> None:
         async for message in link.messages:
             try:
                 await self._receive(link, mirror.receive(message))

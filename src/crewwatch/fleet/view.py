@@ -9,19 +9,19 @@ from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import FleetStatus, HostView, Message
 from crewwatch.core.units import iso, plural
 from crewwatch.delivery.base import RECENT_FOR
-from crewwatch.fleet.mirror import Mirror, RetainedHost, mirrored
+from crewwatch.fleet.mirror import FleetMirror, RetainedHost, mirrored
 from crewwatch.fleet.topics import EVERY_HOST, PAST_ALERTS, TopicKind
 from crewwatch.usage.totals import DayUsage
 
 _SHOWN_KINDS = (TopicKind.ACTIVE, TopicKind.RUNS, TopicKind.SILENCES, TopicKind.SUBSCRIBERS, *PAST_ALERTS)
 
 
-def followed(settings: Mqtt) -> contextlib.AbstractAsyncContextManager[tuple[Mirror, asyncio.Task[None]]]:
+def followed(settings: Mqtt) -> contextlib.AbstractAsyncContextManager[tuple[FleetMirror, asyncio.Task[None]]]:
     """A mirror of all that `status` needs. See `mirrored`."""
     return mirrored(settings, _SHOWN_KINDS)
 
 
-def status(mirror: Mirror, since: float = RECENT_FOR, *, everything: bool = False) -> FleetStatus:
+def status(mirror: FleetMirror, since: float = RECENT_FOR, *, everything: bool = False) -> FleetStatus:
     """Findings are shown for `since` seconds. `everything` adds low ones, and what is acknowledged or resolved."""
     wall = time.time()
     earliest = iso(max(0.0, wall - since))
@@ -61,7 +61,7 @@ def _listed(alerts: list[Message], since: str, *, everything: bool) -> list[Mess
     return sorted(listed, key=lambda alert: alert.at)
 
 
-def _gap(mirror: Mirror) -> str | None:
+def _gap(mirror: FleetMirror) -> str | None:
     """A sign that hosts, runs or alerts are missing."""
     if mirror.missed_at_first:
         missed = plural(mirror.missed_at_first, "retained message")
