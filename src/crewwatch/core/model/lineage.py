@@ -34,8 +34,9 @@ class Lineage:
                 continue
             agent = _agent_of(run)
             parent = _agent_of(runs[start.parent]) if start.parent in runs else start.parent
-            # A chain's first run is looked up again, in case its key has changed.
-            if agent not in known or (known[agent].depth == 2 and start.parent in runs):
+            # A nearer parent may be found later, and a chain's first run may get a new key.
+            before = known.get(agent)
+            if before is None or (start.parent in runs and (before.parent != parent or before.first == parent)):
                 known[agent] = Descendant(start.at, parent, parent, start.parent, 2)
             if start.parent in runs and run.processes.owners:
                 live.add(agent)
