@@ -116,3 +116,22 @@ def test_the_real_transcripts_cost_few_pages_and_every_failed_turn_is_announced(
     endings = Counter(alert["run"] for alert in alerts if alert["rule"] in {"task_failed", "provider_refused"})
     assert sum(min(count, real(run)["turn_ended_on_api_error"]) for run, count in endings.items()) == 7
     assert [alert["summary"] for alert in alerts if alert["rule"] in {"tool_loop", "no_progress"}] == []
+
+
+def test_reading_in_small_pieces_changes_nothing(night, backtest, monkeypatch):
+    talk = ClaudeTalk(night, started=False).work(5)
+    for name in ("b", "a"):
+        night.pass_time(400)
+        helper = talk.delegate(name).work(5)
+        night.pass_time(700)
+        helper.answer()
+        talk.work(5)
+    talk.fail("login")
+    words = ("--json", "--root", talk.root)
+    whole = backtest(*words).json
+    monkeypatch.setattr("crewwatch.history.backtest._PIECE", 1000)
+    monkeypatch.setattr("crewwatch.sources.conversations.transcripts._SLICE", 1000)
+    assert backtest(*words).json == whole
+    monkeypatch.setattr("crewwatch.history.recording._FACTS_IN_A_BLOCK", 7)
+    assert backtest(*words).json == whole
+    assert len(whole["alerts"]) > 1

@@ -19,6 +19,7 @@ from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.units import plural
 from crewwatch.history import backtest, runs
 from crewwatch.history.backtest import Backtest
+from crewwatch.usage.ledger import Ledger
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
     sources = runs.sources_on_disk(settings, state_of(args), only_given=bool(args.root))
-    result = backtest.run(sources, settings, max(0.0, time.time() - args.since), progress)
+    since = max(0.0, time.time() - args.since)
+    result = backtest.run(sources, settings, since, progress)
+    ledger = Ledger(settings=settings, state=state_of(args), only_given=bool(args.root), progress=progress, warn=warn)
+    if of_budgets := ledger.budget_alerts(since):
+        result = result._replace(alerts=sorted([*result.alerts, *of_budgets], key=lambda alert: alert.at))
     for where, reason in result.unreadable.items():
         warn(f"{where} cannot be read: {reason}")
     if args.json:
@@ -45,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
                 "rules": [total._asdict() for total in result.totals()],
             }
         )
-    elif result.runs:
+    elif result.runs or result.alerts:
         _show(result, with_low=args.all)
     else:
         print(f"No run was found in that period. {where_else_to_look(args)}")

@@ -2,8 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 from crewwatch.config import Settings
@@ -11,12 +12,14 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Severity
 from crewwatch.history.reading import pieces
-from crewwatch.history.tapes import PastOutcome, Tape, play, record
+from crewwatch.history.recording import Tape
+from crewwatch.history.tapes import PastOutcome, play
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
 
-# A run's files are merged by time within one read, so one read should take all of them.
-_BUDGET = 2**28
+# Tapes that take more than this go to a temporary file.
+_IN_MEMORY = 2**24
+_PIECE = 2**22
 
 
 class RuleTotal(NamedTuple):
@@ -56,26 +59,25 @@ def run(
     listing = [listed for source in sources.values() for listed in source.listing()]
     unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
     tapes = []
-    for listed in progress([listed for listed in listing if not listed.problem and listed.written_at >= since]):
-        try:
-            tape = _read(sources[listed.key.source], listed, unreadable)
-        except OSError as error:
-            unreadable[listed.name] = why(error)
-            continue
-        if tape:
-            tapes.append(tape)
-    result = play(tapes, settings.policy(), settings.watch.host, since)
+    with SpooledTemporaryFile(_IN_MEMORY) as file:
+        for listed in progress([listed for listed in listing if not listed.problem and listed.written_at >= since]):
+            source = sources[listed.key.source]
+            tape = Tape(listed.key, file)
+            tape.record(_facts(source, listed, unreadable), time.time(), in_order=source.reads_in_order)
+            if tape:
+                tapes.append(tape)
+        result = play(tapes, settings.policy(), settings.watch.host, since)
     return Backtest(len(tapes), result.agent_seconds / 3600, result.alerts, unreadable, result.outcomes)
 
 
-def _read(source: Source, listed: Listed, unreadable: dict[str, str]) -> Tape | None:
+def _facts(source: Source, listed: Listed, unreadable: dict[str, str]) -> Iterator[f.Fact]:
     """What cannot be read now was not a blind spot at the time, so it is noted in `unreadable` and raises nothing."""
-    wall = time.time()
-    facts: list[f.Fact] = []
-    with contextlib.closing(source.open(listed.key, None)) as reader:
-        for fact in chain.from_iterable(pieces(reader, _BUDGET)):
-            if not isinstance(fact, f.BlindSpot):
-                facts.append(fact)
-            elif fact.reason:
-                unreadable[f"{listed.name}: {fact.where}"] = fact.reason
-    return record(listed.key, facts, wall, in_order=source.reads_in_order)
+    try:
+        with contextlib.closing(source.open(listed.key, None)) as reader:
+            for fact in chain.from_iterable(pieces(reader, _PIECE)):
+                if not isinstance(fact, f.BlindSpot):
+                    yield fact
+                elif fact.reason:
+                    unreadable[f"{listed.name}: {fact.where}"] = fact.reason
+    except OSError as error:
+        unreadable[listed.name] = why(error)

@@ -5,13 +5,9 @@ run stops with its last record.
 """
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
-
-import msgspec
-from msgspec.structs import replace
 
 from crewwatch.core.alerting.alert import Alert, Change
 from crewwatch.core.alerting.messages import Message
@@ -20,12 +16,11 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import GRACE, RESUME_WAIT
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.outcomes import ending_of
-from crewwatch.core.model.statuses import TASK_ACTIVE, RunState
 from crewwatch.core.model.turn_endings import RunOutcome
 from crewwatch.core.rules.outcome import PROBLEM_WAIT
 from crewwatch.core.text import encodable
 from crewwatch.history.player import Player
-from crewwatch.system.users import owner_of
+from crewwatch.history.recording import Tape
 
 # Rules wait this long for a run's other files after something has changed.
 _SETTLING = (GRACE + 0.1, PROBLEM_WAIT + GRACE)
@@ -35,19 +30,6 @@ _TICK = 10.0
 _LONGEST_GAP = 900.0
 # These facts change no status, so nothing has to settle after them.
 _RECORDS = (f.SignOfLife, f.Reply, f.ToolStarted, f.ToolEnded, f.ToolResult, f.Logged)
-
-
-class Moment(NamedTuple):
-    at: float
-    facts: list[f.Fact]
-
-
-class Tape(NamedTuple):
-    """One run's moments. They are kept encoded until they are played, which takes a tenth of the memory."""
-
-    key: RunKey
-    began_at: float
-    moments: bytes
 
 
 class PastOutcome(NamedTuple):
@@ -62,45 +44,6 @@ class PlayedTapes(NamedTuple):
     alerts: list[Message]  # each time that one fired or escalated
     agent_seconds: float
     outcomes: list[PastOutcome]
-
-
-def record(key: RunKey, facts: Sequence[f.Fact], read_at: float, *, in_order: bool) -> Tape | None:
-    """None if no fact has a time. Facts that are not `in_order` came one file after another, and are sorted."""
-    times = [_time_of(fact, read_at) for fact in facts]
-    known = [at for at in times if at is not None]
-    if not known:
-        return None
-    by_time: dict[float, list[f.Fact]] = defaultdict(list)
-    at = known[0]
-    for fact, own_at in zip(facts, times, strict=True):
-        # A fact with no time of its own goes with the one before it.
-        if own_at is not None:
-            at = max(at, own_at) if in_order else own_at
-        by_time[at].append(fact)
-    moments = [Moment(at, by_time[at]) for at in sorted(by_time)]
-    first = moments[0]
-    opened = f.Opened(since=0.0, user=owner_of(key.root))
-    first.facts[:0] = [opened, f.Behind(False), *_status_at_start(facts, first.at)]
-    return Tape(key, first.at, msgspec.msgpack.encode(moments))
-
-
-def _time_of(fact: f.Fact, read_at: float) -> float | None:
-    at: float | None
-    if isinstance(fact, f.TaskStatus):
-        at = fact.started_at if fact.status in TASK_ACTIVE else fact.finished_at
-    else:
-        at = getattr(fact, "at", None)
-    # A reader stamps what has no time with the time of reading.
-    return at if at and at < read_at else None
-
-
-def _status_at_start(facts: Sequence[f.Fact], began_at: float) -> list[f.Fact]:
-    """A status file holds only the last status. Until then the run was running, as far as anybody can tell."""
-    status = next((fact for fact in facts if isinstance(fact, f.RunStatus)), None)
-    if status is None or status.at <= began_at:
-        return []
-    # Its earlier pauses are unknown too, and would look like a deadlock of its graph.
-    return [replace(status, status=RunState.RUNNING, at=began_at, awaits="", asker="", has_graph=False)]
 
 
 def play(tapes: Iterable[Tape], policy: Policy, host: str, since: float) -> PlayedTapes:
@@ -140,7 +83,7 @@ class _Schedule:
         run = self._player.open(key, Now(tape.began_at, tape.began_at))
         settling: list[float] = []
         last_at = tick_at = tape.began_at
-        for at, facts in msgspec.msgpack.decode(tape.moments, type=list[Moment]):
+        for at, facts in tape.moments():
             while True:
                 next_tick = min([*settling[:1], self._next_tick(key, tick_at, last_at, at)])
                 if next_tick >= at:

@@ -9,11 +9,11 @@ Bills = dict[str, ModelBill]
 class CountedReplies:
     """Shared by the conversations of one agent, since a fork repeats its parent's replies.
 
-    With a `limit`, the conversations that were used longest ago are forgotten first.
+    Past the `limit`, the conversations that were used longest ago are forgotten first.
     """
 
     def __init__(self) -> None:
-        self.limit: int | None = None
+        self.limit = 100_000
         self._counted: dict[int, TokenCount] = {}  # by the hash of a reply's id
         self._by_run: dict[str, list[int]] = {}
         self._bills: dict[str, dict[str, Bills]] = {}  # by run, then by the last reply that a bill covers
@@ -57,7 +57,7 @@ class CountedReplies:
             del self._counted[key]
 
     def _make_room(self) -> None:
-        if self.limit is None or len(self._counted) < self.limit:
+        if len(self._counted) < self.limit:
             return
         run, keys = next(iter(self._by_run.items()))
         older = len(keys) // 2 + 1

@@ -132,7 +132,8 @@ class ConversationReader:
             self._read_after_exit_of = self.agent if self.agent and self.agent.exit else None
             threads = self._state.threads.values()
             self._transcripts.look_at([MAIN, *(thread.task for thread in threads if thread.working)])
-        for task, event in self._transcripts.read(budget, facts):
+        read = self._transcripts.read if shared.watching else self._transcripts.read_in_time_order
+        for task, event in read(budget, facts):
             if shared.watching and type(event) is Used:
                 self.charging.used(task, event)
             elif shared.watching and type(event) is Bill:

@@ -1,8 +1,10 @@
 """Following the transcripts of one conversation, and merging their events in the order of time."""
 
 import heapq
+import math
 import os
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +21,7 @@ from crewwatch.system import fs
 # Real transcripts have at most 10 unknown rows between two that matter.
 STRANGE_ROWS = 20
 _LEAST_BUDGET = 4096
+_SLICE = 2**16
 
 
 class Place(Struct, array_like=True):
@@ -45,6 +48,7 @@ class _File:
         self.parser = parser
         self.feed = feed
         self.problem = ""
+        self.waiting: list[TaskEvent] = []
 
 
 class Transcripts:
@@ -124,6 +128,27 @@ class Transcripts:
             batches.append(self._parse(name, file, lines, facts))
         if len(batches) == 1:
             return iter(batches[0])
+        return heapq.merge(*batches, key=lambda each: each.event.at)
+
+    def read_in_time_order(self, budget: int, facts: list[f.Fact]) -> Iterator[TaskEvent]:
+        """For a look at the past: an event waits until every file has been read as far. No cursor holds meanwhile."""
+        if len(self._files) == 1:
+            return self.read(budget, facts)
+        while self._unread and budget > 0:
+            name = min(self._unread, key=lambda name: (self._files[name].place.last_at, name))
+            file = self._files[name]
+            lines, size, more = self._lines(name, file, _SLICE, facts)
+            budget -= size
+            if not more:
+                self._unread.remove(name)
+                file.feed.close()
+            file.waiting += self._parse(name, file, lines, facts)
+        reached = min((self._files[name].place.last_at for name in self._unread), default=math.inf)
+        batches = []
+        for name in sorted(self._files):
+            file = self._files[name]
+            batches.append(list(takewhile(lambda each: each.event.at <= reached, file.waiting)))
+            del file.waiting[: len(batches[-1])]
         return heapq.merge(*batches, key=lambda each: each.event.at)
 
     def _in_order(self) -> list[str]:
