@@ -1,14 +1,16 @@
 """Whatever happens to the files and the daemon, each reply counts once, on its day, wherever it is asked for."""
 
 import json
+import os
 import random
 import shutil
 from collections import Counter
 
 import pytest
+import zstandard
 
 from crewwatch.core.days import day_of, midnight
-from tests.support.conversations import COST, TALKS, TOKENS, ClaudeTalk, PiTalk, watch
+from tests.support.conversations import COST, PRICES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
 
 REPLY = sum(TOKENS.values())
 
@@ -210,3 +212,73 @@ def test_what_cannot_be_read_marks_the_total(ending, replies, is_marked, night, 
     assert (sum(total["tokens"].values()), total["incomplete"]) == (replies * REPLY, is_marked)
     talk.path.write_text(whole)
     assert usage("--json").json["total"]["incomplete"] is False
+
+
+def compress(path):
+    packed = path.with_name(f"{path.name}.zst")
+    packed.write_bytes(zstandard.compress(path.read_bytes()))
+    path.unlink()
+    return packed
+
+
+def test_a_transcript_that_codex_compresses_counts_once_and_does_not_wake_the_daemon(night, command):
+    talks = [CodexTalk(night, started=False).work(2) for _ in range(2)]
+    talks[0].fail("login")
+    compress(talks[0].path)
+    night.pass_time(60)
+    watch(night)
+    assert command("usage", "--json").json["total"]["tokens"]["output"] == 4 * TOKENS["output"]
+    os.utime(compress(talks[1].path), (night.wall + 1, night.wall + 1))
+    night.wait(10)
+    assert (night.monitor.run_views(), night.told()) == ([], [])
+    total = command("usage", "--json").json["total"]
+    assert (total["tokens"]["output"], total["runs"], total["failures"]) == (4 * TOKENS["output"], 2, 1)
+    assert [alert["run"] for alert in command("backtest", "--json").json["alerts"]] == [talks[0].run]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: b"junk" + data], ids=["cut", "junk"])
+def test_a_compressed_transcript_that_is_damaged_marks_the_total(damage, night, usage):
+    CodexTalk(night, started=False).work(1)
+    packed = compress(CodexTalk(night, started=False).work(2).path)
+    packed.write_bytes(damage(packed.read_bytes()))
+    result = usage("--json")
+    assert result.json["total"]["incomplete"]
+    assert "cannot be unpacked" in result.err
+
+
+def test_two_projects_that_give_pi_the_same_id_have_a_run_each(night, command):
+    class InProject(PiTalk):
+        @property
+        def path(self):
+            return self.root / f"sessions/--{self.folder.name}--/2026-01-01T00-00-00-000Z_{self.run}.jsonl"
+
+    watch(night)
+    shop, blog = InProject(night, run="nightly"), InProject(night, run="nightly", started=False)
+    blog.folder = night.folder / "blog"
+    shop.work(1)
+    blog.work(2)
+    night.wait(3)
+    shop.kill()
+    night.wait(3)
+    assert "`pi --session nightly`" in night.first("worker_died").message.hint
+    rows = command("usage", "--json", "--by", "project").json["rows"]
+    assert [(row["project"], row["runs"], row["tokens"]["input"]) for row in rows] == [
+        ("blog", 1, 200),
+        ("shop", 1, 100),
+    ]
+
+
+def test_backtest_judges_budgets_by_the_figures_of_usage(night, command):
+    night.wall = midnight(night.wall, -3) + 3600
+    night.configure(f"{PRICES}[rules.budget]\ndaily = {4.9 * COST}", [night.folder / "dev"])
+    talk = ClaudeTalk(night, attended=True, started=False)
+    for replies, pause in ((4, 3600), (1, 3600), (1, 86400), (3, 86400), (5, 0)):
+        talk.work(replies)
+        night.pass_time(pause)
+    shutil.copy(talk.path, talk.path.with_stem("backup"))
+    alerts = [alert for alert in command("backtest", "--json").json["alerts"] if alert["rule"] == "budget"]
+    assert [(alert["severity"], round(alert["value"] / COST)) for alert in alerts] == [
+        ("medium", 4),
+        ("high", 5),
+        ("high", 5),
+    ]

@@ -61,3 +61,8 @@ def exit_meaning(code: int | None, signal_name: str = "") -> str:
         return ""
     reason = {1: "an error", 124: "timed out", 126: "not executable", 127: "command not found"}.get(code)
     return f"exit {code}, {reason}" if reason else f"exit {code}"
+
+
+def session_of(run: str) -> str:
+    """The agent's own id for a run. Where that is not unique, the run's name has a mark after an `@`."""
+    return re.sub(r"@[0-9a-f]{8}$", "", run)

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.charges import Charge, Item, ModelBill, RunningBill, settle, shares
 from crewwatch.core.model.facts import NO_TOKENS, RunKey
-from crewwatch.core.model.timesheet import CopiedReplies, Entry, RunUsage, quarter_of
+from crewwatch.core.model.timesheet import QUARTER, CopiedReplies, Entry, RunUsage, quarter_of
+from crewwatch.core.text import session_of
 from crewwatch.sources.registry import identity_of, itemizes
 from crewwatch.usage.store import ChargeRow, UsageStore
 
@@ -29,7 +30,8 @@ class Posting:
         self._identity = identity_of(key)
         self._is_guest = as_guest
         self._changed_at = math.inf
-        self._parents: dict[str, bool] = {}  # whether each has sums from format 1
+        self._former_name = session_of(key.run) if session_of(key.run) != key.run else ""
+        self._old_sums_until: dict[str, float] = {}  # by identity
         self._bills: list[RunningBill] = []
         self._copied: CopiedReplies | None = None
         self._taken_from: dict[str, float] = {}  # the runs that lose replies to this one, with the latest's time
@@ -42,7 +44,7 @@ class Posting:
         for item in items:
             if isinstance(item, RunningBill):
                 self._bills.append(item)
-            elif (has_old_runs or item.copied_from) and (owner := self._old_owner(item)):
+            elif (has_old_runs or self._former_name or item.copied_from) and (owner := self._old_owner(item)):
                 self._note_copy(owner, item.at)
             else:
                 reply = _number(item.id)
@@ -97,12 +99,12 @@ class Posting:
     def _old_owner(self, charge: Charge) -> str | None:
         """Another run whose sums from format 1 include this reply."""
         owner = self._store.old_owner(_number(f"{charge.id} {charge.at}"))
-        if owner is None and charge.copied_from:
-            parent = identity_of(self._key._replace(run=charge.copied_from))
-            if parent not in self._parents:
-                usage = self._store.get(parent)
-                self._parents[parent] = usage is not None and usage.carried != [] and usage.tokens > 0
-            owner = parent if self._parents[parent] else None
+        # The daemon saved sums with no record of their replies: a fork's parent's, or this run's under its bare name.
+        if owner is None and (name := charge.copied_from or self._former_name):
+            other = identity_of(self._key._replace(run=name))
+            if other not in self._old_sums_until:
+                self._old_sums_until[other] = _end_of_old_sums(self._store.get(other))
+            owner = other if charge.at < self._old_sums_until[other] else None
         return None if owner == self._identity else owner
 
     def _add_up(self, identity: str, usage: RunUsage, since: float) -> None:
@@ -129,6 +131,13 @@ class Posting:
         elif not usage.entries and usage.began_at:
             usage.entries = [Entry(quarter_of(usage.began_at), "")]
         self._store.put(identity, usage)
+
+
+def _end_of_old_sums(usage: RunUsage | None) -> float:
+    if usage is None:
+        return -math.inf
+    entries = usage.entries if usage.carried is None else usage.carried
+    return max((entry.at + QUARTER for entry in entries if entry.tokens.total), default=-math.inf)
 
 
 def _updated(known: RunUsage | None, told: RunUsage, *, is_whole_reading: bool) -> RunUsage:

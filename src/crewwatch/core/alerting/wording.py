@@ -13,7 +13,7 @@ from crewwatch.core.model.views import Origin
 from crewwatch.core.patterns import diagnose
 from crewwatch.core.rules.breach import About, Breach
 from crewwatch.core.rules.error_words import cause_words, error_context, reset_words
-from crewwatch.core.text import encodable, flat
+from crewwatch.core.text import encodable, flat, session_of
 from crewwatch.core.units import iso
 
 # An alert this soon after catching up, about something from before the daemon started, is marked late.
@@ -51,7 +51,7 @@ class Found(NamedTuple):
         hint = hints.get(self.breach.variety) or hints.get("")
         if hint is None or self.run is None:
             return self.breach.hint
-        return hint.replace("{run}", self.run.name)
+        return hint.replace("{run}", session_of(self.run.name))
 
 
 def new_id(host: str, run: Run | None, slot: Slot, earlier: Alert | None, now: Now) -> str:

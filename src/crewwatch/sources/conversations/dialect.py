@@ -165,6 +165,10 @@ class Dialect:
         """None if the process does not say. It is then matched by its working folder, its age and its tools."""
         return None
 
+    def run_of_tool(self, process: ProcessView) -> str:
+        """The conversation or subagent that a tool's process names, if any."""
+        return label(process.variable(self.tool_variable)) if self.tool_variable else ""
+
     def transcript_of_tool(self, process: ProcessView) -> str | None:
         """The transcript that a tool's process names, which shows a root that nothing else may."""
         return None

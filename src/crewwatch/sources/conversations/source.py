@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from crewwatch.core.model.charges import Item
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now, RunKey
-from crewwatch.core.text import label
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import Check, EvidenceRequest, Excerpts, Listed, Memory, Source, UsageRead
@@ -124,7 +123,7 @@ class Conversations(Source):
         agent = self._agents.notice(process)
         if self.dialect.tool_marker:
             return self._claim_by_ancestry(process, agent) if process.variable(self.dialect.tool_marker) else None
-        marker = label(process.variable(self.dialect.tool_variable)) if self.dialect.tool_variable else ""
+        marker = self.dialect.run_of_tool(process)
         if not marker:
             return None
         parent = self._agents.note_tool(process, marker)
@@ -266,7 +265,10 @@ class Conversations(Source):
             self._on_file_written(root, path, change.seen.written_at if change.seen else 0.0, now)
 
     def _on_file_written(self, root: str, path: str, written_at: float, now: Now) -> None:
-        file = self.dialect.storage(path).file_of(path)
+        storage = self.dialect.storage(path)
+        if storage.is_archive:
+            return
+        file = storage.file_of(path)
         try:
             changed = self._catalog.changed_in(file, written_at)
         except OSError as error:

@@ -62,6 +62,8 @@ class Storage:
 
     # An older layout's transcript is ignored once the agent has copied it into a newer one.
     is_older_layout: ClassVar[bool] = False
+    # An archive is unpacked before its conversation goes on, so only commands read it.
+    is_archive: ClassVar[bool] = False
 
     def open(self, path: str, cursor: Raw | None = None) -> RecordFeed:
         """Raises ValueError if the cursor is damaged."""

@@ -16,6 +16,7 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
+from crewwatch.sources.conversations.compressed import COMPRESSED_LINES
 from crewwatch.sources.conversations.dialect import (
     Dialect,
     GivenWork,
@@ -26,6 +27,7 @@ from crewwatch.sources.conversations.dialect import (
     digest,
     unknown_record,
 )
+from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.digests import result_digest, sleeps
@@ -431,12 +433,20 @@ class Codex(Dialect):
     title = "Codex"
     home_folder = ".codex"
     root_variables = ("CODEX_HOME",)
-    patterns = ("sessions/*/*/*/rollout-*.jsonl", "archived_sessions/rollout-*.jsonl")
+    patterns = (
+        "sessions/*/*/*/rollout-*.jsonl",
+        "sessions/*/*/*/rollout-*.jsonl.zst",
+        "archived_sessions/rollout-*.jsonl",
+        "archived_sessions/rollout-*.jsonl.zst",
+    )
     parser = CodexParser
     tool_variable = "CODEX_THREAD_ID"
     resume = "codex resume {run}"
     cannot_show = "its cost, its retries or its requests for approval"
     process_names = ("codex",)
+
+    def storage(self, path: str) -> Storage:
+        return COMPRESSED_LINES if path.endswith(".zst") else APPENDED_LINES
 
     def owner(self, path: str, first_record: Callable[[], bytes]) -> Owner | None:
         row = _ROW.decode(first_record())

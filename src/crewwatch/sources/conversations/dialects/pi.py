@@ -1,6 +1,7 @@
 """Plain pi. Its files name no process, and its process names no file."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -35,6 +36,7 @@ _EFFECTS = {
 }
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROWS_BEFORE_PROMPT = 12
 
 
@@ -213,7 +215,16 @@ def _result(at: float, message: _Message) -> e.Result:
 
 
 def _id_in_name(path: str) -> str:
-    return label(os.path.basename(path).removesuffix(".jsonl").rpartition("_")[2])
+    return _run_name(label(os.path.basename(path).removesuffix(".jsonl").partition("_")[2]), path)
+
+
+def _run_name(session: str, path: str) -> str:
+    """An id from `--session-id` is unique only in its working folder, so a mark of its file is added."""
+    if not session or _UUID.fullmatch(session):
+        return session
+    folder, name = os.path.split(path)
+    began = name.partition("_")[0]
+    return f"{session}@{digest(os.fsencode(f'{os.path.basename(folder)}/{began}')):08x}"
 
 
 class Pi(Dialect):
@@ -233,7 +244,9 @@ class Pi(Dialect):
         row = _ROW.decode(first_record())
         if row is None or row.type != "session" or not label(row.id):
             return None
-        return Owner(label(row.id), folder=label(row.cwd, 4096), created_at=epoch(row.timestamp) or 0.0)
+        return Owner(
+            _run_name(label(row.id), path), folder=label(row.cwd, 4096), created_at=epoch(row.timestamp) or 0.0
+        )
 
     def is_foreign(self, start: Callable[[], bytes]) -> bool | None:
         lines = start().splitlines()[:_ROWS_BEFORE_PROMPT]
@@ -241,6 +254,9 @@ class Pi(Dialect):
             if row and row.message and row.message.role == "user":
                 return _CREW_PROMPT in bytes(row.message.content)[:1000]
         return None if len(lines) < _ROWS_BEFORE_PROMPT else False
+
+    def run_of_tool(self, process: ProcessView) -> str:
+        return _run_name(super().run_of_tool(process), self.transcript_of_tool(process) or "")
 
     def transcript_of_tool(self, process: ProcessView) -> str | None:
         return process.variable("PI_SESSION_FILE")
