@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.broker import certificate
 from tests.support.crew import started
-from tests.support.programs import until
+from tests.support.programs import CREWWATCH, until
 
 STATUS = "crewwatch/devbox/status"
 
@@ -146,7 +146,8 @@ def test_a_wrong_password_is_logged_with_its_cause_and_never_itself(daemons, bro
 def test_a_publish_denied_by_acl_is_not_counted_as_sent(daemons, broker):
     broker.start("allow_anonymous true\n" + broker.acl("topic read #\n"))
     client = broker.listen()
-    daemon = daemons(broker.setting).start()
+    # The two alerts have different topics, each with its own pause. Short pauses would let them change places.
+    daemon = daemons(broker.setting, command=CREWWATCH).start()
     kill_workers(daemon, started(daemon.root), "ab")
     assert "not authorized. Check its ACL" in daemon.event("output_down")["reason"]
     assert "refused the test" in daemon.command("doctor", "--send-test", expect=1).stdout
