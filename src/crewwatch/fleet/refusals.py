@@ -28,7 +28,7 @@ class _Suspect:
 
 
 @dataclass(slots=True)
-class _Group:
+class _TopicGroup:
     problem: str | None = None
     paused_until: float = 0.0
     paused_from_size: int = 0
@@ -40,7 +40,7 @@ class Refusals:
 
     def __init__(self, longest_pause: float) -> None:
         self._longest_pause = longest_pause
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[str, _TopicGroup] = {}
 
     def problem(self) -> str | None:
         return next((group.problem for group in self._groups.values() if group.problem), None)
@@ -70,10 +70,10 @@ class Refusals:
 
     def denied(self, name: str, problem: str, t: float) -> None:
         """The broker gave a reason, which holds for a message of any size."""
-        self._groups[name] = _Group(problem, paused_until=t + _PAUSE_AFTER_DENIAL)
+        self._groups[name] = _TopicGroup(problem, paused_until=t + _PAUSE_AFTER_DENIAL)
 
     def hung_up(self, name: str, key: object, size: int, problem: str, t: float) -> None:
-        group = self._groups.setdefault(name, _Group())
+        group = self._groups.setdefault(name, _TopicGroup())
         suspect = group.suspects.setdefault(key, _Suspect(size))
         suspect.hang_ups += 1
         if suspect.hang_ups_since_smaller is not None:

@@ -25,7 +25,7 @@ from crewwatch.store.mark_files import MarkFiles
 _MOST = 5000
 
 
-class _Saved(msgspec.Struct):
+class _SavedMarks(msgspec.Struct):
     """Each table's keys are a host and an id."""
 
     acks: dict[str, Ack] = {}
@@ -40,7 +40,7 @@ class SubscriberMarks:
         self._local = MarkFiles(folder)
         self._obeyed = MarkFiles(own_folder)
         _hand_over_held(store)
-        self._saved = msgspec.json.decode(store.meta("marks") or "{}", type=_Saved)
+        self._saved = msgspec.json.decode(store.meta("marks") or "{}", type=_SavedMarks)
         self._built_from: tuple[Marks, Marks, bool] | None = None
         self._own = Marks()
         self._all = Marks()
