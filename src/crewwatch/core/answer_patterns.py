@@ -25,14 +25,21 @@ _CALL_AS_JSON = (
     r'(?s)(?:^|\n|\[TOOL_CALLS\])\s*\[?\{\s*(?:"type":\s*"\w+",\s*)?"(?:name|tool|tool_name|function)":\s*"[\w.-]+",'
     r'\s*"(?:arguments|parameters|input|args)":\s*["{]'
 )
-_BETWEEN_SENTENCES = r"(?<=[.!?;])\s+|(?<=。)(?=.)|\s[\u2013\u2014-]\s"
+_LIST_ITEM = r"\s*(?:[-*•]|\d+[.)]) "
+_BETWEEN_SENTENCES = r"(?<=[.!?])\s+|(?<=。)(?=.)"
+_BETWEEN_CLAUSES = r"; |\s[\u2013\u2014-]\s"
 # These are for the last sentence, in lower case.
 _LEAD_IN = r"(?:(?:now|next|first|then|so|ok(?:ay)?|good|great|alright|meanwhile)\b[,!]? )*"
+# With one of these, "running the tests" is the subject of a statement.
+_VERBS = r"(?:is|are|was|were|will|would|should|can|does|did|\w+ed|pass(?:es)?|(?:work|show|give|take|confirm|return)s)"
 _MORE_WORK = (
     _LEAD_IN + r"(?:(?:let me|let's|let us|i'll|i will|i'm going to|i am going to|i'm about to|i need to|we'll)"
     r" (?!know|not|never|stop|leave|keep|be\b|note|flag|skip|remember|call (?:it|this))"
-    r"|(?:i'm |i am )?(?:now |still )?(?:proceeding|moving on|continuing with|starting with|waiting (?:for|on))\b)"
-    r"|(?:now|next),? (?!(?:every|no|some|any)thing)\w+ing\b|next (?:step|up)(?: is)?:|time to \w"
+    r"|(?:i'm |i am )?(?:now |still )?(?:proceeding|moving (?:on|to)|continuing(?: with| to the|\W*$)|waiting (?:for|on))"
+    r"(?!\w))"
+    r"|(?:now|next),? (?!(?:every|no|some|any)thing)\w+ing\b|next(?: step| up)?(?: is)?:|time to \w"
+    r"|now (?:for|on ?to|to|add|create|run|write|fix|implement|verify|check) "
+    r"|(?:activating|invoking|launching|starting|running|writing|checking) (?:the |an? |test |/)(?!.*\b" + _VERBS + r"\b)"
     r"|(?:jetzt|nun|als nächstes) (?:\w+ )?ich\b|ich werde\b|lass mich (?!wissen)"
     r"|(?:maintenant,? )?je vais\b|(?:ahora,? )?voy a\b|(?:agora,? )?(?:eu )?vou\b|(?:ora|adesso) (?:procedo|passo)\b"
     r"|(?:теперь|сейчас|далее) я\b|(?:现在|接下来|下面)?,?(?:让我(?!知道)|我将|我来)"
@@ -71,11 +78,16 @@ def _with_plain_marks(text: str) -> str:
 
 
 def _announces_more(last_line: str) -> bool:
+    # An item of a list is part of a summary, or advice for the reader.
+    if _compiled(_LIST_ITEM).match(last_line):
+        return False
     line = _compiled(_MARKUP).sub("", last_line).rstrip()
     if line.endswith(":"):
         return True
     sentence = _compiled(_BETWEEN_SENTENCES).split(line)[-1]
-    return bool(_compiled(_MORE_WORK).match(sentence)) and not _compiled(_UP_TO_THE_READER).search(sentence)
+    if _compiled(_UP_TO_THE_READER).search(sentence):
+        return False
+    return any(map(_compiled(_MORE_WORK).match, _compiled(_BETWEEN_CLAUSES).split(sentence)))
 
 
 # What a shell command does
