@@ -139,7 +139,8 @@ def test_other_schemas(cli, corpus, tmp_path, name):
         ("Loop detected", "context_overflow"),
     ],
 )
-def test_an_overflow_does_not_hide_that_the_run_was_abandoned(cli, tmp_path, last_words, markers):
+@pytest.mark.parametrize("summary", ["", '__RUMMY_RUN_SUMMARY__ {"status": 413}\n'])
+def test_an_overflow_does_not_hide_that_the_run_was_abandoned(cli, tmp_path, last_words, markers, summary):
     server = Server(tmp_path / "sweep/tidy/agent/rummy.db")
     run = server.run()
     run.turn()
@@ -147,5 +148,6 @@ def test_an_overflow_does_not_hide_that_the_run_was_abandoned(cli, tmp_path, las
     run.strike("Context exceeded", 413)
     run.end(499, last_words)
     server.close()
+    (tmp_path / "sweep/tidy/agent/rummy.txt").write_text(summary)
     cli("digest", tmp_path / "sweep", "--out", tmp_path / "out")
     assert index(tmp_path / "out/index.csv")["tidy"]["markers"] == markers

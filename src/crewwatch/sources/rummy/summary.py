@@ -117,7 +117,8 @@ def _markers(
         elif ended == RummyStatus.ABORTED and len(turns) >= cap:
             endings.add("max_loop_turns")
         # An alert names only the cause, such as an overflow. A digest lists what came of it too.
-        if markers.is_abandoned(ended, loop.reason, last_entries):
+        # The run's summary line may give that cause as its status, so the loop's own status counts as well.
+        if any(markers.is_abandoned(each, loop.reason, last_entries) for each in (ended, loop.status)):
             endings.add("strike_abandon")
     found = []
     if given.reward == 1:
