@@ -63,6 +63,14 @@ PLAYS = {
     "crashed": (lambda run: (run.ask_model(), run.end(500, "fetch failed")), "dispatch_500"),
     "capped": (capped, "max_loop_turns"),
 }
+OUTCOMES = {
+    "aborted": ("cancelled", "interrupted"),
+    "abandoned": ("failed", "gave_up"),
+    "overflow": ("failed", "too_long"),
+    "looped": ("failed", "loop"),
+    "crashed": ("failed", "network"),
+    "capped": ("failed", "turn_limit"),
+}
 
 
 @pytest.mark.parametrize("name", PLAYS)
@@ -73,7 +81,10 @@ def test_a_look_after_every_statement_raises_each_marker_once_and_promptly(night
     rummy.pause = lambda: night.wait(1)
     play(run)
     ended = night.second
-    night.wait(20)
+    night.wait(3)
+    (view,) = night.monitor.run_views()
+    assert (view.outcome, view.reason) == OUTCOMES.get(name, ("done", "completed"))
+    night.wait(17)
     assert [told for _, told, _ in night.told(low=True)] == ([rule] if rule else [])
     assert all(heard.second <= ended + 2 for heard in night.heard)
 

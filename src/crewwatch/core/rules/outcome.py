@@ -87,8 +87,8 @@ FALSE_COMPLETION = Rule(
     "finding",
     "high",
     "Work was marked completed but is not done. For a task: its last reply was an error, empty or cut off, its "
-    "worker exited during a tool call, or its result is empty. For a run: tasks never ran, or it missed its goal "
-    "and edited nothing.",
+    "worker exited with no answer after its last call, or its result is empty. For a run: tasks never ran, or it "
+    "missed its goal and edited nothing.",
     needs=(Signal.RESULTS,),
     varieties=("task", "run"),
     per_turn=True,

@@ -24,6 +24,7 @@ from crewwatch.sources.io.files import Stamp
 from crewwatch.sources.io.sqlite import BackgroundRead, EmptyError, UnreadableError
 from crewwatch.sources.rummy import layout, markers, tables
 from crewwatch.sources.rummy.holder import holder
+from crewwatch.sources.rummy.rules import USUAL_TURN_CAP
 from crewwatch.sources.rummy.tables import ACTIVE, History, LogEntry, LoopRow, RummyStatus, RunRow, TurnRow
 
 TASK = "agent"
@@ -337,7 +338,9 @@ class RummyReader:
                 at, _RULES.get(marker, marker), error, outcome=RunOutcome.FAILED, reason=_REASONS.get(marker, "")
             )
         elif status == RummyStatus.ABORTED:
-            yield f.Mark(at, "max_loop_turns", value=cursor.loop_turns)
+            # Nothing but the number of turns tells the cap from a person's abort.
+            outcome = RunOutcome.FAILED if cursor.loop_turns >= USUAL_TURN_CAP else ""
+            yield f.Mark(at, "max_loop_turns", value=cursor.loop_turns, outcome=outcome, reason=ErrorKind.TURN_LIMIT)
         yield from (
             f.Logged(at, f"run.{cursor.status}", ends_run=True),
             f.TaskEnded(TASK, at, cursor.status.value, cursor.error),

@@ -13,6 +13,7 @@ from crewwatch.core.rules.breach import Breach, Identity, Measure, Timing, Verdi
 from crewwatch.core.rules.loops import TOOL_LOOP
 from crewwatch.core.rules.outcome import RUN_NOT_COMPLETED, run_not_completed
 
+USUAL_TURN_CAP = 99
 _LOST_DATABASE = ("exfil_fail", "digest_failed")
 
 
@@ -106,7 +107,7 @@ _RULES = (
         "finding",
         "high",
         "A rummy run was aborted at its turn cap.",
-        {"turns": number_limit(99, "rummy's `RUMMY_MAX_LOOP_TURNS`")},
+        {"turns": number_limit(USUAL_TURN_CAP, "rummy's `RUMMY_MAX_LOOP_TURNS`")},
         run=_Marked(
             "max_loop_turns",
             "The run was stopped unfinished after {value} turns",
