@@ -30,6 +30,7 @@ from crewwatch.core.model.statuses import Closing
         (Closing.PLAIN, '{"name": "shop", "bugs": 2}'),
         (Closing.PLAIN, "The model had written `</invoke>` as text, which is now handled."),
         (Closing.PLAIN, ""),
+        pytest.param(Closing.PLAIN, "\n" * 10**6 + "}", id="a million blank lines"),
         (Closing.CALL_AS_TEXT, "  });</parameter>\n</invoke>"),
         (Closing.CALL_AS_TEXT, '<tool_call>\n{"name": "bash"}\n</tool_call>'),
         (Closing.CALL_AS_TEXT, '```json\n{"name": "write", "arguments": {"path": "a.md"}}\n```'),

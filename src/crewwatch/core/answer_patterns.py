@@ -22,7 +22,7 @@ _CALL_AS_TEXT = (
     r"|<\|[\w▁]*call[\w▁]*\|>)$"
 )
 _CALL_AS_JSON = (
-    r'(?s)(?:^|\n|\[TOOL_CALLS\])\s*\[?\{\s*(?:"type":\s*"\w+",\s*)?"(?:name|tool|tool_name|function)":\s*"[\w.-]+",'
+    r'(?:^|\n|\[TOOL_CALLS\]) *+\[?\{\s*(?:"type":\s*"\w+",\s*)?"(?:name|tool|tool_name|function)":\s*"[\w.-]+",'
     r'\s*"(?:arguments|parameters|input|args)":\s*["{]'
 )
 _LIST_ITEM = r"\s*(?:[-*•]|\d+[.)]) "
@@ -35,8 +35,8 @@ _VERBS = r"(?:is|are|was|were|will|would|should|can|does|did|\w+ed|pass(?:es)?|(
 _MORE_WORK = (
     _LEAD_IN + r"(?:(?:let me|let's|let us|i'll|i will|i'm going to|i am going to|i'm about to|i need to|we'll)"
     r" (?!know|not|never|stop|leave|keep|be\b|note|flag|skip|remember|call (?:it|this))"
-    r"|(?:i'm |i am )?(?:now |still )?(?:proceeding|moving (?:on|to)|continuing(?: with| to the|\W*$)|waiting (?:for|on))"
-    r"(?!\w))"
+    r"|(?:i'm |i am )?(?:now |still )?(?:proceeding|moving (?:on|to)|continuing(?: with| to the|\W*$)"
+    r"|waiting (?:for|on))(?!\w))"
     r"|(?:now|next),? (?!(?:every|no|some|any)thing)\w+ing\b|next(?: step| up)?(?: is)?:|time to \w"
     r"|now (?:for|on ?to|to|add|create|run|write|fix|implement|verify|check) "
     r"|(?:activating|invoking|launching|starting|running|writing|checking) (?:the |an? |test |/)"
