@@ -81,7 +81,7 @@ def test_a_turn_that_failed_is_announced_and_the_wait_for_the_next_prompt_is_not
     talk = kind(night, attended=True).work()
     talk.fail("login")
     night.pass_time(7200)
-    talk.work()
+    talk.work().answer()
     result = backtest("--json", "--root", talk.root)
     assert told(result) == [("medium", "provider_refused")]
     assert result.json["agent_hours"] < 0.01
@@ -94,6 +94,7 @@ def test_a_subagent_that_has_answered_is_not_stalled_while_its_parent_goes_on(ni
         night.pass_time(60)
         talk.call(f"make part{night.second}")
         talk.result("ok")
+    talk.answer()
     assert told(backtest("--json", "--root", talk.root)) == []
 
 
