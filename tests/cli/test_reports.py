@@ -142,7 +142,7 @@ def test_recommendations_do_not_send_the_reader_to_the_report(night, report):
     night.wait(10)
     data = report("latest", "--json").json
     assert any("crewwatch report" in item["hint"] for item in data["anomalies"])
-    assert "task_failed: Fix the cause, then resume the run." in data["recommendations"]
+    assert "task_failed: Fix the cause. Then resume the run." in data["recommendations"]
     assert "crewwatch report" not in " ".join(data["recommendations"])
 
 
