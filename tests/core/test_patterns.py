@@ -1,5 +1,6 @@
 """Every pattern that reads free text, on real examples and on near misses. The labels are model-labelled."""
 
+import json
 import re
 
 import pytest
@@ -171,3 +172,129 @@ def test_a_signature_drops_numbers_and_ids_and_keeps_the_status():
 
 def test_a_huge_error_is_read_only_at_its_start():
     assert diagnosis_of("a/" * 500_000 + " rate limit", NOON).kind is Kind.UNKNOWN
+
+
+LONG = "".join(f"test_{name} PASSED\n" for name in "abcdefghijklmnopqrstuvwxyz" * 4)
+
+
+def written(text):
+    return json.dumps([{"type": "text", "text": text}]).encode()
+
+
+def digest(text):
+    return patterns.result_digest(written(text))
+
+
+def failure(text):
+    return patterns.failure_digest(written(text))
+
+
+@pytest.mark.parametrize("before", ["", LONG])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("1 failed in 9.87s", "1 failed in 10.02s"),
+        ("real\t0m1.204s", "real\t0m11.9s"),
+        ("Done in 950 ms", "Done in 1204 ms"),
+        ("2026-01-02T03:04:05.678Z down", "2026-01-02T13:14:15.1Z down"),
+        ("[09:59:59] down", "[10:00:01] down"),
+        ('{"duration_ms": 12}', '{"duration_ms": 345}'),
+    ],
+)
+def test_times_are_ignored(before, first, second):
+    assert digest(before + first) == digest(before + second)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("Chunk 3fa9c1", "Chunk 07be2d"),
+        ("<Basket at 0x7f3a>", "<Basket at 0x7fb0>"),
+        ("request_id: qx", "request_id: z"),
+        ("10:02:03 proxy[4100]: upstream refused", "10:02:25 proxy[4107]: upstream refused"),
+        ("listening on 127.0.0.1:41233", "listening on 127.0.0.1:5001"),
+        ("started pid 57", "started pid 112"),
+        ("-rw-r--r-- 1 dev dev  9911 Jan  1 02:31 app.log", "-rw-r--r-- 1 dev dev 10240 Jan  1 02:32 app.log"),
+        ("12K\tbuild", "1.4M\tbuild"),
+        ("a.py\nb.py\nc.py", "c.py\na.py\nb.py"),
+    ],
+)
+def test_ids_sizes_and_the_order_of_lines_are_ignored(first, second):
+    assert digest(first) == digest(second)
+
+
+@pytest.mark.parametrize("before", ["", LONG])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("3 failed in 1s", "2 failed in 1s"),
+        ("45% done", "46% done"),
+        ("a.py:3:9", "a.py:4:9"),
+        ("1200 rows", "1300 rows"),
+        ("1200/5000", "1300/5000"),
+        ("closed #1200", "closed #1201"),
+        ("7", "8"),
+    ],
+)
+def test_other_numbers_are_news(before, first, second):
+    assert digest(before + first) != digest(before + second)
+
+
+def test_only_a_real_pause_is_sleeping():
+    assert all(map(patterns.sleeps, [b"sleep 20; ci status", b"cd shop\\nsleep 1m", b"make && sleep 5"]))
+    assert not any(map(patterns.sleeps, [b"sleep 1; make", b"sleep 0.5", b"grep sleep *.py", b"asleep 20"]))
+
+
+@pytest.mark.parametrize("before", ["", LONG, LONG * 10])
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ("worker 57 could not bind to 81", "worker 112 could not bind to 82", True),
+        ("request 7 failed", "request 8 failed", True),
+        (
+            "basket.py:41: KeyError\n1 failed, 41 passed in 3.1s",
+            "basket.py:44: KeyError\n1 failed, 41 passed in 3.9s",
+            True,
+        ),
+        ("FAILED a\nFAILED b\n2 failed", "FAILED b\nFAILED a\n2 failed", True),
+        ("3 failed, 39 passed", "2 failed, 40 passed", False),
+        ("1 failed, 5 passed", "1 failed, 6 passed", False),
+        ("\x1b[31m3 failed\x1b[0m", "\x1b[31m2 failed\x1b[0m", False),
+        ("Found 12 errors in 3 files", "Found 11 errors in 3 files", False),
+        ("FAILED (failures=4)", "FAILED (failures=3)", False),
+        ("KeyError: 'vat'", "KeyError: 'net'", False),
+    ],
+)
+def test_a_failure_is_the_same_unless_its_words_or_counts_change(before, first, second, is_same):
+    assert (failure(before + first) == failure(before + second)) is is_same
+
+
+def test_an_exit_code_alone_is_no_failure_to_compare():
+    assert (failure("Exit code 1"), failure("(no output)\n\nCommand exited with code 1")) == (0, 0)
+    assert failure("Exit code 1\nno such table") != 0
+
+
+@pytest.mark.parametrize(
+    ("result", "is_error"),
+    [
+        ("spawn /bin/bash EMFILE", True),
+        ("cat: shop/part.py: Input/output error", True),
+        ("Could not find the exact text in shop/rates.py.", True),
+        ("Segmentation fault", True),
+        ("KeyError: 'vat'", True),
+        ("1 failed, 41 passed", True),
+        (f"Already up to date\n\n[ERR_PNPM_IGNORED_BUILDS] Ignored build scripts\n{LONG}", True),
+        (f"{LONG}      Tests  2 failed | 9 passed (11)", True),
+        ("12 passed, 0 failed", False),
+        ("test result: ok. 3 passed; 0 failed; 0 ignored", False),
+        ("Tests run: 4, Failures: 0, Errors: 0", False),
+        ("Compiled with no errors", False),
+        ("Successfully replaced text in src/errors/x.py.", False),
+        ("Wrote 12 bytes to error.py", False),
+        ("errors\nfailover\nerror_handler", False),
+        ("EXAMPLE", False),
+        (f"# We cannot fail here\n{LONG}", False),
+    ],
+)
+def test_whether_a_result_is_an_error(result, is_error):
+    assert patterns.reads_as_error(written(result)) is is_error

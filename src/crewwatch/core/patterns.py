@@ -10,6 +10,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from typing import AnyStr
+from zlib import crc32
 
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.text import flat
@@ -189,3 +190,109 @@ def sounds_automatic(reason: str) -> bool:
 def signature(error: str) -> str:
     """What stays the same when one error recurs: numbers and ids go, HTTP statuses stay."""
     return flat(_compiled(_NUMBERS_AND_IDS).sub("N", error[:_ERROR_CHARS]), 80)
+
+
+# Tool calls and their results. These take JSON as it was written, undecoded, because they run on whole backlogs.
+
+# Errors are short, and a pattern is slow on long text.
+SHORT_RESULT = 1000
+_ENDS_OF_A_LONG_RESULT = 400
+_LONGEST_COMPARED = 8000
+_COLOUR = rb"\\+u001b\[[0-9;]*m"
+_FILE_NAME = rb"(?<![\w.-])[\w.-]*+/[\w./-]+|\b[\w-]++\.[a-z]{1,4}\b"
+# Text that holds none of these is no error, and looking for them is far quicker than a pattern.
+_HINTS_OF_ERROR = (
+    b"err|fail|fatal|denied|refused|exception|can't|not|unable|unavailable|no s|too many|timed out|killed|read-only"
+    b"|exit|fault|traceback|panic|abort"
+).split(b"|")
+_NO_ERRORS = rb"\b(?:0|no|without) (?:\w+ )?(?:errors?|fail\w*)|\b(?:errors?|fail\w*)[:= ]+(?:0|none|null|false)\b"
+_SURE_ERROR = (
+    rb"exit(?:ed with)? code:? [1-9]|\b[1-9]\d* (?:\w+ )?(?:failed|failing|failures?|errors?)\b|\berr[_!]"
+    rb"|segmentation fault|core dumped|traceback \(most|panicked at|\berror(?:\[\w+\]| \w+\d)?:"
+)
+_LIKELY_ERROR = (
+    rb"error\b|exception\b|\b(?:fail(?:s|ed|ure)?|fatal|denied|refused|cannot|can't|could not|unable|unavailable"
+    rb"|not found|no such|no space|too many|timed out|killed|aborted|read-only|not permitted)\b"
+)
+_SYSTEM_ERROR = rb"E(?<!\wE)[A-Z]{4,14}\b"
+
+# Numbers that show how far the work has come. They are news in any result.
+_PROGRESS = (
+    rb"(?<![a-z] )\b\d+ (?:passed|failed|passing|failing)\b|\b\d+ (?:error|failure|problem|warning|issue|test)s?\b"
+    rb"|\b(?:failures|errors|failed|passed|fail|pass)[:= ]+\d{1,3}\b|\b\d+(?:\.\d+)?%|\b\d+(?:/| of )\d+\b"
+)
+_GENERATED_NAME = rb"(?<![a-z0-9])id[\\\":= ]+[\w-]+|/tmp/[\w.-]+"
+# In a failure every other word with a digit in it is noise, whatever it stands for.
+_NOISE_IN_A_FAILURE = rb"(" + _PROGRESS + rb")|" + _GENERATED_NAME + rb"|\b[a-z_]*+\d\w*"
+# A small number in any other result may well be the news. Times, ids, sizes and large bare numbers are not.
+_TIME = rb"\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.,]*|\b\d\d?:\d\d:\d\d[\d.,]*|(?<= )\d\d:\d\d\b"
+_MEASURE = rb"\b\d++(?:[hm]\d++)*(?:\.\d+)? ?(?:[mun]?s|secs?|(?:milli)?seconds?|mins?|minutes?|[kmgt]i?b?|b|bytes)\b"
+_HEX_ID = rb"\b(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-f]+|(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,})\b"
+_LABELLED = rb'\b(?:time|took|elapsed|duration\w*|pid|port|seed)[\\":= ]+[\d.][\w:.-]*'
+_LARGE_AND_BARE = rb"(?<![#.])\b\d{4,}\b(?! (?:[a-z]{3,}s|left|remaining|done)\b)"
+_NOISE = b"|".join([b"(%b)" % _PROGRESS, _GENERATED_NAME, _TIME, _MEASURE, _HEX_ID, _LABELLED, _LARGE_AND_BARE])
+# What agents write around the output of a command that failed without a word.
+_ONLY_AN_EXIT_CODE = rb"(?:[^a-z]|type|text|input|command|process|script failed|exited|exit|with|code|no|output)*+"
+_SLEEP = rb"(?:\b|\\n)sleep +(?:[2-9]|\d\d|\d[mh])"
+
+
+def reads_as_error(result: bytes) -> bool:
+    """For a result that has no error flag to be trusted. A long one may hold any word, so it needs a sure sign."""
+    is_short = len(result) <= SHORT_RESULT
+    text = _plain(result if is_short else result[:_ENDS_OF_A_LONG_RESULT] + result[-_ENDS_OF_A_LONG_RESULT:])
+    # `find` is quicker than `in`, which first tries the word as a number.
+    if max(map(text.find, _HINTS_OF_ERROR)) >= 0:
+        text = _compiled(_NO_ERRORS).sub(b"", _compiled(_FILE_NAME).sub(b"", text))
+        if _compiled(_SURE_ERROR).search(text) or (is_short and _compiled(_LIKELY_ERROR).search(text)):
+            return True
+    return is_short and any(code.decode() in _SYSTEM_CODES for code in _compiled(_SYSTEM_ERROR).findall(result))
+
+
+def result_digest(result: bytes) -> int:
+    """Equal for results that say the same, in any order of lines."""
+    return _digest(_plain(result), _NOISE)
+
+
+def failure_digest(result: bytes) -> int:
+    """Equal for failures that differ only in numbers and ids, but for counts of failures. 0 if it says nothing."""
+    text = _plain(result)
+    if len(text) <= SHORT_RESULT and _compiled(_ONLY_AN_EXIT_CODE).fullmatch(text):
+        return 0
+    return _digest(text, _NOISE_IN_A_FAILURE)
+
+
+def error_digest(result: bytes) -> int:
+    """Equal for one short error that different calls have met, whichever file it names. 0 for a long one."""
+    if len(result) > SHORT_RESULT:
+        return 0
+    return _digest(_compiled(_FILE_NAME).sub(b"", _plain(result)), _NOISE)
+
+
+def _plain(result: bytes) -> bytes:
+    """In lower case and with no colours. A double quote stands for the end of a line, as it does for that of a text."""
+    text = result.lower().replace(b"\\n", b'"').replace(b"\n", b'"').replace(b"\\t", b" ")
+    return _compiled(_COLOUR).sub(b"", text) if text.find(b"\\u001b") >= 0 else text
+
+
+def _digest(text: bytes, noise: bytes) -> int:
+    """`noise` matches what to leave out, and its one group what to keep all the same."""
+    middle = b""
+    if len(text) > _LONGEST_COMPARED:
+        # A long result has its totals in its first or last lines. All other digits are left out.
+        middle = text.translate(None, b"0123456789")
+        ends = text[:SHORT_RESULT].rpartition(b'"')[0] + b'"' + text[-SHORT_RESULT:].partition(b'"')[2]
+        text = b'"'.join(_compiled(_PROGRESS).findall(ends))
+    steady = b"".join(filter(None, _compiled(noise).split(text)))
+    # Columns shift with the width of a number, so spaces go too.
+    lines = (steady + b'"' + middle).translate(None, b" \\").split(b'"')
+    return crc32(b'"'.join(sorted(filter(None, lines))))
+
+
+def sleeps(command: bytes) -> bool:
+    """Whether a shell command waits on purpose, for two seconds or more."""
+    return b"sleep" in command and _compiled(_SLEEP).search(command) is not None
+
+
+def hides_exit_code(command: bytes) -> bool:
+    """A pipeline exits as its last command does, so `make 2>&1 | tail` succeeds whatever make did."""
+    return b"|" in command

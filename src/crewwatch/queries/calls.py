@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.evidence import Call
 from crewwatch.core.model import repeats
-from crewwatch.sources.io.digests import result_digest
+from crewwatch.core.patterns import failure_digest, result_digest
 
 _LAST_CALLS = 20
 _CALL_CHARS = 500
@@ -47,7 +47,8 @@ def _loops(calls: Sequence[Call]) -> list[_Loop]:
     loops = {}
     for call in calls:
         arguments = zlib.crc32(call.command.encode(errors="replace"))
-        result = -1 if call.result is None else result_digest(call.result.encode(errors="replace"))
+        digest_of = failure_digest if call.failed else result_digest
+        result = -1 if call.result is None else digest_of(call.result.encode(errors="replace"))
         cycles.add(repeats.Call(call.tool, arguments, result, polls=False), at=0.0, seconds=0.0)
         loop = cycles.loops.current
         if loop and loop.count >= _LEAST_ROUNDS:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.conversations import ClaudeTalk, CodexTalk, watch
+
 THINK = 18
 
 
@@ -77,12 +79,96 @@ def test_calls_that_bring_nothing_new_in_no_fixed_order(night, run):
     assert night.of("no_progress", state="resolved")
 
 
-def test_new_edits_between_runs_of_one_failing_test_are_progress(night, run):
-    for number in range(60):
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        (lambda n: f"basket.py:{40 + n}: KeyError\n1 failed, 41 passed", [("medium", "no_progress", "build")]),
+        (lambda n: f"{9 - n // 5} failed, {33 + n // 5} passed", []),
+        (lambda n: "1 failed" if n % 10 else "42 passed", []),
+        (lambda n: "42 passed, 0 failed", []),
+    ],
+    ids=["same", "fewer", "passes now and then", "passes"],
+)
+def test_new_edits_between_runs_of_the_tests(night, run, result, expected):
+    for number in range(32):
         call(night, run, f"attempt {number}", "Edited.", tool="edit")
-        call(night, run, "pytest", "1 failed")
-        call(night, run, "basket.py", "def total(): ...", tool="read")
-    assert night.told() == []
+        call(night, run, "pytest", result(number))
+    assert night.told() == expected
+    call(night, run, "pytest", "42 passed")
+    assert len(night.of("no_progress", state="resolved")) == len(expected)
+
+
+def test_a_loop_whose_results_differ_in_pid_port_and_order(night, run):
+    for number in range(7):
+        call(night, run, "./smoke.sh", f"attempt {number}: cannot reach :{80 + number}\n\nCommand exited with code 7")
+        call(night, run, "ps", "\n".join([f"{4100 + number} proxy", "1 init"][:: 1 if number % 2 else -1]))
+    assert night.told() == [("medium", "tool_loop", "build")]
+
+
+def test_a_loop_whose_calls_differ_in_their_description(night):
+    watch(night)
+    talk = ClaudeTalk(night).work()
+    for number in range(5):
+        arguments = {"command": "make", "description": f"Build it, try {number}"}
+        talk.reply("tool_use", {"type": "tool_use", "id": talk.new_call(), "name": "Bash", "input": arguments})
+        talk.result("nothing to do")
+    night.wait(2)
+    assert night.told() == [("medium", "tool_loop", "agent")]
+
+
+def test_one_failure_that_a_pipe_hides_in_one_subagent_after_another(night):
+    watch(night)
+    talk = ClaudeTalk(night).work()
+    for number in range(11):
+        subagent = talk.delegate(f"helper{number}")
+        subagent.prompt()
+        for lines in (20, 40, 60):
+            subagent.call(f"pnpm test 2>&1 | tail -{lines}")
+            subagent.result("[ERR_PNPM_IGNORED_BUILDS] Ignored build scripts\n")
+        subagent.answer()
+        night.pass_time(70)
+        night.wait(1)
+    assert night.told() == [("medium", "no_progress", None)]
+    assert "and 9 other tasks met the same failure 30 times" in night.first("no_progress").message.summary
+
+
+def send_on(talk):
+    """As a Stop hook or a goal does."""
+    if isinstance(talk, ClaudeTalk):
+        talk.message("user", "Carry on.", isMeta=True)
+    else:
+        talk.row("event_msg", type="task_started", turn_attribution={"turn_trigger": "goal"})
+
+
+def notify(talk):
+    talk.message("user", "<task-notification><task-id>b1</task-id></task-notification>")
+
+
+def send_on_to_new_work(talk):
+    send_on(talk)
+    talk.call(f"touch {talk.replies}")
+    talk.result("")
+
+
+@pytest.mark.parametrize(
+    ("kind", "go_on", "is_loop"),
+    [
+        (ClaudeTalk, send_on, True),
+        (CodexTalk, send_on, True),
+        (ClaudeTalk, send_on_to_new_work, False),
+        (ClaudeTalk, notify, False),
+        (CodexTalk, CodexTalk.prompt, False),
+    ],
+)
+def test_answer_after_answer(night, kind, go_on, is_loop):
+    watch(night)
+    talk = kind(night).work()
+    for number in range(24):
+        talk.answer(f"Still waiting, {number}.")
+        night.wait(3 if number > 19 else 0)
+        go_on(talk)
+    night.wait(2)
+    assert night.told() == [("medium", "no_progress", "agent")] * is_loop
 
 
 @pytest.mark.parametrize(
@@ -91,6 +177,7 @@ def test_new_edits_between_runs_of_one_failing_test_are_progress(night, run):
         ("spawn /bin/bash EMFILE", [("medium", "no_progress", "build")]),
         ("cat: shop/part{}.py: Input/output error", [("medium", "no_progress", "build")]),
         ("(no output)", []),
+        ("Successfully replaced text in src/errors/part{}.py.", []),
         ("error {}: expected a colon", []),
     ],
 )

@@ -1,54 +1,32 @@
-"""Which results count as the same."""
+"""Which results are worth the work of finding their noise, and whose word on failure counts."""
 
-import json
-
-import pytest
-
-from crewwatch.sources.io.digests import result_digest, sleeps
-
-LONG = "".join(f"test_{name} PASSED\n" for name in "abcdefghijklmnopqrstuvwxyz" * 4)
+from crewwatch.core import patterns
+from crewwatch.sources.io.digests import ResultDigests
 
 
-def digest(text):
-    return result_digest(json.dumps(text).encode())
+def results(*texts, command=b"ps", failed=False):
+    digests = ResultDigests()
+    for text in texts:
+        digests.called("a", 1, command)
+        yield digests.returned("a", text, failed=failed)
 
 
-@pytest.mark.parametrize("before", ["", LONG])
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        ("1 failed in 9.87s", "1 failed in 10.02s"),
-        ("real\t0m1.204s", "real\t0m11.9s"),
-        ("Done in 950 ms", "Done in 1204 ms"),
-        ("2026-01-02T03:04:05.678Z down", "2026-01-02T13:14:15.1Z down"),
-        ("[09:59:59] down", "[10:00:01] down"),
-        ('{"duration_ms": 12}', '{"duration_ms": 345}'),
-    ],
-)
-def test_times_are_ignored(before, first, second):
-    assert digest(before + first) == digest(before + second)
+def test_a_call_that_is_made_once_and_succeeds_meets_no_pattern(monkeypatch):
+    monkeypatch.setattr(patterns, "_compiled", None)
+    assert len(list(results(b"pid 4100"))) == 1
 
 
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        ("Chunk 3fa9c1", "Chunk 07be2d"),
-        ("<Basket at 0x7f3a>", "<Basket at 0x7fb0>"),
-        ("request_id: qx", "request_id: z"),
-    ],
-)
-def test_generated_ids_are_ignored(first, second):
-    assert digest(first) == digest(second)
+def test_equal_results_are_the_same_at_once_and_drifting_ones_from_the_second():
+    assert len(set(results(b"pid 4100", b"pid 4100", b"pid 4107"))) == 1
+    _, second, third, other = results(b"pid 4100", b"pid 4107", b"pid 4114", b"gone")
+    assert second == third != other
+    assert len(set(results(b"no port 81", b"no port 82", failed=True))) == 1
 
 
-@pytest.mark.parametrize("before", ["", LONG])
-@pytest.mark.parametrize(
-    ("first", "second"), [("3 failed in 1s", "2 failed in 1s"), ("45% done", "46% done"), ("a.py:3:9", "a.py:4:9")]
-)
-def test_other_numbers_are_news(before, first, second):
-    assert digest(before + first) != digest(before + second)
+def test_the_agents_flag_outranks_the_words_unless_a_pipe_hides_the_exit_code():
+    def is_failure(**call):
+        return next(results(b"1 failed", **call)).failed
 
-
-def test_only_a_real_pause_is_sleeping():
-    assert all(map(sleeps, [b"sleep 20; ci status", b"cd shop\\nsleep 1m", b"make && sleep 5"]))
-    assert not any(map(sleeps, [b"sleep 1; make", b"sleep 0.5", b"grep sleep *.py", b"asleep 20"]))
+    assert not is_failure(command=b"cat notes")
+    assert is_failure(command=b"pytest 2>&1 | tail")
+    assert is_failure(command=b"pytest", failed=None)

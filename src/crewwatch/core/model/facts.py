@@ -109,6 +109,7 @@ class TurnBegan(StoredRecord, frozen=True, tag=39):
 
     at: float
     automatic: bool = False  # the agent gave itself the prompt
+    brings_news: bool = False  # it did so because work in the background had something to tell
 
 
 class StopRequested(StoredRecord, frozen=True, tag=12):
@@ -452,6 +453,7 @@ class ToolResult(StoredRecord, frozen=True, tag=34):
     digest: int  # equal for results that say the same
     failed: bool = False
     call: int = 0  # as in ToolStarted
+    error: int = 0  # for a short failure: equal for one error, whichever file it names
 
 
 class Compacted(StoredRecord, frozen=True, tag=35):

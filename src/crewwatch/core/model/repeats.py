@@ -1,7 +1,8 @@
 """Finding tool calls that get nowhere, in constant work for each call."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec import Struct
 
@@ -21,6 +22,9 @@ _LOOKS_AFTER_WAITING = 3
 # Compactions belong to one streak if at most this many calls lie between them.
 _CALLS_BETWEEN_COMPACTIONS = 20
 _MAX_OPEN_CALLS = 1024
+# A failure that nobody has met for this long is over.
+FAILURE_GAP = 900.0
+_MAX_FAILURES = 32
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -101,6 +105,9 @@ class Repeats:
     nothing_new: Streaks[Streak] = field(default_factory=Streaks)  # calls that were made before, with the same result
     one_error: Streaks[Streak] = field(default_factory=Streaks)  # replies whose calls all gave the same error
     compactions: Streaks[Streak] = field(default_factory=Streaks)  # with little work between them
+    no_new_call: Streaks[Streak] = field(default_factory=Streaks)  # answers that the agent went on from by itself
+    answered_at: float | None = None  # of the latest reply, while it is not known to have made a call
+    answers: int = 0
     started: deque[ToolStarted] = field(default_factory=lambda: deque(maxlen=_MAX_OPEN_CALLS))  # without a result yet
     batch: set[Call] = field(default_factory=set)  # the finished calls of the latest reply
     known: dict[int, None] = field(default_factory=dict)  # hashes of earlier calls, oldest first
@@ -113,10 +120,28 @@ class Repeats:
         self.started.clear()
         self.batch.clear()
 
-    def finished(self, result: ToolResult) -> None:
+    def answered(self, at: float) -> None:
+        """A good reply began. A reply may come in parts, so only now is it known that the one before made no call."""
+        if self.answered_at is not None:
+            self.answers += 1
+            streak = self.no_new_call.current or self.no_new_call.begin(Streak(self.answers, self.answered_at, at))
+            streak.add(at)
+        self.answered_at = at
+
+    def began(self, call: ToolStarted) -> None:
+        self.started.append(call)
+        self.answered_at = None
+
+    def got_news(self) -> None:
+        """Somebody else has given the agent something to answer."""
+        self.answered_at = None
+        self.no_new_call.end()
+
+    def finished(self, result: ToolResult) -> Call | None:
+        """Returns the call, unless it is unknown or only repeats another of its reply."""
         start = self._start_of(result)
         if start is None:
-            return
+            return None
         self.count += 1
         self.calls_since_compaction += 1
         if self.calls_since_compaction > _CALLS_BETWEEN_COMPACTIONS:
@@ -125,7 +150,7 @@ class Repeats:
         self._note_error(result, first_of_reply=not self.batch)
         # The model saw no result before it made the other calls of one reply, so they are no repeats.
         if call in self.batch:
-            return
+            return None
         if len(self.batch) < _MAX_OPEN_CALLS:
             self.batch.add(call)
         seconds = result.at - start.at
@@ -134,6 +159,14 @@ class Repeats:
         self.calls_since_waiting = 0 if call.polls or seconds >= _SLOW_CALL else self.calls_since_waiting + 1
         if is_new or self.calls_since_waiting > _LOOKS_AFTER_WAITING:
             self._note_novelty(is_new, result.at)
+        if is_new or call.polls:
+            self.no_new_call.end()
+        return call
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has just waited on purpose, so that its latest call may only look whether that is over."""
+        return any(call.polls for call in islice(reversed(self.cycles.recent), _LOOKS_AFTER_WAITING + 1))
 
     def compacted(self, at: float) -> None:
         streak = self.compactions.current or self.compactions.begin(Streak(self.count, at, at))
@@ -175,10 +208,63 @@ class Repeats:
             streak.add(at)
 
     def _note_error(self, result: ToolResult, *, first_of_reply: bool) -> None:
-        error = result.digest if result.failed else None
+        error = (result.error or result.digest) if result.failed else None
         if error != self.last_error:
             self.last_error = error
             self.one_error.end()
         if error is not None and first_of_reply:
             streak = self.one_error.current or self.one_error.begin(Streak(self.count, result.at, result.at))
             streak.add(result.at)
+
+
+@dataclass(slots=True)
+class RepeatedFailure(Streak):
+    by_task: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class RepeatedFailures:
+    """Failures that a run's tasks meet again and again, whatever they do in between.
+
+    One is over as soon as a call that gave it gives anything else, such as a success or fewer failed tests.
+    """
+
+    count: int = 0
+    current: dict[int, RepeatedFailure] = field(default_factory=dict)  # by the result's digest
+    ended: Streaks[RepeatedFailure] = field(default_factory=Streaks)
+    last_given: dict[int, int] = field(default_factory=dict)  # the failure's digest, by the call's arguments
+
+    def note(self, task: str, call: Call, at: float, *, failed: bool) -> None:
+        before = self.last_given.pop(call.arguments, None)
+        if before is not None and (before != call.result or not failed):
+            self._end(before)
+        if not failed or not call.result:
+            return
+        self.last_given[call.arguments] = call.result
+        if len(self.last_given) > _REMEMBERED:
+            del self.last_given[next(iter(self.last_given))]
+        self.count += 1
+        failure = self._streak_of(call.result, at)
+        # Subagents' files may be read in any order.
+        failure.started_at = min(failure.started_at, at)
+        failure.add(max(failure.last_at, at))
+        failure.by_task[task] += 1
+
+    def start_over(self) -> None:
+        for digest in list(self.current):
+            self._end(digest)
+
+    def _streak_of(self, digest: int, at: float) -> RepeatedFailure:
+        if digest in self.current and at - self.current[digest].last_at > FAILURE_GAP:
+            self._end(digest)
+        if digest not in self.current:
+            if len(self.current) >= _MAX_FAILURES:
+                self._end(min(self.current, key=lambda known: self.current[known].last_at))
+            self.current[digest] = RepeatedFailure(self.count, at, at)
+        return self.current[digest]
+
+    def _end(self, digest: int) -> None:
+        failure = self.current.pop(digest, None)
+        if failure and failure.count > 1:
+            self.ended.begin(failure)
+            self.ended.end()

@@ -26,6 +26,7 @@ from crewwatch.core.model.facts import (
     RunStatus,
     StartedBy,
 )
+from crewwatch.core.model.repeats import RepeatedFailures
 from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, STAGES, TASK_ENDED, RunState, Stage, TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.timesheet import Timesheet
@@ -194,6 +195,7 @@ class Run:
     reading: ReadingState = field(default_factory=ReadingState)
     log: RunLog = field(default_factory=RunLog)
     spawns: Spawns = field(default_factory=Spawns)
+    failures: RepeatedFailures = field(default_factory=RepeatedFailures)
     leader: Leadership = field(default_factory=Leadership)
     processes: Processes = field(default_factory=Processes)
     user: str = ""  # who owns its root, if that is known

@@ -30,7 +30,7 @@ def _orphan_process(run: Run, owner: str, tree: Tree, limits: Limits, now: Now) 
         return UNKNOWN
     largest = max(left, key=lambda proc: proc.rss)
     rss = sum(proc.rss for proc in left)
-    who = "The background runner" if owner == LEADER else f"{plural(len(left), 'process')} of {owner}"
+    who = "The background leader" if owner == LEADER else f"{plural(len(left), 'process')} of {owner}"
     return Breach(
         f"{who} outlived the {outlived}, holding {size(rss)}; the largest is {named(largest)}",
         f"Nothing will stop {'it' if len(left) == 1 else 'them'} now. If unwanted: `kill {largest.pid}`.",
@@ -73,7 +73,7 @@ ORPHAN_PROCESS = Rule(
     "orphan_process",
     "condition",
     "medium",
-    "A task's process outlives its worker, or a worker or background runner outlives its leader or run.",
+    "A task's process outlives its worker, or a worker or background leader outlives its leader or run.",
     {"after": duration_limit("10s", "by how long")},
     tree=_orphan_process,
 )

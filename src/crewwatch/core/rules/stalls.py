@@ -256,7 +256,7 @@ WAITING_FOR_HUMAN = Rule(
     "waiting_for_human",
     "condition",
     "medium",
-    "A plan approval, a proposal or a question is open, or a goal loop is paused or stuck.",
+    "A plan approval, a proposal or a question is open, or the run is paused or stuck until somebody acts.",
     {"after": duration_limit("5m", "how long it may wait")},
     run=_run_waiting,
     task=_task_waiting,

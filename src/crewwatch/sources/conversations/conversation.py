@@ -233,7 +233,7 @@ class Conversation:
         thread.last_reply = None
         thread.prompt = prompt.digest
         if thread is self.main:
-            self._facts.append(f.TurnBegan(prompt.at, prompt.automatic))
+            self._facts.append(f.TurnBegan(prompt.at, prompt.automatic, prompt.brings_news))
             if not prompt.automatic:
                 self.state.work = f.NO_WORK
 

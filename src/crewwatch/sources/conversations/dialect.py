@@ -6,6 +6,7 @@ Tailing, sweeping, binding, counting each reply once and judging are shared, so 
 import os
 from collections.abc import Callable, Iterable
 from enum import Enum, StrEnum
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 from zlib import crc32
 
@@ -16,6 +17,7 @@ from crewwatch.core.text import label
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
+from crewwatch.sources.io.digests import ResultDigests
 from crewwatch.sources.io.quotes import Quote
 
 MAIN = constants.MAIN
@@ -32,7 +34,7 @@ class Owner(NamedTuple):
     created_at: float = 0.0  # likewise
 
 
-class Parser(Struct):
+class Parser(Struct, dict=True):
     """Reads one transcript from its start. Its fields are saved with the cursor, so they hold no content."""
 
     skips_calls: bool = False  # for `usage`: give no `Call` and no `Result`, whose digests are the costly part
@@ -40,6 +42,16 @@ class Parser(Struct):
     def parse(self, record: bytes) -> list[e.Event] | None:
         """The record's events: none for a row of no interest, and None for a malformed one."""
         raise NotImplementedError
+
+    @cached_property
+    def digests(self) -> ResultDigests:
+        """Tell it of each call, so that it knows which results are of repeated ones. It is not saved."""
+        return ResultDigests()
+
+    def result(self, at: float, call: str, content: bytes, *, failed: bool) -> e.Result:
+        """`content` is JSON as it was written, less the agent's own wrapper. `failed` is the agent's own flag."""
+        found = self.digests.returned(call, content, failed=failed)
+        return e.Result(at, call, found.digest, failed, found.failed, found.error)
 
 
 class RevisingParser(Parser):

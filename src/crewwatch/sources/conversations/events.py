@@ -33,6 +33,7 @@ class Prompt(Event):
 
     automatic: bool = False  # the agent prompted itself, so the work of the last turn goes on
     digest: int = 0  # as in `Launch.prompt`, for an agent whose process is known by that
+    brings_news: bool = False  # it did so because work in the background had something to tell
 
 
 class Working(Event):
@@ -125,11 +126,13 @@ class ApprovalAsked(Event):
 
 
 class Result(Event):
-    """A call returned. `digest` leaves out the agent's own wrapper, such as chunk ids and wall times."""
+    """A call returned. `Parser.result` makes one."""
 
     call: str
     digest: int
-    failed: bool = False
+    failed: bool = False  # the agent says so
+    shows_failure: bool = False  # it failed, or its output shows a failure that a pipe hid from the agent
+    error: int = 0  # as in `ToolResult`
     denied: bool = False  # a permission, a hook or a sandbox refused it
 
 

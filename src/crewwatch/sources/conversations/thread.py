@@ -80,7 +80,9 @@ class Thread(Struct):
 
     def returned(self, result: e.Result) -> Iterator[f.Fact]:
         yield f.ToolEnded(self.task, result.at)
-        yield f.ToolResult(self.task, result.at, result.digest, result.failed, _number(result.call))
+        yield f.ToolResult(
+            self.task, result.at, result.digest, result.shows_failure, _number(result.call), result.error
+        )
 
     def sent_to_background(self, task: str) -> None:
         if task not in self.background:

@@ -6,10 +6,10 @@ from typing import Any
 
 from crewwatch.core.evidence import Command
 from crewwatch.core.model.statuses import RUN_ACTIVE, RunState
+from crewwatch.core.patterns import reads_as_error
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.sources.base import EvidenceRequest, Excerpts
-from crewwatch.sources.io.digests import reads_as_error
 from crewwatch.sources.io.files import read_whole, why
 from crewwatch.sources.io.loose import items, table
 from crewwatch.sources.io.quotes import Called, Failed, Returned, Story, last_rows, text_of

@@ -1,6 +1,7 @@
 """A run's three kinds of log, each with its own way of telling repeats from news."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.statuses import ProblemKind
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
+from crewwatch.sources.io.digests import ResultDigests
 from crewwatch.sources.io.files import decode
 from crewwatch.sources.io.tail import MAX_LINE, Position, Restart, Tail
 from crewwatch.sources.pi_crew import events, records
@@ -93,6 +95,7 @@ class Transcript(CrewLog):
     def __init__(self, path: str, place: LogPlace | None, task: str, date: Callable[[float], float]) -> None:
         super().__init__(path, place)
         self._task = task
+        self._digests = ResultDigests()
         self._date = date
 
     def _restarted(self, restart: Restart) -> list[f.Fact]:
@@ -111,7 +114,7 @@ class Transcript(CrewLog):
             repeated = min(place.repeats, len(lines))
             lines = lines[repeated:]
             place.repeats -= repeated
-        return records.transcript_facts(self._task, lines, self._date(wall))
+        return records.transcript_facts(self._task, lines, self._date(wall), self._digests)
 
 
 class AgentLog(CrewLog):
@@ -120,6 +123,7 @@ class AgentLog(CrewLog):
     def __init__(self, path: str, place: LogPlace | None, task: str) -> None:
         super().__init__(path, place)
         self._task = task
+        self._digests = ResultDigests()
 
     def _restarted(self, restart: Restart) -> list[f.Fact]:
         return [] if restart.drained else [f.Gap()]
@@ -127,7 +131,7 @@ class AgentLog(CrewLog):
     def _facts(self, lines: list[bytes], wall: float) -> tuple[list[f.Fact], int]:
         place = self.place
         after = place.repeats if place.repeat_until else 0
-        facts, bad, last = records.agent_log_facts(self._task, lines, wall, after)
+        facts, bad, last = records.agent_log_facts(self._task, lines, wall, after, self._digests)
         place.repeats = max(after, last) or place.repeats
         return facts, bad
 
@@ -141,6 +145,7 @@ class EventLog(CrewLog):
         self._takes_records = takes_records
         self._check_start = not self.place.position.offset
         self._warned = False
+        self._digests: defaultdict[str, ResultDigests] = defaultdict(ResultDigests)  # by task
 
     def _restarted(self, restart: Restart) -> list[f.Fact]:
         self._check_start = True
@@ -173,7 +178,7 @@ class EventLog(CrewLog):
                 logged, record = events.progress(event, task, at)
                 facts.append(logged)
                 if record and self._takes_records(task):
-                    facts += records.record_facts(task, record, at)
+                    facts += records.record_facts(task, record, at, self._digests[task])
             else:
                 facts += events.event_facts(event, task, at)
         if self.tail.size > _LARGE_LOG and not self._warned:

@@ -22,9 +22,10 @@ from crewwatch.core.model.facts import (
     ToolStarted,
 )
 from crewwatch.core.model.statuses import Outcome
+from crewwatch.core.patterns import sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
-from crewwatch.sources.io.digests import reads_as_error, result_digest, sleeps
+from crewwatch.sources.io.digests import ResultDigests
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import decode
 from crewwatch.sources.io.loose import NULL, amount, is_blank, table, whole
@@ -32,6 +33,8 @@ from crewwatch.sources.prices import is_local
 
 _TELLING = frozenset({"message_end", "tool_execution_start", "tool_execution_end", "compaction_end"})
 _NEW_TURN = frozenset({"session", "turn_start"})
+_EXITED = b"Command exited with code "
+_LAST_LINE = 48
 _USAGE_KEYS = ("usage", "tokenUsage", "tokens", "stats")
 _SPELLINGS = (
     ("input", "inputTokens", "input_tokens"),
@@ -81,23 +84,26 @@ _ENTRY = msgspec.json.Decoder(_WrappedRecord)
 _PARTS = msgspec.json.Decoder(list[_ContentPart] | str | None)
 
 
-def transcript_facts(task: str, lines: list[bytes], at: float) -> tuple[list[Fact], int]:
+def transcript_facts(task: str, lines: list[bytes], at: float, digests: ResultDigests) -> tuple[list[Fact], int]:
     """Facts and the count of malformed lines. A transcript has no times, so all get `at`."""
     records, bad = _decode_all(RECORD, lines)
-    return _facts(task, records, lambda _: at), bad
+    return _facts(task, records, lambda _: at, digests), bad
 
 
-def agent_log_facts(task: str, lines: list[bytes], at: float, after: int) -> tuple[list[Fact], int, int]:
+def agent_log_facts(
+    task: str, lines: list[bytes], at: float, after: int, digests: ResultDigests
+) -> tuple[list[Fact], int, int]:
     """Facts from the records numbered above `after`, the count of malformed lines, and the last number."""
     entries, bad = _decode_all(_ENTRY, lines)
     last = (whole(entries[-1].seq) or 0) if entries else 0
     if after:
         entries = [entry for entry in entries if (whole(entry.seq) or after + 1) > after]
-    return _facts(task, [entry.event for entry in entries], lambda index: epoch(entries[index].time) or at), bad, last
+    records = [entry.event for entry in entries]
+    return _facts(task, records, lambda index: epoch(entries[index].time) or at, digests), bad, last
 
 
-def record_facts(task: str, record: WorkerRecord, at: float) -> list[Fact]:
-    return _facts(task, [record], lambda _: at)
+def record_facts(task: str, record: WorkerRecord, at: float, digests: ResultDigests) -> list[Fact]:
+    return _facts(task, [record], lambda _: at, digests)
 
 
 def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple[list[Any], int]:
@@ -114,7 +120,9 @@ def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple
     return found, bad
 
 
-def _facts(task: str, records: list[WorkerRecord], time_of: Callable[[int], float]) -> list[Fact]:
+def _facts(
+    task: str, records: list[WorkerRecord], time_of: Callable[[int], float], digests: ResultDigests
+) -> list[Fact]:
     """`time_of` is asked only about the records that matter: most merely show life, and the last of those is enough."""
     facts: list[Fact] = []
     add = facts.append
@@ -135,17 +143,22 @@ def _facts(task: str, records: list[WorkerRecord], time_of: Callable[[int], floa
                 add(SignOfLife(task, at, no_tool_open=True))
                 new_turn = False
             tool = label(record.tool_name or record.name, 64) or "tool"
-            polls = tool == "bash" and sleeps(bytes(record.args))
-            add(ToolStarted(task, at, tool, crc32(record.args), hands_in=tool == "submit_result", polls=polls))
+            command = bytes(record.args) if tool == "bash" else b""
+            arguments = crc32(record.args)
+            digests.called("", arguments, command)
+            add(ToolStarted(task, at, tool, arguments, hands_in=tool == "submit_result", polls=sleeps(command)))
         else:
             message = record.message if type(record.message) is _WorkerMessage else None
             role = message.role if message else None
             if message and role == "toolResult":
                 content = bytes(message.content)
-                failed = reads_as_error(content)
-                add(ToolResult(task, at, result_digest(content, is_error=failed), failed))
+                # pi-crew drops pi's error flag, but not the line with which pi ends a failed command's output.
+                has_exit_code = content.find(_EXITED, -_LAST_LINE) >= 0
+                digest, failed, error = digests.returned("", content, failed=has_exit_code or None)
+                add(ToolResult(task, at, digest, failed, error=error))
             elif role == "assistant" or (role is None and _usage(record, message)):
                 add(_reply(task, at, record, message))
+                digests.forget_open_calls()
                 new_turn = False
             else:
                 continue

@@ -75,6 +75,7 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
         storm.diagnosis = replies.last_diagnosis
     else:
         replies.storms.end()
+        calls.repeats.answered(fact.at)
     # A reply that follows a question shows that it was answered, even if nothing logged the answer.
     question = task.question
     if question.waiting_t is not None and fact.at > question.asked_at > NEVER:
@@ -121,7 +122,7 @@ def _tool_started(run: Run, task: Task, fact: f.ToolStarted, now: Now) -> None:
     calls.tool = fact.name
     calls.polls = fact.polls
     calls.handed_in = calls.handed_in or fact.hands_in
-    calls.repeats.started.append(fact)
+    calls.repeats.began(fact)
 
 
 def _tool_ended(run: Run, task: Task, fact: f.ToolEnded, now: Now) -> None:
@@ -133,7 +134,10 @@ def _tool_ended(run: Run, task: Task, fact: f.ToolEnded, now: Now) -> None:
 def _tool_result(run: Run, task: Task, fact: f.ToolResult, now: Now) -> None:
     _recorded(run, task, fact.at, now, succeeded=True)
     task.calls.results += 1
-    task.calls.repeats.finished(fact)
+    repeats = task.calls.repeats
+    call = repeats.finished(fact)
+    if call and not (fact.failed and repeats.is_waiting):
+        run.failures.note(task.id, call, fact.at, failed=fact.failed)
 
 
 def _compacted(run: Run, task: Task, fact: f.Compacted, now: Now) -> None:

@@ -130,8 +130,12 @@ def _turn_began(run: Run, fact: f.TurnBegan, now: Now) -> None:
     run.changes.anything_t = now.t
     # An agent that gives itself prompts can loop across turns. A person may well ask for the same thing twice.
     if run.info.attended and not fact.automatic:
+        run.failures.start_over()
         for task in run.tasks.values():
             task.calls.repeats.start_over()
+    if fact.brings_news or not fact.automatic:
+        for task in run.tasks.values():
+            task.calls.repeats.got_news()
     for name in run.active:
         task = run.tasks[name]
         # A delegate that is still at work belongs to the turn that started it.

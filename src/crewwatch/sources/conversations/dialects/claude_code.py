@@ -13,6 +13,7 @@ from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Closing, Outcome, TurnOutcome
+from crewwatch.core.patterns import sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
@@ -32,7 +33,6 @@ from crewwatch.sources.conversations.dialect import (
 )
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import own_folder, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table, whole
@@ -77,6 +77,8 @@ _NOTIFIED = re.compile(r"<task-notification>\s{0,8}<task-id>([\w-]{1,64})<")
 _FINISHED = re.compile(rb'"<task-notification>.{0,8}<task-id>([\w-]{1,64})<.{0,600}<status>(?:completed|failed)<')
 _POLLS = ("BashOutput", "TaskOutput", "AgentOutputTool")
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# The model words the `description` of these calls anew each time, and it changes nothing.
+_HAVE_DESCRIPTIONS = ("Bash", "Agent", "Task")
 _SUBAGENT_PATH = re.compile(r"/([^/]+)/subagents/(?:[^/]+/)*([^/]+)$")
 _OTHER_ROWS = (
     "summary",
@@ -222,6 +224,7 @@ class _Row(Struct, gc=False, rename="camel"):
 
 
 _ROW = RecordDecoder(_Row)
+_ARGUMENTS = RecordDecoder(dict[str, Raw])
 _TEXT = RecordDecoder(str)
 
 
@@ -340,7 +343,12 @@ class ClaudeParser(Parser):
         return closing_of("\n".join(_TEXT.decode(block.text) or "" for block in _blocks(message)))
 
     def _call(self, block: _Block) -> e.Call:
-        call = _call(block)
+        name = label(block.name, 64)
+        arguments = _arguments(name, block.input)
+        command = arguments if name == "Bash" else b""
+        polls = name in _POLLS or sleeps(command)
+        call = e.Call(label(block.id), name, digest(arguments), _GATES.get(name, e.Gate.APPROVAL), polls=polls)
+        self.digests.called(call.id, call.digest, command)
         if call.name == "Bash":
             call.effect = effect_of_command(bytes(block.input))
         else:
@@ -350,6 +358,9 @@ class ClaudeParser(Parser):
         elif call.name in ("TaskCreate", "TaskUpdate"):
             call.planned = self._plan_after(call.name, parsed(bytes(block.input)))
         return call
+
+    def _result(self, block: _Block) -> e.Result:
+        return self.result(self.at, label(block.tool_use_id), bytes(block.content), failed=block.is_error is True)
 
     def _plan_after(self, tool: str, arguments: dict[str, Any]) -> int:
         """Items are numbered from 1, in the order of their making."""
@@ -387,13 +398,13 @@ class ClaudeParser(Parser):
         self.request = 0
         self.answered = False
         if notified := _NOTIFIED.match(text):
-            return [e.Returned(self.at, notified[1]), e.Prompt(self.at, automatic=True)]
+            return [e.Returned(self.at, notified[1]), e.Prompt(self.at, automatic=True, brings_news=True)]
         return [e.Prompt(self.at)]
 
     def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
-        events: list[e.Event] = [] if self.skips_calls else [_result(self.at, block) for block in blocks]
+        events: list[e.Event] = [] if self.skips_calls else list(map(self._result, blocks))
         for result, block in zip(events, blocks, strict=False):
-            if isinstance(result, e.Result) and result.failed:
+            if isinstance(result, e.Result) and block.is_error:
                 result.denied = bool(row.tool_denial_kind or _DENIED.match(block.content))
         detail = row.tool_use_result
         if isinstance(detail, _ToolUseResult):
@@ -499,14 +510,11 @@ def _first_text(message: _Message) -> str:
     return (_TEXT.decode(message.content[0].text) or "") if message.content else ""
 
 
-def _call(block: _Block) -> e.Call:
-    name = label(block.name, 64)
-    polls = name in _POLLS or (name == "Bash" and sleeps(bytes(block.input)))
-    return e.Call(label(block.id), name, digest(block.input), _GATES.get(name, e.Gate.APPROVAL), polls=polls)
-
-
-def _result(at: float, block: _Block) -> e.Result:
-    return e.Result(at, label(block.tool_use_id), result_digest(bytes(block.content)), block.is_error is True)
+def _arguments(name: str, given: Raw) -> bytes:
+    """What tells one call of a tool from another."""
+    if name in _HAVE_DESCRIPTIONS and (fields := _ARGUMENTS.decode(given)):
+        return b" ".join([fields[key] for key in sorted(fields) if key != "description"])
+    return bytes(given)
 
 
 def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]:

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -12,6 +14,7 @@ from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import TurnOutcome
+from crewwatch.core.patterns import sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
@@ -30,11 +33,11 @@ from crewwatch.sources.conversations.dialect import (
 from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.loose import NULL, is_blank, parsed, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
+_COMMANDS_COMPARED = 16
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _ERROR_CODES = {
@@ -179,9 +182,13 @@ class CodexParser(Parser):
     attended: bool | None = None
     answering: bool = False
     resets_at: float | None = None
-    # The commands that have ended since the last call returned. A script need not print their results.
-    commands: int = 0
-    command_failed: bool = False
+    command_failed: bool = False  # since the last call returned
+
+    @cached_property
+    def command_outputs(self) -> deque[bytes]:
+        """Of the commands that have ended since the last call returned. A script need not print them. Not saved."""
+        return deque(maxlen=_COMMANDS_COMPARED)
+
     declined: bool = False
     changing: bool = False  # the latest call writes files
     reviewed: bool = False  # a review has given its verdict, which is this turn's answer
@@ -293,6 +300,9 @@ class CodexParser(Parser):
             self.answering = False
             return [] if self.skips_calls else [self._with_denial(self._result(at, payload), payload.output)]
         said = payload.type == "message" and payload.role == "assistant"
+        if payload.type == "message" and not said:
+            # A hook's words, within a turn. What follows is another reply.
+            self.answering = False
         if not (said or payload.type in _CALLS or payload.type in ("reasoning", "web_search_call")):
             return []
         # Opening a page that was found is the same kind of item, and is free.
@@ -322,8 +332,10 @@ class CodexParser(Parser):
             gate = e.Gate.PAUSE
         elif self.may_ask and not polls:
             gate = e.Gate.APPROVAL
-        polls = polls or (name != "apply_patch" and sleeps(bytes(text)))
-        return e.Call(label(payload.call_id), name, digest(text), gate, _grace(script), polls)
+        command = b"" if name == "apply_patch" else bytes(text)
+        call = e.Call(label(payload.call_id), name, digest(text), gate, _grace(script), polls or sleeps(command))
+        self.digests.called(call.id, call.digest, command)
+        return call
 
     def _with_effect(self, call: e.Call, payload: _Payload) -> e.Call:
         text = bytes(max(payload.arguments, payload.input, payload.action, key=len))
@@ -354,17 +366,18 @@ class CodexParser(Parser):
         if item and item.status == "declined":
             self.declined = True
         if item and item.type == "CommandExecution" and not self.skips_calls:
-            self.commands = digest(b"%d %d" % (self.commands, result_digest(bytes(item.aggregated_output))))
+            self.command_outputs.append(bytes(item.aggregated_output))
             self.command_failed = self.command_failed or bool(item.exit_code)
 
     def _result(self, at: float, payload: _Payload) -> e.Result:
         output = bytes(payload.output)
         code = _EXIT_CODE.search(output, 0, 400)
         failed = self.command_failed or bool(code and int(code[1][:9])) or b"Script failed" in output[:80]
-        result = result_digest(_WRAPPER.sub(b"", output)) ^ self.commands
-        self.commands = 0
+        unprinted = [text for text in self.command_outputs if text.strip(b'"') not in output]
+        self.command_outputs.clear()
         self.command_failed = False
-        return e.Result(at, label(payload.call_id), result, failed)
+        content = b"".join([_WRAPPER.sub(b"", output), *unprinted])
+        return self.result(at, label(payload.call_id), content, failed=failed)
 
     def _token_count(self, at: float, payload: _Payload) -> list[e.Event]:
         limits = payload.rate_limits

@@ -13,6 +13,7 @@ from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.diagnosis import REFUSALS, ErrorKind
 from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
+from crewwatch.core.patterns import sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
@@ -20,7 +21,6 @@ from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
 from crewwatch.sources.conversations.work import effect_of_command
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.loose import NULL, is_blank, items, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
@@ -135,7 +135,9 @@ class PiParser(Parser):
             self.failure = None
             return [e.Prompt(at)]
         if message.role == "toolResult":
-            return [] if self.skips_calls else [_result(at, message)]
+            if self.skips_calls:
+                return []
+            return [self.result(at, label(message.tool_call_id), bytes(message.content), failed=message.is_error)]
         if message.role == "assistant":
             return self._reply(at, message)
         return [e.Noted(at)] if row.type in _OTHER_ROWS or message.role == "bashExecution" else []
@@ -157,7 +159,7 @@ class PiParser(Parser):
         parts = _PARTS.decode(message.content) or []
         answer = e.Answer(at, self.model, provider=self.provider)
         if calls := [part for part in parts if part.type == "toolCall"]:
-            answer.calls = () if self.skips_calls else tuple(_with_effect(_call(part), part) for part in calls)
+            answer.calls = () if self.skips_calls else tuple(self._call(part) for part in calls)
             return [answer]
         if message.stop_reason == "length":
             answer.outcome = Outcome.CUT_OFF
@@ -169,6 +171,14 @@ class PiParser(Parser):
         if not self.skips_calls:
             ended.closing = closing_of("\n".join(_TEXT.decode(part.text) or "" for part in parts))
         return [answer, ended]
+
+    def _call(self, part: _Part) -> e.Call:
+        arguments = bytes(part.arguments)
+        call = e.Call(label(part.id), label(part.name, 64), digest(arguments), polls=sleeps(arguments))
+        is_shell = call.name == "bash"
+        call.effect = effect_of_command(arguments) if is_shell else _EFFECTS.get(call.name, e.Effect.COMMAND)
+        self.digests.called(call.id, call.digest, arguments if is_shell else b"")
+        return call
 
     def _failure(self, at: float, text: str) -> list[e.Event]:
         error = readable_error(text) or "no reason given"
@@ -196,22 +206,6 @@ class PiParser(Parser):
         if (cost := usage.cost) and cost.total:
             used.cost = Cost(cost.input, cost.output, cost.cache_read, cost.cache_write, cost.total)
         return [used]
-
-
-def _call(part: _Part) -> e.Call:
-    return e.Call(label(part.id), label(part.name, 64), digest(part.arguments), polls=sleeps(bytes(part.arguments)))
-
-
-def _with_effect(call: e.Call, part: _Part) -> e.Call:
-    if call.name == "bash":
-        call.effect = effect_of_command(bytes(part.arguments))
-    else:
-        call.effect = _EFFECTS.get(call.name, e.Effect.COMMAND)
-    return call
-
-
-def _result(at: float, message: _Message) -> e.Result:
-    return e.Result(at, label(message.tool_call_id), result_digest(bytes(message.content)), message.is_error)
 
 
 def _id_in_name(path: str) -> str:
