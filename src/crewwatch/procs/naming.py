@@ -122,6 +122,9 @@ class Naming:
         names.found[name.pid] = result.pid
         if result.contained or name.pid in run.processes.places:
             self._table.news[run.key].facts.append(Located(name.pid, result.pid, result.contained, result.container))
+        view = self._view(result.pid)
+        if view and view.unit and view.unit != run.processes.unit:
+            self._table.news[run.key].facts.append(view.unit)
         held = self._table.owner(result.pid, run.key)
         if held is None or held.role != "worker" or held.task not in run.active:
             self._ownership.take(result.pid, result.stat, run.key, name.owner)

@@ -8,9 +8,11 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
+from crewwatch.core.model.facts import InUnit
 from crewwatch.procs import namespaces, paths
 from crewwatch.procs.stat import HZ, Stat, descriptor_links, list_pids, read_link, read_once, read_stat
 from crewwatch.system import fs
+from crewwatch.system.services import service_in
 
 _TERMINAL = re.compile(r"/dev/(pts/[0-9]+|tty\w*|console)( \(deleted\))?")
 _UID = re.compile(rb"^Uid:\s+([0-9]+)", re.MULTILINE)
@@ -182,7 +184,17 @@ class ProcessView:
         """Its container's name, where its cgroup tells. Empty for the container that the daemon itself is in."""
         if not self.contained:
             return ""
-        return namespaces.container_name(os.fsdecode(read_once(f"{self.folder}/cgroup", 8192)))
+        return namespaces.container_name(self._cgroups)
+
+    @cached_property
+    def unit(self) -> InUnit | None:
+        """The systemd service that it runs in."""
+        service = service_in(self._cgroups)
+        return InUnit(*service, is_own=self.variable("INVOCATION_ID") is not None) if service else None
+
+    @cached_property
+    def _cgroups(self) -> str:
+        return os.fsdecode(read_once(f"{self.folder}/cgroup", 8192))
 
     def outer_pid(self, inner_pid: int) -> int | None:
         """The daemon's pid for a pid that this process names. None if that cannot be resolved."""

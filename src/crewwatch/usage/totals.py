@@ -154,6 +154,7 @@ def usage_of(run: Run) -> RunUsage:
         began_at=began_at or 0.0,
         ended_at=run.info.at if run.over else 0.0,
         user=run.user,
+        unit=run.processes.unit.name if run.processes.unit else "",
         outcome=str(ending.outcome) if ending else "",
         reason=str(ending.reason) if ending else "",
     )

@@ -143,6 +143,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     attended: bool | None = None  # whether a person has a conversation open
     project: str | None = None
     user: str | None = None  # who owns its root
+    unit: str | None = None  # the systemd service that it runs in
     outcome: str | None = None  # null while it goes on, and for a conversation that a person had open
     reason: str | None = None  # for the outcome
     labels: dict[str, str] = {}

@@ -100,7 +100,7 @@ def compose(
         value=round(float(measure.value), 4) if measure else None,
         limit=float(measure.limit) if measure and measure.limit is not None else None,
         unit=measure.unit if measure else None,
-        context=_task_context(found) | _container_context(found) | given,
+        context=_task_context(found) | _place_context(found) | given,
         started_at=known.message.started_at if known else iso(found.began_at(now)),
         at=iso(now.wall),
         late=known.message.late if known else _is_late(found, now),
@@ -129,9 +129,13 @@ def _task_context(found: Found) -> Context:
     }
 
 
-def _container_context(found: Found) -> Context:
-    container = found.run.processes.container if found.run else ""
-    return {"container": container} if container else {}
+def _place_context(found: Found) -> Context:
+    """The systemd unit is here because a message's own `unit` is that of its `value`."""
+    if found.run is None:
+        return {}
+    processes = found.run.processes
+    places = {"container": processes.container, "unit": processes.unit.name if processes.unit else ""}
+    return {kind: name for kind, name in places.items() if name}
 
 
 def _is_late(found: Found, now: Now) -> bool:

@@ -533,6 +533,15 @@ class ProcessEnded(StoredRecord, frozen=True, tag=44):
     oom: bool | None = None  # whether an OOM counter rose just then; None if that is unknown or does not matter
 
 
+class InUnit(StoredRecord, frozen=True, tag=47):
+    """The systemd service whose cgroup holds the run's leader or worker."""
+
+    name: str  # such as nightly.service
+    manager_uid: int | None = None  # the user whose own systemd runs it; None for the system's
+    # Whether the process has the service's environment. One that cron or sshd started for somebody does not.
+    is_own: bool = True
+
+
 class SharedMemory(StoredRecord, frozen=True):
     pid: int
     size: int  # its resident memory less its proportional share (PSS)
@@ -630,7 +639,7 @@ Fact = (
     | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
     | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused | FilesEnded
     | SignOfLife | Reply | Billed | ToolStarted | ToolEnded | ToolResult | Compacted
-    | Sample | Nested | StartedBy | Booted | Located | ProcessEnded | MemoryMeasured
+    | Sample | Nested | StartedBy | Booted | Located | InUnit | ProcessEnded | MemoryMeasured
     | Started | HostSample | Silenced | Spent
 )  # fmt: skip
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from crewwatch.core.model.constants import GRACE, LEADER, LONG_DEAD, NEVER
 from crewwatch.core.model.facts import (
+    InUnit,
     Leader,
     Located,
     Mark,
@@ -164,6 +165,7 @@ class Processes:
     sampled_t: float | None = None  # None until this daemon has sampled the run
     sampled: bool = False  # whether any process of it was ever seen
     boot: str = ""
+    unit: InUnit | None = None
     places: dict[int, Located] = field(default_factory=dict)  # by the pid as the run gives it
     ended: dict[int, ProcessEnded] = field(default_factory=dict)  # by the pid as the daemon sees it
 

@@ -51,6 +51,7 @@ def run_view(run: Run, now: Now, origin: Origin = NO_ORIGIN) -> RunView:
         project=origin.project,
         labels=dict(origin.labels),
         user=run.user or None,
+        unit=run.processes.unit.name if run.processes.unit else None,
         tasks=[_task_view(run, run.tasks[name], places[name], now) for name in sorted(run.tasks)],
     )
 

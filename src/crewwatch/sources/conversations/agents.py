@@ -33,6 +33,7 @@ class Agent:
         self.reports_folder = view.reachable(launch.reports_folder) if launch.reports_folder else None
         self.folder = label(view.cwd, 4096)
         self.started_at = view.started_at
+        self.unit = view.bare().unit
         # `timeout` keeps Ctrl-C from its command, and sends signals that look like a person's.
         self.at_terminal = view.has_terminal and all(each.name != "timeout" for each in view.ancestors())
         self.held: dict[str, Held] | None = None  # by run; None while the process does not say

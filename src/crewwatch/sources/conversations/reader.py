@@ -79,6 +79,7 @@ class ConversationReader:
         self._read_after_exit_of: Agent | None = None
         self._grew_t: float | None = None
         self._search_t = NEVER
+        self._process_facts: list[Fact] = []
         self._dropped_t: float | None = None  # since when its live process has not had it
         for path, filed in shared.catalog.files_of(key.root, key.run).items():
             self.follow(path, filed)
@@ -150,6 +151,8 @@ class ConversationReader:
                 self._watch(now, now.t - self._grew_t, facts)
             else:
                 conversation.finish(now.wall)
+        facts += self._process_facts
+        self._process_facts = []
         return facts + conversation.take_facts()
 
     def _watch(self, now: Now, quiet: float, facts: list[Fact]) -> None:
@@ -218,6 +221,8 @@ class ConversationReader:
         if not self._transcripts and agent.launch.work:
             unrecorded = agent.launch.work is GivenWork.UNRECORDED or (held is not None and held.activity is not None)
             conversation.begin(conversation.main, agent.started_at, opaque=unrecorded)
+        if agent.unit:
+            self._process_facts.append(agent.unit)
         view = agent.view
         conversation.bind(Process(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal))
 

@@ -87,6 +87,10 @@ def _located(run: Run, fact: f.Located, _: Now) -> None:
     _keep(run.processes.places, fact.named, fact)
 
 
+def _in_unit(run: Run, fact: f.InUnit, _: Now) -> None:
+    run.processes.unit = fact
+
+
 def _process_ended(run: Run, fact: f.ProcessEnded, now: Now) -> str | None:
     _keep(run.processes.ended, fact.pid, fact)
     leader = run.current_leader
@@ -115,6 +119,7 @@ HANDLERS: dict[type, Callable[[Run, Any, Now], str | None]] = {
     f.StartedBy: _started_by,
     f.Booted: _booted,
     f.Located: _located,
+    f.InUnit: _in_unit,
     f.ProcessEnded: _process_ended,
     f.MemoryMeasured: _memory_measured,
 }
