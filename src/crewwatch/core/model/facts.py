@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
-from crewwatch.core.model.statuses import Closing, Outcome, ProblemKind, RunState, TurnOutcome
+from crewwatch.core.model.statuses import Closing, Outcome, ProblemKind, RunState, StopCause, TurnOutcome
 from crewwatch.core.patterns import diagnose
 
 Severity = Literal["low", "medium", "high"]
@@ -351,6 +351,14 @@ class Excused(StoredRecord, frozen=True, tag=61):
     excused: bool
 
 
+class Lingering(StoredRecord, frozen=True, tag=64):
+    """While this holds, a headless agent has given its last answer, and its process has yet to exit."""
+
+    task: str
+    at: float
+    lingering: bool
+
+
 # What a worker does
 
 
@@ -542,6 +550,15 @@ class InUnit(StoredRecord, frozen=True, tag=47):
     is_own: bool = True
 
 
+class StopExplained(StoredRecord, frozen=True, tag=48):
+    """What ended the run's leader, or the agent of a conversation."""
+
+    pid: int  # as the daemon sees it; 0 if the process was never seen
+    cause: StopCause
+    limit: float | None = None  # in seconds, or for memory in bytes
+    is_certain: bool = True
+
+
 class SharedMemory(StoredRecord, frozen=True):
     pid: int
     size: int  # its resident memory less its proportional share (PSS)
@@ -638,8 +655,9 @@ Fact = (
     | RunStatus | Resumed | TurnBegan | StopRequested | Leader | LeaderLost | Vanished | Logged | Problem | Mark
     | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
     | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused | FilesEnded
+    | Lingering
     | SignOfLife | Reply | Billed | ToolStarted | ToolEnded | ToolResult | Compacted
-    | Sample | Nested | StartedBy | Booted | Located | InUnit | ProcessEnded | MemoryMeasured
+    | Sample | Nested | StartedBy | Booted | Located | InUnit | ProcessEnded | StopExplained | MemoryMeasured
     | Started | HostSample | Silenced | Spent
 )  # fmt: skip
 

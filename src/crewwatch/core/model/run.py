@@ -26,6 +26,7 @@ from crewwatch.core.model.facts import (
     RunKey,
     RunStatus,
     StartedBy,
+    StopExplained,
 )
 from crewwatch.core.model.repeats import RepeatedFailures
 from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, STAGES, TASK_ENDED, RunState, Stage, TaskState
@@ -168,6 +169,7 @@ class Processes:
     unit: InUnit | None = None
     places: dict[int, Located] = field(default_factory=dict)  # by the pid as the run gives it
     ended: dict[int, ProcessEnded] = field(default_factory=dict)  # by the pid as the daemon sees it
+    stops: dict[int, StopExplained] = field(default_factory=dict)  # likewise
 
     def outer_pid(self, named: int) -> int:
         """The daemon's pid for one that the run gives. They differ in a container."""

@@ -59,6 +59,18 @@ TASK_ENDED = frozenset(
 )
 
 
+class StopCause(StrEnum):
+    """What ended a process from outside. The values are stored and published, so they never change."""
+
+    TIMEOUT_COMMAND = "timeout_command"
+    UNIT_TIME_LIMIT = "unit_time_limit"
+    UNIT_WATCHDOG = "unit_watchdog"
+    UNIT_STOPPED = "unit_stopped"
+    UNIT_OOM = "unit_oom"  # of any process in the unit
+    CGROUP_OOM = "cgroup_oom"
+    REBOOT = "reboot"
+
+
 class Phase(StrEnum):
     """What a task is doing now."""
 
@@ -70,7 +82,7 @@ class Phase(StrEnum):
     WORKING = "working"  # its worker keeps no log, so we cannot tell on what
     WAITING = "waiting"  # for a person
     IDLE = "idle"
-    FINISHING = "finishing"  # its worker has ended, and it is still marked running
+    FINISHING = "finishing"  # its worker has ended or has given its last answer, and it is still running
     DONE = "done"
 
 

@@ -73,6 +73,7 @@ class Activity:
     success_t: float = NEVER  # the latest sign that was more than a failed request to the model
     busy_t: float = NEVER  # the latest sign from its processes: bytes received, or a tool using CPU
     excused: bool = False  # its silence is no stall
+    lingering: bool = False  # it has given its last answer, and has yet to exit
 
 
 @dataclass(slots=True)
@@ -153,6 +154,8 @@ class Task:
         if self.status in TASK_ACTIVE:
             if self.question.waiting_t is not None:
                 return Phase.WAITING
+            if self.activity.lingering:
+                return Phase.FINISHING
             return self._phase_between_workers() or self._phase_at_work()
         if self.status in TASK_ENDED:
             return Phase.DONE

@@ -46,6 +46,7 @@ def _update_trees(run: Run, fact: f.Sample, now: Now) -> None:
             changed[proc.task].append(proc)
             if not proc.zombie:
                 processes.ended.pop(proc.pid, None)
+                processes.stops.pop(proc.pid, None)
     for owner in {*processes.owners.values(), *gone}:
         tree = run.tree_of(owner)
         tree.update(changed.get(owner, []), gone.get(owner, []), now.t, elapsed)
@@ -66,7 +67,7 @@ def _credit_subagents(run: Run, parent: Task, now: Now) -> None:
 
 def _is_at_work(task: Task, *, lost_a_process: bool) -> bool:
     if task.tree.cpu_pct >= _BUSY_PCT:
-        return task.phase in {Phase.TOOL, Phase.WORKING}
+        return task.phase in {Phase.TOOL, Phase.WORKING} or task.activity.lingering
     # Where there is no log, the end of a command is the only sign that a tool call has returned.
     return lost_a_process and task.phase is Phase.WORKING
 
@@ -101,6 +102,10 @@ def _process_ended(run: Run, fact: f.ProcessEnded, now: Now) -> str | None:
     return fact.owner if fact.owner in run.tasks else None
 
 
+def _stop_explained(run: Run, fact: f.StopExplained, _: Now) -> None:
+    _keep(run.processes.stops, fact.pid, fact)
+
+
 def _memory_measured(run: Run, fact: f.MemoryMeasured, now: Now) -> None:
     if fact.owner == LEADER or fact.owner in run.tasks:
         run.tree_of(fact.owner).note_measured(fact, now.t)
@@ -120,6 +125,7 @@ HANDLERS: dict[type, Callable[[Run, Any, Now], str | None]] = {
     f.Booted: _booted,
     f.Located: _located,
     f.InUnit: _in_unit,
+    f.StopExplained: _stop_explained,
     f.ProcessEnded: _process_ended,
     f.MemoryMeasured: _memory_measured,
 }

@@ -136,6 +136,10 @@ def _files_ended(_: Run, task: Task, __: f.FilesEnded, ___: Now) -> None:
     task.endings.files_ended = True
 
 
+def _lingering(_: Run, task: Task, fact: f.Lingering, __: Now) -> None:
+    task.activity.lingering = fact.lingering
+
+
 def _excused(run: Run, task: Task, fact: f.Excused, now: Now) -> None:
     task.activity.excused = fact.excused
     task.note_fresh_start(run.reading.time_of(fact.at, now))
@@ -247,6 +251,7 @@ HANDLERS: dict[type, Callable[[Run, Task, Any, Now], None]] = {
     f.TurnEnded: _turn_ended,
     f.FilesEnded: _files_ended,
     f.Excused: _excused,
+    f.Lingering: _lingering,
     f.EmptyResult: _empty_result,
     f.RetryPlanned: _retry_planned,
     f.Asked: _asked,
