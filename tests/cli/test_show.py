@@ -13,8 +13,7 @@ import pytest
 
 from crewwatch.core.evidence import Call
 from crewwatch.queries import evidence, present
-from crewwatch.queries.calls import last_calls
-from crewwatch.queries.evidence import Inquiry, ShowRequest
+from crewwatch.queries.evidence import Inquiry, ShowRequest, last_calls
 from crewwatch.reports import evidence_view
 from crewwatch.sources.io import files
 from crewwatch.store.reading import stored

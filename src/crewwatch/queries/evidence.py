@@ -4,11 +4,14 @@ import contextlib
 import math
 import string
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.alert import Alert
@@ -16,6 +19,7 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
 from crewwatch.core.evidence import Call, Evidence, Related
+from crewwatch.core.model import repeats
 from crewwatch.core.model.constants import LEADER, NEVER
 from crewwatch.core.model.facts import RANK, Now, RunKey
 from crewwatch.core.model.fold import fold
@@ -24,6 +28,7 @@ from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ACTIVE, RunState, TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.views import run_view
+from crewwatch.core.patterns import failure_digest, result_digest
 from crewwatch.core.text import encodable
 from crewwatch.core.units import epoch
 from crewwatch.daemon import control
@@ -34,7 +39,6 @@ from crewwatch.procs.family import everyone, family
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.view import ProcessView
 from crewwatch.queries import present
-from crewwatch.queries.calls import last_calls
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Source
 from crewwatch.sources.registry import FRAMEWORKS, Choices, sources_for
 from crewwatch.store.database import Store
@@ -46,6 +50,9 @@ _LEAST_PREFIX = 4
 _MOST_PROBLEMS = 3
 # A run's totals need all of its files. Past this many bytes, they are left to `crewwatch report`.
 _MOST_READ = 32 * 2**20
+_LAST_CALLS = 20
+_CALL_CHARS = 500
+_LEAST_ROUNDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -282,3 +289,44 @@ def _calls_of_its_time(calls: list[Call], alert: Message | None) -> list[Call]:
     if alert is None or alert.state != "resolved":
         return calls
     return [call for call in calls if (call.at or "") <= alert.at]
+
+
+class _Loop(NamedTuple):
+    """`first` and `end` are places in the list of calls."""
+
+    first: int
+    end: int
+    period: int
+    rounds: int
+
+
+def last_calls(calls: Sequence[Call]) -> list[Call]:
+    """The latest calls, cut short. A cycle is listed once, with the number of its rounds."""
+    shown: list[Call] = []
+    place = 0
+    for loop in _loops(calls):
+        last_round = loop.end - loop.period
+        if last_round >= place:
+            shown += calls[place : loop.first]
+            shown += [replace(call, repeats=loop.rounds) for call in calls[last_round : loop.end]]
+            place = loop.end
+    shown += calls[place:]
+    return [
+        replace(call, command=call.command[:_CALL_CHARS], result=call.result and call.result[:_CALL_CHARS])
+        for call in shown[-_LAST_CALLS:]
+    ]
+
+
+def _loops(calls: Sequence[Call]) -> list[_Loop]:
+    """They are found as the rule `tool_loop` finds them, so times and ids in a result are ignored."""
+    cycles = repeats.Cycles()
+    loops = {}
+    for call in calls:
+        arguments = zlib.crc32(call.command.encode(errors="replace"))
+        digest_of = failure_digest if call.failed else result_digest
+        result = -1 if call.result is None else digest_of(call.result.encode(errors="replace"))
+        cycles.add(repeats.Call(call.tool, arguments, result, polls=False), at=0.0, seconds=0.0)
+        loop = cycles.loops.current
+        if loop and loop.count >= _LEAST_ROUNDS:
+            loops[loop.number] = _Loop(loop.number, cycles.seen, len(loop.cycle), loop.count)
+    return sorted(loops.values())
