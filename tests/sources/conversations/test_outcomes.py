@@ -100,6 +100,15 @@ def test_a_job_that_ends_on_a_change_with_no_answer_is_not_announced(night, star
     assert ended(night, job) == ("unknown", "ended_on_change", [])
 
 
+def test_an_empty_answer_right_after_a_change_is_no_page(night, start):
+    job = running(start())
+    job.call("make && git commit -m ")
+    job.result("1 file changed")
+    job.answer("")
+    job.exit()
+    assert ended(night, job) == ("unfinished", "empty_answer", DOUBT)
+
+
 def test_a_kill_is_a_failure_only_before_the_answer(night, start):
     early = running(start())
     early.kill(signal.SIGTERM)

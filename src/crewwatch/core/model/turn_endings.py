@@ -81,7 +81,6 @@ _PLAIN_ENDINGS = {
     TurnOutcome.HANDED_IN: RunEnding(RunOutcome.DONE, Reason.HANDED_IN, "it handed in its result with a tool"),
     TurnOutcome.HOOK_ENDED: RunEnding(RunOutcome.DONE, Reason.HOOK_ENDED, "one of its hooks ended it on purpose"),
     TurnOutcome.COMMAND_RAN: RunEnding(RunOutcome.DONE, Reason.COMMAND_RAN, "its command ran, and needed no model"),
-    TurnOutcome.EMPTY: unfinished(Reason.EMPTY_ANSWER, "its last answer was empty"),
     TurnOutcome.CUT_OFF: unfinished(Reason.CUT_OFF, "its last answer was cut off"),
     TurnOutcome.BLOCKED: unfinished(Reason.PROMPT_BLOCKED, "a hook or a failed command kept its prompt from the model"),
     TurnOutcome.DEFERRED: unfinished(Reason.DEFERRED, "a call was put off for approval", is_certain=False),
@@ -105,6 +104,9 @@ def ending_of_turn(ended: TurnEnded) -> RunEnding:
         case TurnOutcome.INTERRUPTED if ended.attended is None:
             # Agents record a scheduler's signal just as they record a person's Escape.
             return RunEnding(RunOutcome.UNKNOWN, Reason.INTERRUPTED, "it was interrupted, and nothing says by whom")
+        case TurnOutcome.EMPTY:
+            is_certain = not _may_have_finished(ended.work)
+            return unfinished(Reason.EMPTY_ANSWER, "its last answer was empty", is_certain=is_certain)
         case TurnOutcome.NO_ANSWER:
             return _without_answer(ended.work)
         case TurnOutcome.FINISHED:
@@ -127,9 +129,13 @@ def _death(ended: TurnEnded) -> RunEnding:
     return RunEnding(RunOutcome.FAILED, ended.cause or Reason.DIED, "its process ended in the middle of its work")
 
 
-def _without_answer(work: TurnWork) -> RunEnding:
+def _may_have_finished(work: TurnWork) -> bool:
     """A job that has just written its report, or its commit, may rightly have nothing more to say."""
-    if work.ends_on_change and work.planned < _OPEN_PLAN:
+    return work.ends_on_change and work.planned < _OPEN_PLAN
+
+
+def _without_answer(work: TurnWork) -> RunEnding:
+    if _may_have_finished(work):
         return RunEnding(RunOutcome.UNKNOWN, Reason.ENDED_ON_CHANGE, "it made a change, and ended with no answer")
     return _undone_work(work) or unfinished(Reason.NO_ANSWER, "it ended in the middle of its work, with no answer")
 
