@@ -87,6 +87,7 @@ def test_the_verdict_on_a_healthy_run_and_on_one_whose_alert_was_silenced(night,
     run.set_status("completed")
     night.wait(5)
     good = {"level": "good", "text": "Completed, and no problem was found", "problems": []}
+    good |= {"outcome": "done", "reason": "completed", "evidence": "it was marked completed"}
     assert report(run.name, "--json").json["verdict"] == good
     cli("silence", "--for", "1h", "--state-dir", night.state)
     run = night.run()

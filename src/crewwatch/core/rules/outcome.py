@@ -6,6 +6,7 @@ from crewwatch.core.model.outcomes import missing_output, shortfall_of_run, shor
 from crewwatch.core.model.run import LoggedProblem, Run
 from crewwatch.core.model.statuses import ProblemKind, RunState, TaskState
 from crewwatch.core.model.task import Task
+from crewwatch.core.model.turn_endings import Reason
 from crewwatch.core.patterns import diagnose, signature
 from crewwatch.core.rules.base import Limits, Rule, Signal, number_limit, outage_labels, severity_limit
 from crewwatch.core.rules.breach import About, Breach, Identity, Label, Measure, Verdict
@@ -53,6 +54,9 @@ ZERO_OUTPUT_COMPLETION = Rule(
 def _false_task_completion(run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     shortfall = shortfall_of_task(run, task)
     if shortfall is None:
+        return None
+    # A worker that was killed between calls had no chance to answer, and `worker_died` says so.
+    if shortfall.reason is Reason.NO_ANSWER and not task.calls.open and task.worker and task.worker.signal:
         return None
     return Breach(
         f"{task.id} was marked completed, but {shortfall.evidence}",

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+from dataclasses import replace
 from typing import Any
 
 from crewwatch.core.evidence import Command
@@ -12,10 +13,14 @@ from crewwatch.core.units import epoch
 from crewwatch.sources.base import EvidenceRequest, Excerpts
 from crewwatch.sources.io.files import read_whole, why
 from crewwatch.sources.io.loose import items, table
-from crewwatch.sources.io.quotes import Called, Failed, Returned, Story, last_rows, text_of
+from crewwatch.sources.io.quotes import Answered, Called, Failed, Returned, Story, last_rows, paths_in, text_of
 from crewwatch.sources.pi_crew.documents import MAX_DOCUMENT, parse_any
 from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.system import fs
+
+_EDITING_TOOLS = ("write", "edit")
+# The files that a run changed are looked for in the logs of this many tasks.
+_MOST_TASKS = 50
 
 
 def read_evidence(request: EvidenceRequest) -> Excerpts:
@@ -28,6 +33,10 @@ def read_evidence(request: EvidenceRequest) -> Excerpts:
     found.goal = text_of(manifest.get("goal"))
     story = _story(request, found)
     found.calls = story.calls
+    found.answer = story.answer
+    for task in list(request.run.tasks)[:_MOST_TASKS]:
+        edits = story if task == request.task else _story(replace(request, task=task), Excerpts())
+        found.changed += [path for path in edits.changed if path not in found.changed]
     found.error = _task_error(_document(f"{folder}/tasks.json", found), request.task) or story.error
     if not found.error and manifest.get("status") in (RunState.FAILED, RunState.BLOCKED):
         found.error = text_of(manifest.get("summary"))
@@ -86,7 +95,9 @@ def _log_of(request: EvidenceRequest) -> str | None:
 def _add(story: Story, record: dict[str, Any], at: float | None) -> None:
     message = table(record.get("message"))
     if record.get("type") == "tool_execution_start":
-        story.add(Called("", label(record.get("toolName") or record.get("name")), record.get("args")), at)
+        tool = label(record.get("toolName") or record.get("name"))
+        arguments = record.get("args")
+        story.add(Called("", tool, arguments, paths_in(arguments) if tool in _EDITING_TOOLS else ()), at)
     elif record.get("type") != "message_end":
         return
     elif message.get("role") == "toolResult":
@@ -94,6 +105,7 @@ def _add(story: Story, record: dict[str, Any], at: float | None) -> None:
         story.add(Returned("", text, reads_as_error(text.encode(errors="replace"))), at)
     elif message.get("role") == "assistant":
         story.give_up_open_calls()
+        story.add(Answered(text_of(message.get("content"))), at)
         if error := text_of(message.get("errorMessage")):
             story.add(Failed(error), at)
 
