@@ -4,8 +4,8 @@ import re
 
 from msgspec.structs import replace
 
-from crewwatch.core.answer_patterns import changes_files
 from crewwatch.core.model.facts import TurnWork
+from crewwatch.core.patterns import changes_files
 from crewwatch.sources.conversations.events import Effect, Result
 
 # Every agent's to-do tool has this status. It may be in JSON, in JSON inside a string, or in a script.
