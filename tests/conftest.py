@@ -33,6 +33,8 @@ _OF_THE_HOST = (
     "RUMMY_",
     "CLAUDE_",
     "CODEX_",
+    "GEMINI_",
+    "OPENCODE_",
     "NOTIFY_SOCKET",
     "STATE_DIRECTORY",
     "FORCE_COLOR",

@@ -19,6 +19,8 @@ from crewwatch.store.records import unpack_steps
 from tests.sources.builders import BUILDERS
 from tests.support.conversations import ERRORS, TALKS, watch
 from tests.support.crew import started
+from tests.support.gemini import GeminiTalk
+from tests.support.opencode import OpencodeTalk
 from tests.support.programs import until
 from tests.support.receiver import alert
 from tests.support.rummy import Server
@@ -136,7 +138,7 @@ def fail_in_every_way(night, error, name):
     run.event("worker.spawn_error", "late", error=error)
     run.event("run.budget_abort", message=error)
     run.set_task("odd", status=name[:30], role=name)
-    talks = [kind(night) for kind in TALKS]
+    talks = [kind(night) for kind in (*TALKS, OpencodeTalk, GeminiTalk)]
     for talk in talks:
         talk.model = name
         talk.work()

@@ -1,4 +1,4 @@
-"""One staged run for each registered source. A new source adds its builder to `BUILDERS`.
+"""Staged runs. A new source adds its builder to `BUILDERS`, though for a dialect its samples are enough.
 
 A builder is made with a folder, which is then given to the source as a root, and a clock. It has:
 
@@ -13,6 +13,8 @@ from functools import partial
 
 from tests.support.conversations import TALKS
 from tests.support.crew import Crew
+from tests.support.gemini import GeminiTalk
+from tests.support.opencode import OpencodeTalk
 from tests.support.rummy import Server
 
 PROMPT = "Rename the zebrafish module"
@@ -96,7 +98,7 @@ class _Stage:
 
 
 BUILDERS = {
-    **{kind.source: partial(ConversationRun, kind) for kind in TALKS},
+    **{kind.source: partial(ConversationRun, kind) for kind in (*TALKS, OpencodeTalk, GeminiTalk)},
     "pi-crew": PiCrewRun,
     "rummy": RummyRun,
 }

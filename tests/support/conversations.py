@@ -24,9 +24,11 @@ _numbers = itertools.count(1)
 
 
 class Talk:
-    """What the three have in common. Every reply uses TOKENS."""
+    """What the agents have in common. Every reply uses TOKENS."""
 
     model = "acme-large"
+    reply_cost = COST
+    own_processes = 1
 
     def __init__(self, night, *, attended=False, started=True, run=None, flags=(), process=None):
         self.night = night

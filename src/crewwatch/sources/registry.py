@@ -16,6 +16,8 @@ from crewwatch.sources.conversations import rules as conversation_rules
 from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.conversations.dialects.claude_code import ClaudeCode
 from crewwatch.sources.conversations.dialects.codex import Codex
+from crewwatch.sources.conversations.dialects.gemini import GeminiCli
+from crewwatch.sources.conversations.dialects.opencode import Opencode
 from crewwatch.sources.conversations.dialects.pi import Pi
 from crewwatch.sources.pi_crew import rules as pi_crew_rules
 from crewwatch.sources.prices import Price
@@ -52,6 +54,8 @@ _IN_ORDER = (
     conversations_of(ClaudeCode()),
     conversations_of(Codex()),
     conversations_of(Pi()),
+    conversations_of(Opencode()),
+    conversations_of(GeminiCli()),
 )
 FRAMEWORKS: dict[str, Framework] = {framework.name: framework for framework in _IN_ORDER}
 CATALOG = Catalog({framework.name: framework.judging for framework in _IN_ORDER})

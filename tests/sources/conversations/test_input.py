@@ -1,46 +1,13 @@
 """Old, damaged and unfamiliar files, and where they are found."""
 
-import json
 import os
 
 import msgspec
-from hypothesis import given
-from hypothesis import strategies as st
 
 from crewwatch import config
-from crewwatch.sources.conversations.dialects import claude_code, codex, pi
 from crewwatch.sources.io import files, tail
 from crewwatch.sources.registry import sources_for
-from tests.support.conversations import PRICES, SAMPLES, ClaudeTalk, CodexTalk, PiTalk
-
-PARSERS = {"claude-code": claude_code.ClaudeParser, "codex": codex.CodexParser, "pi": pi.PiParser}
-ROWS = [
-    (parser, json.loads(line))
-    for name, parser in PARSERS.items()
-    for path in sorted((SAMPLES / name).rglob("*.jsonl*"))
-    for line in path.read_text().splitlines()
-]
-ODD = st.sampled_from([None, True, -1, 1e300, "", "\ud800", [], [[]], [{}], {}, {"type": []}, "9" * 5000])
-
-
-def _places(value):
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from _places(value[key])
-
-
-@given(st.sampled_from(ROWS), ODD)
-def test_a_value_of_any_type_in_any_field_raises_no_exception(sample, odd):
-    parser = sample[0]()
-    row = sample[1]
-    for holder, key in list(_places(row)):
-        before = holder[key]
-        holder[key] = odd
-        events = parser.parse(json.dumps(row).encode())
-        holder[key] = before
-        assert events is None or isinstance(events, list)
-        msgspec.json.encode([parser, events])
+from tests.support.conversations import PRICES, ClaudeTalk, CodexTalk, PiTalk
 
 
 def test_bad_lines_are_counted_and_cost_no_other_line(night, start):

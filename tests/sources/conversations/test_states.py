@@ -5,7 +5,14 @@ import signal
 import msgspec
 import pytest
 
-from tests.support.conversations import COST, SECRET, ClaudeTalk, watch
+from tests.support.conversations import SECRET, TALKS, ClaudeTalk, watch
+from tests.support.gemini import GeminiTalk
+from tests.support.opencode import OpencodeTalk
+
+
+@pytest.fixture(params=[*TALKS, OpencodeTalk, GeminiTalk], ids=lambda talk: talk.source)
+def kind(request):
+    return request.param
 
 
 def test_a_healthy_job_is_followed_through_its_phases_and_raises_nothing(night, start):
@@ -15,7 +22,7 @@ def test_a_healthy_job_is_followed_through_its_phases_and_raises_nothing(night, 
     assert (task.phase, task.pid, night.view(job).source) == ("model", job.process.pid, job.source)
     tool = job.command(rss=50e6)
     night.wait(4)
-    assert (night.task(job, "agent").phase, night.task(job, "agent").processes) == ("tool", 2)
+    assert (night.task(job, "agent").phase, night.task(job, "agent").processes) == ("tool", job.own_processes + 1)
     night.proc.kill(tool)
     job.result("built")
     job.answer()
@@ -23,7 +30,7 @@ def test_a_healthy_job_is_followed_through_its_phases_and_raises_nothing(night, 
     night.wait(3)
     view = night.view(job)
     assert (view.status, msgspec.to_builtins(view.tokens)) == ("completed", job.tokens)
-    assert (view.cost, view.cost_basis) == (pytest.approx(job.replies * COST), "estimated")
+    assert (view.cost, view.cost_basis) == (pytest.approx(job.replies * job.reply_cost), "estimated")
     night.wait(15)
     assert night.told(low=True) == []
     assert night.monitor.run_views() == []

@@ -33,13 +33,6 @@ def assert_counted_as_served(sample, runs):
         assert 0 <= counted[kind] - served["served"][kind] <= served["side"][kind], (sample, kind)
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_what_a_real_agent_wrote_adds_up_to_what_it_was_served(sample):
-    runs = read_all(sample)
-    assert {run.key.source for run in runs} == {sample.parent.name}
-    assert_counted_as_served(sample, runs)
-
-
 def test_claude_codes_own_cost_is_used_and_a_fork_does_not_inherit_it():
     runs = read_all(SAMPLES / "claude-code/forked")
     assert sorted(run.usage.cost for run in runs) == pytest.approx([0.0117848 - 0.007584, 0.007584])

@@ -111,3 +111,13 @@ def test_an_error_that_pi_retries_does_not_end_the_turn(night):
     talk.answer()
     night.wait(20)
     assert night.told(low=True) == []
+
+
+@pytest.mark.parametrize(("tool", "rules"), [("BashOutput", []), ("TaskOutput", []), ("Grep", ["tool_loop"])])
+def test_asking_again_and_again_for_a_background_commands_output_is_no_loop(night, tool, rules):
+    job = ClaudeTalk(night).work(0)
+    for _ in range(12):
+        job.call("build", tool)
+        job.result("still running")
+        night.wait(1)
+    assert [rule for _, rule, _ in night.told()] == rules

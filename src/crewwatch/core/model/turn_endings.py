@@ -6,6 +6,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import TurnEnded, TurnWork
 from crewwatch.core.model.statuses import Closing, TurnOutcome
 from crewwatch.core.text import signal_of
@@ -107,6 +108,8 @@ def ending_of_turn(ended: TurnEnded) -> RunEnding:
         case TurnOutcome.EMPTY:
             is_certain = not _may_have_finished(ended.work)
             return unfinished(Reason.EMPTY_ANSWER, "its last answer was empty", is_certain=is_certain)
+        case TurnOutcome.NO_ANSWER if ended.diagnosis and ended.diagnosis.kind is ErrorKind.PERMISSION:
+            return unfinished(Reason.DENIED, "it stopped at a call that needed approval, which nobody could give")
         case TurnOutcome.NO_ANSWER:
             return _without_answer(ended.work)
         case TurnOutcome.FINISHED:

@@ -48,6 +48,7 @@ class UsageReader:
 
     def read(self, files: Mapping[str, Filed]) -> UsageRead:
         """Of files with one name, the last counts: the others are where it was before."""
+        self._state.folder = next((filed.folder for filed in files.values() if filed.folder), "")
         paths = {os.path.basename(path): path for path in files}
         stays_open = len(paths) <= _MOST_OPEN_FILES
         streams = [self._turn_events(paths[name], files[paths[name]].task, stays_open) for name in sorted(paths)]

@@ -12,6 +12,7 @@ from crewwatch.sources.io.files import read_part
 from crewwatch.sources.io.loose import items, parsed, table
 
 TAIL_BYTES = 4 * 2**20
+_SHORT_ID = 12
 # The argument that says most about a call, whichever tool it is for.
 _COMMAND_KEYS = ("command", "cmd")
 
@@ -57,6 +58,7 @@ class Story:
         self.answer = ""
         self.changed: dict[str, None] = {}  # the files that edits have changed, in order
         self.calls: list[Call] = []
+        self._known: dict[str, tuple[str, float | None]] = {}  # the command and time of each id
         self._open: dict[str, deque[tuple[Call, Called]]] = {}
 
     def add(self, quote: Quote, at: float | None) -> None:
@@ -66,15 +68,13 @@ class Story:
                 self.error = self.answer = ""
             case Answered() if quote.text.strip():
                 self.answer = quote.text
-            case Called() if quote.id and self._open.get(quote.id):
-                # Its record has come again, revised.
-                call, _ = self._open[quote.id].pop()
-                call.command = command_of(quote.arguments)
-                self._open[quote.id].append((call, quote))
+            case Called() if self._is_known(quote, at):
+                pass
             case Called():
                 self.answer = ""
                 call = Call(at=iso(at) if at else None, tool=quote.tool or "tool", command=command_of(quote.arguments))
                 self.calls.append(call)
+                self._known[quote.id] = (call.command, at)
                 self._open.setdefault(quote.id, deque()).append((call, quote))
             case Returned() if self._open.get(quote.id):
                 call, called = self._open[quote.id].popleft()
@@ -84,6 +84,13 @@ class Story:
                     self.changed |= dict.fromkeys(called.files)
             case Failed() if quote.error:
                 self.error = quote.error
+
+    def _is_known(self, called: Called, at: float | None) -> bool:
+        """Whether its record has come again, revised or copied. Some gateways give every call the same short id."""
+        if not called.id or called.id not in self._known:
+            return False
+        command, first_at = self._known[called.id]
+        return command == command_of(called.arguments) and (at == first_at or len(called.id) > _SHORT_ID)
 
     def give_up_open_calls(self) -> None:
         """No result will come for them, so the next one belongs to a later call."""
