@@ -59,6 +59,13 @@ class RevisingParser(Parser):
 
     told: dict[str, list[str]] = field(default_factory=dict)  # by record: the names of the events that it has given
 
+    def knows_call(self, record_id: str, call: str) -> bool:
+        """Ask before digesting a call, and likewise a result: `digests` must see each only once."""
+        return f"call {call}" in self.told.get(label(record_id), ())
+
+    def knows_result(self, record_id: str, call: str) -> bool:
+        return f"Result {call}" in self.told.get(label(record_id), ())
+
     def once(self, at: float, record_id: str, events: list[e.Event]) -> list[e.Event]:
         """Of all that a record says now, what it has not said before."""
         record_id = label(record_id)

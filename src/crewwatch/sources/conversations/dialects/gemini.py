@@ -15,6 +15,7 @@ from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
+from crewwatch.core.patterns import sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
@@ -31,7 +32,6 @@ from crewwatch.sources.conversations.dialect import (
 from crewwatch.sources.conversations.storage import APPENDED_LINES, KeyedRecord, RewrittenDocument, Storage
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import read_error
 from crewwatch.sources.io.files import read_part, read_whole
 from crewwatch.sources.io.loose import NULL, items, parsed, table
@@ -159,7 +159,7 @@ class GeminiParser(RevisingParser):
         if (row.setting, row.rewind, row.patch) != (NULL, NULL, NULL):
             return [e.Noted(self.at)]
         at = epoch(row.timestamp)
-        if at is None or row.type not in ("user", "gemini", "info", "warning", "error"):
+        if at is None or not row.id or row.type not in ("user", "gemini", "info", "warning", "error"):
             return []
         self.at = at
         self.model = label(row.model) or self.model
@@ -213,9 +213,10 @@ class GeminiParser(RevisingParser):
         events = [answer, *(self._usage(at, row) or [e.Unmetered(at, label(row.id))])]
         if row.tool_calls:
             if not self.skips_calls:
-                answer.calls = tuple(map(_call, row.tool_calls))
+                new = (call for call in row.tool_calls if not self.knows_call(row.id, label(call.id)))
+                answer.calls = tuple(map(self._call, new))
             for call in row.tool_calls:
-                if call.status in _CALL_ENDS:
+                if call.status in _CALL_ENDS and not self.knows_result(row.id, label(call.id)):
                     events += self._returned(epoch(call.timestamp) or at, call)
         elif text.strip():
             ended = e.Ended(at, TurnOutcome.FINISHED, unless_within=_CALLS_FOLLOW)
@@ -228,12 +229,35 @@ class GeminiParser(RevisingParser):
         return events
 
     def _returned(self, at: float, call: _ToolCall) -> list[e.Event]:
-        events: list[e.Event] = [] if self.skips_calls else [_result(at, call)]
+        events: list[e.Event] = [] if self.skips_calls else [self._result(at, call)]
         if call.agent_id:
             events.append(e.Returned(at, label(call.agent_id)))
         if call.name == "complete_task" and call.status == "success":
             events.append(e.Ended(at, TurnOutcome.FINISHED))
         return events
+
+    def _call(self, given: _ToolCall) -> e.Call:
+        name = label(given.name, 64)
+        arguments = {key: value for key, value in (given.args or {}).items() if key != "description"}
+        written = msgspec.json.encode(arguments)
+        command = written if name == _SHELL else b""
+        call = e.Call(label(given.id), name, digest(written), _GATES.get(name, e.Gate.APPROVAL))
+        call.polls = name in _POLLS or sleeps(command)
+        call.effect = effect_of_command(command) if command else _EFFECTS.get(name, e.Effect.COMMAND)
+        call.planned = items_not_begun(written) if name == "write_todos" else None
+        self.digests.called(call.id, call.digest, command)
+        return call
+
+    def _result(self, at: float, call: _ToolCall) -> e.Result:
+        if isinstance(call.result, list):
+            responses = (part.function_response.response for part in call.result if part.function_response)
+            text = "".join(response.output + response.error for response in responses if response)
+        else:
+            text = call.result or ""
+        output = msgspec.json.encode(_without_wrapper(text))
+        result = self.result(at, label(call.id), output, failed=_has_failed(call.name, call.status, text))
+        result.denied = call.status == "error" and _DENIED.match(text) is not None
+        return result
 
     def _usage(self, at: float, row: _Row, copied_from: str = "") -> list[e.Event]:
         if row.tokens is None:
@@ -252,28 +276,6 @@ def _prompt_digest(text: str) -> int:
 def _failed(at: float, text: str) -> list[e.Event]:
     error, diagnosis = read_error(text, at)
     return [e.Failure(at, error, diagnosis), e.Ended(at, TurnOutcome.FAILED, error, diagnosis)]
-
-
-def _call(call: _ToolCall) -> e.Call:
-    name = label(call.name, 64)
-    arguments = msgspec.json.encode({key: value for key, value in (call.args or {}).items() if key != "description"})
-    polls = name in _POLLS or (name == _SHELL and sleeps(arguments))
-    effect = effect_of_command(arguments) if name == _SHELL else _EFFECTS.get(name, e.Effect.COMMAND)
-    planned = items_not_begun(arguments) if name == "write_todos" else None
-    gate = _GATES.get(name, e.Gate.APPROVAL)
-    return e.Call(label(call.id), name, digest(arguments), gate, polls=polls, effect=effect, planned=planned)
-
-
-def _result(at: float, call: _ToolCall) -> e.Result:
-    if isinstance(call.result, list):
-        responses = (part.function_response.response for part in call.result if part.function_response)
-        text = "".join(response.output + response.error for response in responses if response)
-    else:
-        text = call.result or ""
-    failed = _has_failed(call.name, call.status, text)
-    denied = call.status == "error" and _DENIED.match(text) is not None
-    output = msgspec.json.encode(_PROCESS_GROUP.sub("", text))
-    return e.Result(at, label(call.id), result_digest(output), failed, denied=denied)
 
 
 def _has_failed(tool: object, status: object, output: str) -> bool:
@@ -403,7 +405,10 @@ class GeminiCli(Dialect):
 
 def _quoted_output(result: Any) -> str:
     responses = (table(table(table(part).get("functionResponse")).get("response")) for part in items(result))
-    text = "\n".join(q.text_of(response.get("output") or response.get("error")) for response in responses)
+    return _without_wrapper("\n".join(q.text_of(each.get("output") or each.get("error")) for each in responses))
+
+
+def _without_wrapper(text: str) -> str:
     text = text.removeprefix("<untrusted_context>\n").removesuffix("</untrusted_context>")
     return _PROCESS_GROUP.sub("", text).strip().removeprefix("Output: ")
 

@@ -18,6 +18,7 @@ from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import Cost, TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
+from crewwatch.core.patterns import sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
@@ -33,7 +34,6 @@ from crewwatch.sources.conversations.storage import (
 )
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.digests import result_digest, sleeps
 from crewwatch.sources.io.errors import read_error
 from crewwatch.sources.io.files import read_part, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table
@@ -205,7 +205,7 @@ class OpencodeParser(RevisingParser):
         events: list[e.Event] = [e.Working(at)]
         for part in parts:
             if part.type == "tool" and part.state and part.state.time:
-                events += self._tool(at, part, part.state, e.Answer(at, model, provider=provider))
+                events += self._tool(at, row.id, part, part.state, e.Answer(at, model, provider=provider))
         called_at = min((event.at for event in events if isinstance(event, e.Answer)), default=None)
         for note in row.notes or ():
             is_the_messages_own = message.error and completed_at and completed_at - note.at < 1
@@ -226,23 +226,36 @@ class OpencodeParser(RevisingParser):
             events += self._ending(last_at, message, parts, e.Answer(last_at, model, provider=provider))
         return events
 
-    def _tool(self, began_at: float, part: _Part, state: _ToolState, answer: e.Answer) -> list[e.Event]:
+    def _tool(self, began_at: float, record_id: str, part: _Part, state: _ToolState, answer: e.Answer) -> list[e.Event]:
         times = state.time or _Times()
         answer.at = epoch(times.start) or began_at
         events: list[e.Event] = [answer]
+        call = label(part.call)
+        if not self.skips_calls and not self.knows_call(record_id, call):
+            answer.calls = (self._call(part, state),)
+        if state.status not in ("completed", "error") or self.knows_result(record_id, call):
+            return events
+        at = max(epoch(times.end) or 0.0, answer.at)
+        metadata = state.metadata or _Metadata()
         if not self.skips_calls:
-            answer.calls = (_call(part, state),)
-        if state.status in ("completed", "error"):
-            at = max(epoch(times.end) or 0.0, answer.at)
-            metadata = state.metadata or _Metadata()
-            if not self.skips_calls:
-                output = bytes(state.output) if state.status == "completed" else msgspec.json.encode(state.error)
-                failed = state.status == "error" or bool(metadata.exit)
-                denied = state.error.startswith((_REFUSED, _FORBIDDEN))
-                events.append(e.Result(at, label(part.call), result_digest(output), failed, denied=denied))
-            if part.tool == "task" and metadata.session_id:
-                events.append(e.Returned(at, label(metadata.session_id)))
+            output = bytes(state.output) if state.status == "completed" else msgspec.json.encode(state.error)
+            result = self.result(at, call, output, failed=state.status == "error" or bool(metadata.exit))
+            result.denied = state.error.startswith((_REFUSED, _FORBIDDEN))
+            events.append(result)
+        if part.tool == "task" and metadata.session_id:
+            events.append(e.Returned(at, label(metadata.session_id)))
         return events
+
+    def _call(self, part: _Part, state: _ToolState) -> e.Call:
+        name = label(part.tool, 64)
+        arguments = {key: value for key, value in (state.input or {}).items() if key != "description"}
+        written = msgspec.json.encode(arguments)
+        command = written if name == "bash" else b""
+        call = e.Call(label(part.call), name, digest(written), _GATES.get(name, e.Gate.NONE), polls=sleeps(command))
+        call.effect = effect_of_command(command) if command else _EFFECTS.get(name, e.Effect.COMMAND)
+        call.planned = items_not_begun(written) if name == "todowrite" else None
+        self.digests.called(call.id, call.digest, command)
+        return call
 
     def _ending(self, at: float, message: _Message, parts: list[_Part], answer: e.Answer) -> list[e.Event]:
         if message.error and message.error.name == "MessageAbortedError":
@@ -290,16 +303,6 @@ def _tokens(message: _Message) -> TokenCount:
     given = message.tokens or _Tokens()
     cache = given.cache or _CacheTokens()
     return TokenCount(given.input, given.output + given.reasoning, cache.read, cache.write)
-
-
-def _call(part: _Part, state: _ToolState) -> e.Call:
-    name = label(part.tool, 64)
-    arguments = msgspec.json.encode({key: value for key, value in (state.input or {}).items() if key != "description"})
-    polls = name == "bash" and sleeps(arguments)
-    effect = effect_of_command(arguments) if name == "bash" else _EFFECTS.get(name, e.Effect.COMMAND)
-    planned = items_not_begun(arguments) if name == "todowrite" else None
-    gate = _GATES.get(name, e.Gate.NONE)
-    return e.Call(label(part.call), name, digest(arguments), gate, polls=polls, effect=effect, planned=planned)
 
 
 def _failure(at: float, given: _Error, provider: str) -> list[e.Event]:
