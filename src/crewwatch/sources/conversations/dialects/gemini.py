@@ -11,11 +11,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
-from crewwatch.core.answer_patterns import closing_of
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
 from crewwatch.core.model.facts import TokenCount
 from crewwatch.core.model.statuses import Outcome, TurnOutcome
-from crewwatch.core.patterns import sleeps
+from crewwatch.core.patterns import closing_of, sleeps
 from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
