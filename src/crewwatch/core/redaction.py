@@ -9,6 +9,7 @@ Secrets have no fixed shape, so three things give one away:
 
 import re
 import unicodedata
+from functools import cache
 from itertools import groupby
 
 from crewwatch.core.text import flat, printable
@@ -38,12 +39,15 @@ _CLOSING = r"""(?:\\?["'`])?\]?"""
 _COLON = r"[:\uff1a]"
 
 
-def _patterns(*patterns: str) -> tuple[re.Pattern[str], ...]:
-    return tuple(re.compile(pattern, re.IGNORECASE) for pattern in patterns)
+@cache
+def _compiled(patterns: tuple[str, ...], *, is_marked: bool) -> list[re.Pattern[str]]:
+    """Those that hold a marker are slow to compile, and each must need it in order to match."""
+    usable = (pattern for pattern in patterns if is_marked or _STRONG_NAME not in pattern)
+    return [re.compile(pattern, re.IGNORECASE) for pattern in usable]
 
 
 # The group `secret` is masked whatever it says.
-_SURE_PLACES = _patterns(
+_SURE_PLACES = (
     r"://(?P<secret>[^/\s:]*:\S+|[^/\s]+)(?=@)",  # postgres://app:X@db
     r"(?<![\w:/.-])(?P<secret>[\w.-]+:(?!//)\S+)(?=@)",  # app:X@tcp(db)
     r"""\?(?P<secret>\w+=[^\s"']+)""",  # a URL's query
@@ -51,14 +55,15 @@ _SURE_PLACES = _patterns(
     rf"authorization{_CLOSING}\s*[:=]\s*(?:[a-z][a-z0-9-]*\s+)?{_VALUE}",  # Authorization: Scheme X
     rf"<[\w:-]*?{_NAME}(?:\s[^<>]*)?>(?P<secret>(?:<!\[CDATA\[)?[^<]+)",  # <password>X</password>
     rf"{_NAME}{_CLOSING}\s*(?::?=+>?|->)\s*{_VALUE}",  # password=X, password => X
-    rf"(?<!\S)(?:--?[a-z-]*?{_NAME}|--user|-u)\s+{_VALUE}",  # --auth-token X
+    rf"(?<!\S)--?[a-z-]*?{_NAME}\s+{_VALUE}",  # --auth-token X
+    rf"(?<!\S)(?:--user|-u)\s+{_VALUE}",
     rf"\b(?:sshpass|mysql\w*|mariadb|mongo\w*|sqlcmd|login|(?:un)?zip|7za?)\s(?:.*?\s)??-p\s*{_VALUE}",
     rf"\bredis-cli\s(?:.*?\s)??-a\s*{_VALUE}",
     rf"\bidentified\s+(?:with\s+\w+\s+)?by\s+(?:password\s+)?{_VALUE}",
 )
 # The group `secret` is masked unless it is one of the words that errors put there, as in "token expired".
 # Each is a look-ahead, so that a marker which is itself such a word is still tried as a marker.
-_LIKELY_PLACES = _patterns(
+_LIKELY_PLACES = (
     rf"(?={_NAME}{_CLOSING}\s*{_COLON}\s*(?:(?:bearer|basic|token)\s+)?{_VALUE})",  # password: X
     rf"(?={_NAME}\s+(?:provided|given|used|supplied|value|(?:for|of)(?:\s+\S+){{1,3}}?)\s*{_COLON}\s*{_VALUE})",
     rf"(?={_STRONG_NAME}(?:\s+for(?:\s+\S+){{1,2}}?)?\s+(?:is|was|(?:set|changed)\s+to)\s+{_VALUE})",  # token is X
@@ -99,7 +104,7 @@ def excerpt(value: object, limit: int = EXCERPT_CHARS) -> str:
     first_line = value[:2000].strip().partition("\n")[0]
     line = printable(first_line.replace("\r", " "))[: 4 * limit]
     marked = _MARKER.search(line) is not None
-    line = _mask_places(line)
+    line = _mask_places(line, is_marked=marked)
     line = _ASCII_RUN.sub(_mask_if_jumbled, line)
     line = _LONG_WORD.sub(_mask_long_word, line)
     if marked:
@@ -107,10 +112,10 @@ def excerpt(value: object, limit: int = EXCERPT_CHARS) -> str:
     return flat(line, limit)
 
 
-def _mask_places(line: str) -> str:
+def _mask_places(line: str, *, is_marked: bool) -> str:
     """Every pattern sees the original line, so that one mask cannot hide the marker of another secret."""
-    secrets = [match for pattern in _SURE_PLACES for match in pattern.finditer(line)]
-    for pattern in _LIKELY_PLACES:
+    secrets = [match for pattern in _compiled(_SURE_PLACES, is_marked=is_marked) for match in pattern.finditer(line)]
+    for pattern in _compiled(_LIKELY_PLACES, is_marked=is_marked):
         secrets += [match for match in pattern.finditer(line) if not _is_ordinary(match["secret"])]
     hidden = {position for match in secrets for position in range(*match.span("secret"))}
     pieces = []

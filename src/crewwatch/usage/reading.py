@@ -19,7 +19,6 @@ from crewwatch.config.model import Settings, Watch
 from crewwatch.core.model.charges import Item
 from crewwatch.core.model.facts import RunKey
 from crewwatch.history import runs
-from crewwatch.history.reading import from_files
 from crewwatch.sources import list_prices
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
@@ -107,6 +106,9 @@ class _FileReading:
             usage, unreadable = source.read_usage(key, partial(self._take, posting))
             is_settled = True
         else:
+            # It brings in the code for processes, which conversations do not need.
+            from crewwatch.history.reading import from_files
+
             run = from_files(source, key, time.time()).run
             usage, unreadable = usage_of(run), run.reading.blind
             # A listing's time need not change while the run goes on.

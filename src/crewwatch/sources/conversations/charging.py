@@ -53,6 +53,8 @@ class Charging:
                 charge.fees = price.of_searches(used.searches)
                 if price.searches is None:
                     charge.pricing = Pricing.LOWER_BOUND
+        if self.items and self.items[-1] is earlier:
+            self.items.pop()
         self.items.append(charge)
         self._recent[reply] = charge
         if len(self._recent) > 2 * self._remembered:
