@@ -199,7 +199,9 @@ def signature(error: str) -> str:
 # Errors are short, and a pattern is slow on long text.
 SHORT_RESULT = 1000
 _ENDS_OF_A_LONG_RESULT = 400
-_LONGEST_COMPARED = 8000
+# Past these lengths a quicker way is used, which ignores digits but no ids or units.
+_LONG_SUCCESS = 2000
+_LONG_FAILURE = 8000
 _COLOUR = rb"\\+u001b\[[0-9;]*m"
 _FILE_NAME = rb"(?<![\w.-])[\w.-]*+/[\w./-]+|\b[\w-]++\.[a-z]{1,4}\b"
 # Text that holds none of these is no error, and looking for them is far quicker than a pattern.
@@ -224,15 +226,18 @@ _PROGRESS = (
     rb"|\b(?:failures|errors|failed|passed|fail|pass)[:= ]+\d{1,3}\b|\b\d+(?:\.\d+)?%|\b\d+(?:/| of )\d+\b"
 )
 _GENERATED_NAME = rb"(?<![a-z0-9])id[\\\":= ]+[\w-]+|/tmp/[\w.-]+"
+# Noise begins nowhere else, and this is several times quicker to try at each byte than all its kinds.
+_NEAR_A_DIGIT = rb'(?<![a-z])(?=[\w/])(?=[a-z_]{0,40}+[\\":= ]{0,8}+\d|id|/tmp)'
 # In a failure every other word with a digit in it is noise, whatever it stands for.
-_NOISE_IN_A_FAILURE = rb"(" + _PROGRESS + rb")|" + _GENERATED_NAME + rb"|\b[a-z_]*+\d\w*"
+_NOISE_IN_A_FAILURE = rb"%b(?:(%b)|%b|\b[a-z_]*+\d\w*)" % (_NEAR_A_DIGIT, _PROGRESS, _GENERATED_NAME)
 # A small number in any other result may well be the news. Times, ids, sizes and large bare numbers are not.
 _TIME = rb"\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.,]*|\b\d\d?:\d\d:\d\d[\d.,]*|(?<= )\d\d:\d\d\b"
 _MEASURE = rb"\b\d++(?:[hm]\d++)*(?:\.\d+)? ?(?:[mun]?s|secs?|(?:milli)?seconds?|mins?|minutes?|[kmgt]i?b?|b|bytes)\b"
 _HEX_ID = rb"\b(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-f]+|(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,})\b"
 _LABELLED = rb'\b(?:time|took|elapsed|duration\w*|pid|port|seed)[\\":= ]+[\d.][\w:.-]*'
 _LARGE_AND_BARE = rb"(?<![#.])\b\d{4,}\b(?! (?:[a-z]{3,}s|left|remaining|done)\b)"
-_NOISE = b"|".join([b"(%b)" % _PROGRESS, _GENERATED_NAME, _TIME, _MEASURE, _HEX_ID, _LABELLED, _LARGE_AND_BARE])
+_KINDS_OF_NOISE = b"|".join([_GENERATED_NAME, _TIME, _MEASURE, _HEX_ID, _LABELLED, _LARGE_AND_BARE])
+_NOISE = rb"%b(?:(%b)|%b)" % (_NEAR_A_DIGIT, _PROGRESS, _KINDS_OF_NOISE)
 # What agents write around the output of a command that failed without a word.
 _ONLY_AN_EXIT_CODE = rb"(?:[^a-z]|type|text|input|command|process|script failed|exited|exit|with|code|no|output)*+"
 _SLEEP = rb"(?:\b|\\n)sleep +(?:[2-9]|\d\d|\d[mh])"
@@ -252,7 +257,7 @@ def reads_as_error(result: bytes) -> bool:
 
 def result_digest(result: bytes) -> int:
     """Equal for results that say the same, in any order of lines."""
-    return _digest(_plain(result), _NOISE)
+    return _digest(_plain(result), _NOISE, _LONG_SUCCESS)
 
 
 def failure_digest(result: bytes) -> int:
@@ -260,14 +265,14 @@ def failure_digest(result: bytes) -> int:
     text = _plain(result)
     if len(text) <= SHORT_RESULT and _compiled(_ONLY_AN_EXIT_CODE).fullmatch(text):
         return 0
-    return _digest(text, _NOISE_IN_A_FAILURE)
+    return _digest(text, _NOISE_IN_A_FAILURE, _LONG_FAILURE)
 
 
 def error_digest(result: bytes) -> int:
     """Equal for one short error that different calls have met, whichever file it names. 0 for a long one."""
     if len(result) > SHORT_RESULT:
         return 0
-    return _digest(_compiled(_FILE_NAME).sub(b"", _plain(result)), _NOISE)
+    return _digest(_compiled(_FILE_NAME).sub(b"", _plain(result)), _NOISE, _LONG_SUCCESS)
 
 
 def _plain(result: bytes) -> bytes:
@@ -276,17 +281,17 @@ def _plain(result: bytes) -> bytes:
     return _compiled(_COLOUR).sub(b"", text) if text.find(b"\\u001b") >= 0 else text
 
 
-def _digest(text: bytes, noise: bytes) -> int:
+def _digest(text: bytes, noise: bytes, long: int) -> int:
     """`noise` matches what to leave out, and its one group what to keep all the same."""
-    middle = b""
-    if len(text) > _LONGEST_COMPARED:
+    if len(text) > long:
         # A long result has its totals in its first or last lines. All other digits are left out.
-        middle = text.translate(None, b"0123456789")
         ends = text[:SHORT_RESULT].rpartition(b'"')[0] + b'"' + text[-SHORT_RESULT:].partition(b'"')[2]
-        text = b'"'.join(_compiled(_PROGRESS).findall(ends))
-    steady = b"".join(filter(None, _compiled(noise).split(text)))
+        steady = b'"'.join(_compiled(_NEAR_A_DIGIT + b"(?:%b)" % _PROGRESS).findall(ends)) + b'"'
+        steady += text.translate(None, b"0123456789")
+    else:
+        steady = b"".join(filter(None, _compiled(noise).split(text)))
     # Columns shift with the width of a number, so spaces go too.
-    lines = (steady + b'"' + middle).translate(None, b" \\").split(b'"')
+    lines = steady.translate(None, b" \\").split(b'"')
     return crc32(b'"'.join(sorted(filter(None, lines))))
 
 

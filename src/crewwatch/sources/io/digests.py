@@ -60,7 +60,8 @@ class ResultDigests:
                 last = _LastResult(checksum, failure)
             else:
                 last = _success(result, checksum, last)
-        elif last.without_noise is None and not last.digested.failed:
+        elif last.without_noise is None and not last.digested.failed and len(result) <= patterns.SHORT_RESULT:
+            # If it drifts later, as a time in minutes does, it is still the same loop.
             last = _LastResult(checksum, last.digested, patterns.result_digest(result))
         self._last[opened.arguments] = last
         if len(self._last) > _REMEMBERED_CALLS:
