@@ -15,7 +15,11 @@ from crewwatch.store.database import Store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The alerts in the stored example of each format.
-STORED_ALERTS = {1: ["worker_died", "false_completion", "stalled"], 2: ["worker_died", "stalled"]}
+STORED_ALERTS = {
+    1: ["worker_died", "false_completion", "stalled"],
+    2: ["worker_died", "stalled"],
+    3: ["worker_died", "stalled"],
+}
 
 
 def stored_runs(night):
@@ -112,6 +116,15 @@ def test_a_store_of_each_released_format_opens_whole(night, cli, version):
     assert [task.tokens.input for view in night.monitor.run_views() for task in view.tasks] == [1000]
     night.stop()
     assert sorted(path.name for path in night.state.iterdir()) == [schema.FILE, "usage.db"]
+
+
+@pytest.mark.parametrize(("version", "outcomes"), [(1, []), (2, []), (3, ["unfinished"])])
+def test_jobs_are_read_from_a_store_of_each_format(night, version, outcomes):
+    shutil.copy(FIXTURES / f"store-v{version}.db", night.state / schema.FILE)
+    for opening in (Store.for_reading, Store.for_writing):
+        with closing(opening(night.state)) as store:
+            assert [run.outcome for job in store.jobs() for run in job.recent] == outcomes
+            assert store.incidents() == []
 
 
 def test_a_long_run_is_pruned_a_few_rows_at_a_time(night, monkeypatch):

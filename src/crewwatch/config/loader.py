@@ -1,6 +1,7 @@
 """Reading settings: flags beat `CREWWATCH_*` variables, which beat the file."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
@@ -13,6 +14,7 @@ from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.alerting.labels import MOST_LABELS, fault_in
 from crewwatch.core.alerting.policy import PARSERS, parse_severity
 from crewwatch.core.errors import UsageError, did_you_mean
+from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.text import saved_text
 from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
@@ -25,6 +27,7 @@ SYSTEM_STATE = Path("/var/lib/crewwatch")
 SUBSCRIBERS = "subscribers"
 _SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Settings) if is_dataclass(item.type)}
 _SECRET_KEYS = {"url", "urls", "password", "command"}
+_JOB_KEYS: dict[str, Callable[[object], Any]] = {"folder": values.path, "unit": values.unit, "source": values.source}
 
 # What a state folder may hold although no daemon has ever used it.
 _WITHOUT_A_DAEMON = {SUBSCRIBERS, "usage.db"}
@@ -94,7 +97,7 @@ def load(path: Path | None, flags: Mapping[str, Flag] | None = None) -> Settings
     document = _read(path) if path else {}
     origin = str(path)
     folder = path.parent if path else Path.cwd()
-    _check_keys(document, [*_SECTIONS, "rules", "roots", "prices", "labels"], origin, "")
+    _check_keys(document, [*_SECTIONS, "rules", "roots", "prices", "labels", "jobs"], origin, "")
     if isinstance(document.get("roots"), list | str):
         raise UsageError(f"{origin}: the list of roots is watch.roots. Write [watch] on the line above it.")
     sections = {}
@@ -130,7 +133,38 @@ def load(path: Path | None, flags: Mapping[str, Flag] | None = None) -> Settings
         rules=_rules(rules, origin, "rules"),
         roots=roots,
         prices=_prices(document.get("prices", {}), origin),
+        jobs=_jobs(document.get("jobs", {}), origin, folder),
     )
+
+
+def _jobs(value: object, origin: str, folder: Path) -> tuple[DeclaredJob, ...]:
+    jobs: dict[tuple[str, str, str], DeclaredJob] = {}
+    for name, table in _table(value, origin, "jobs").items():
+        if not isinstance(table, dict):
+            raise UsageError(f"{origin}: a job needs a name. Write a heading such as [jobs.nightly] above {name}.")
+        job = _job(name, table, origin, folder)
+        twin = jobs.setdefault((job.folder, job.unit, job.source), job)
+        if twin is not job:
+            raise UsageError(
+                f"{origin}: jobs.{twin.name} and jobs.{name} select the same runs. "
+                "Give each its own folder, unit or source."
+            )
+    return tuple(jobs.values())
+
+
+def _job(name: str, table: dict[str, Any], origin: str, folder: Path) -> DeclaredJob:
+    at = f"jobs.{name}"
+    if not re.fullmatch(r"\w[\w.@-]{0,79}", name):
+        raise UsageError(
+            f"{origin}: bad name {name!r} for a job. Use letters, digits and dashes, as in [jobs.nightly]."
+        )
+    _check_keys(table, _JOB_KEYS, origin, f"{at}.")
+    given = {key: _parse(_JOB_KEYS[key], item, origin, f"{at}.{key}", folder) for key, item in table.items()}
+    if given.keys().isdisjoint({"folder", "unit", "source"}):
+        raise UsageError(f'{origin}: {at} selects no runs. Give it a folder, unit or source, as in folder = "~/shop".')
+    if "folder" in given:
+        given["folder"] = fs.realpath(given["folder"])
+    return DeclaredJob(name, **given)
 
 
 def _labels(value: object, origin: str, at: str) -> dict[str, str]:

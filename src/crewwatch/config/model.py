@@ -9,6 +9,7 @@ from crewwatch.config import values as v
 from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.alerting.notices import HOST_OFFLINE, NOTICES
 from crewwatch.core.alerting.policy import ConfiguredRule, Policy, parse_severity
+from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
@@ -133,12 +134,13 @@ class Settings:
     rules: Overrides = field(default_factory=dict)
     roots: dict[str, Overrides] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)
+    jobs: tuple[DeclaredJob, ...] = ()
 
     def choices(self) -> Choices:
         return Choices(self.watch.sources, self.prices)
 
     def policy(self) -> Policy:
-        return Policy(CATALOG, self.rules, self.roots, labels={"": self.labels, **self.root_labels})
+        return Policy(CATALOG, self.rules, self.roots, labels={"": self.labels, **self.root_labels}, jobs=self.jobs)
 
     def notices(self) -> dict[str, ConfiguredRule]:
         """The alerts about delivery. Of these, only `host_offline` has settings."""

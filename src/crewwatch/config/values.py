@@ -94,6 +94,20 @@ def sources(value: object) -> tuple[str, ...]:
     return names
 
 
+def source(value: object) -> str:
+    if not isinstance(value, str) or value not in FRAMEWORKS:
+        raise ValueError(f"write one of {', '.join(FRAMEWORKS)}, in quotes")
+    return value
+
+
+def unit(value: object) -> str:
+    """A systemd service, or a pattern. A timer stands for the service of the same name."""
+    if not isinstance(value, str) or not re.fullmatch(r"[\w:.@\\*?-]{1,255}", value, re.ASCII):
+        raise ValueError('write the name of a systemd service, such as "nightly.service"')
+    name = value.removesuffix(".timer")
+    return name if name.endswith(".service") else f"{name}.service"
+
+
 def dollars(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e6:
         raise ValueError("write dollars per million tokens as a number, such as 3.75")

@@ -1,5 +1,7 @@
 """The engine: facts in, changes of alerts out. The same steps always give the same changes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -7,14 +9,16 @@ from typing import Any
 
 from crewwatch.core.alerting.alert import Alert, Change, Slot
 from crewwatch.core.alerting.causes import OUTAGE
-from crewwatch.core.alerting.lifecycle import Lifecycle
+from crewwatch.core.alerting.lifecycle import Lifecycle, SetKey
 from crewwatch.core.alerting.policy import Check, Policy, RuleSet
 from crewwatch.core.alerting.wording import Found
+from crewwatch.core.jobs.runs import news_of
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import LEADER, MAIN, NEVER
-from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.facts import JobKey, Now, Place, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.host import Host
+from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ENDED, Outcome, Stage
 from crewwatch.core.model.views import Origin
@@ -34,16 +38,19 @@ _UNEVENTFUL = frozenset({f.SignOfLife, f.ToolStarted, f.ToolEnded, f.Logged})
 _WORK = _UNEVENTFUL | {f.Reply, f.ToolResult}
 # These facts say that time has passed, so everything that is live is judged.
 _TIME_PASSES = frozenset({f.Tick, f.Sample})
+# Time alone may end a job's condition, so a job that has one is judged this often.
+_JOB_WATCH_EVERY = 300.0
 
 
 @dataclass(slots=True)
 class _Judgement:
-    """What one pass over the rules found, for a run or for the host."""
+    """What one pass over the rules found, for a run, for a job or for the host."""
 
     run: Run | None
     rules: RuleSet
     tasks: set[str] = field(default_factory=set)  # those that were judged
     with_trees: bool = False
+    job: Job | None = None
     found: list[Found] = field(default_factory=list)
     unknown: set[tuple[str, str]] = field(default_factory=set)  # rules that lacked their inputs, with the subject
 
@@ -71,20 +78,26 @@ class Engine:
         # Each has a number that changes with its every step.
         self.resting: dict[RunKey, int] = {}
         self._step_numbers = count()
+        self._job_checks: dict[JobKey, float] = {}  # when each job that waits for a time is to be judged
+        self.next_job_check_at = math.inf  # the host must take a step by then, even if it is idle
 
     @property
     def runs(self) -> dict[RunKey, Run]:
         return self.host.runs
 
-    def origin(self, key: RunKey | None) -> Origin:
-        run = self.runs.get(key) if key else None
-        if run is None:
-            return self.policy.origin(key)
-        return self.policy.origin(key, run.info.folder)._replace(user=run.user or None)
+    def origin(self, key: SetKey) -> Origin:
+        if key is None:
+            return self.policy.origin()
+        if isinstance(key, JobKey):
+            return self.policy.origin(self.host.jobs.by_key[key].place, key)
+        if key in self.runs:
+            return self.policy.origin_of(self.runs[key])
+        return self.policy.origin(Place(key.source, key.root))
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
         self._rules = {key: policy.for_run(run) for key, run in self.runs.items()}
+        self._check_waiting_jobs_again()
 
     def admit(self, run: Run, alerts: Iterable[Alert], now: Now) -> None:
         """Take in a run, new or restored, with the alerts that it has had."""
@@ -99,22 +112,51 @@ class Engine:
         return self.runs.pop(key), self.lifecycle.close(key)
 
     def start(self, name: str, alerts: Iterable[Alert], now: Now) -> None:
-        """Begin as a fresh daemon does. Of the host's past, only its firing conditions remain."""
-        self.host = self.lifecycle.host = Host(name, now, self.runs)
-        self.lifecycle.open(None, [alert for alert in alerts if alert.firing], now)
+        """Begin as a fresh daemon does. Of the host's past, only its jobs, their alerts and what is firing remain."""
+        self.host = self.lifecycle.host = Host(name, now, self.runs, self.host.jobs)
+        sets: dict[SetKey, list[Alert]] = defaultdict(list, {None: []})
+        for alert in alerts:
+            if alert.is_about_job:
+                sets[alert.job].append(alert)
+            elif alert.firing:
+                sets[None].append(alert)
+        for key, kept in sets.items():
+            self.lifecycle.open(key, kept, now)
+        self._check_waiting_jobs_again()
+
+    def job_news(self, key: RunKey, facts: Sequence[f.Fact], now: Now) -> list[f.Fact]:
+        """Ask after each step of a run, with that step's facts, and give the answer to the host as its own step."""
+        kinds = set(map(type, facts))
+        if kinds <= _WORK:
+            return []
+        run = self.runs[key]
+        return news_of(run, self.policy.job_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
 
     def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[Change]:
         """Fold the facts, then judge the tasks that they touch. If time has passed, judge all that is live."""
         if key is None:
-            for fact in facts:
-                self.host.fold(fact, now)
-            return self._judge_host(now)
+            return self._step_host(facts, now)
         run = self.runs[key]
         changes = self._step_run(run, facts, now)
         if run.stage is Stage.IDLE and not run.reading.behind and not self.lifecycle.alert_sets[key].watched:
             self.resting[key] = next(self._step_numbers)
         else:
             self.resting.pop(key, None)
+        return changes
+
+    def _step_host(self, facts: Sequence[f.Fact], now: Now) -> list[Change]:
+        for fact in facts:
+            self.host.fold(fact, now)
+        jobs = [fact.job for fact in facts if isinstance(fact, f.JobFact)]
+        is_only_about_jobs = bool(jobs) and len(jobs) == len(facts)
+        changes = [] if is_only_about_jobs else self._judge_host(now)
+        has_come_due = now.wall >= self.next_job_check_at
+        if has_come_due:
+            jobs += [key for key, at in self._job_checks.items() if at <= now.wall]
+        for key in dict.fromkeys(jobs):
+            changes += self._judge_job(key, now)
+        if has_come_due:
+            self.next_job_check_at = min(self._job_checks.values(), default=math.inf)
         return changes
 
     def _step_run(self, run: Run, facts: Sequence[f.Fact], now: Now) -> list[Change]:
@@ -124,7 +166,7 @@ class Engine:
         due = self._due[key]
         watched = self.lifecycle.alert_sets[key].watched
         due |= touched
-        if f.RunStatus in kinds:
+        if f.RunStatus in kinds or f.InRepository in kinds:
             self._rules[key] = self.policy.for_run(run)
         if f.Closed in kinds:
             return self.lifecycle.apply(key, [], lambda *_: True, now)
@@ -200,12 +242,39 @@ class Engine:
         return touched & run.tasks.keys()
 
     def _project_of(self, run: Run) -> str:
-        return self.policy.catalog.project(run.key.source, run.key.root, run.info.folder) or ""
+        return self.policy.project_at(run.place) or ""
 
     def _judge_host(self, now: Now) -> list[Change]:
         judgement = _Judgement(None, self.policy.rules())
         self._check(judgement, self.policy.host_checks, "", (self.host,), now)
         return self._conclude(None, judgement, now)
+
+    def _judge_job(self, key: JobKey, now: Now) -> list[Change]:
+        sets = self.lifecycle.alert_sets
+        job = self.host.jobs.by_key.get(key)
+        judgement = _Judgement(None, self.policy.rules_at(job.place) if job else self.policy.rules(), job=job)
+        if job:
+            self._check(judgement, judgement.rules.job, "", (job,), now)
+        if key not in sets:
+            self.lifecycle.open(key, (), now)
+        changes = self._conclude(key, judgement, now)
+        check_at = job.next_due_at if job and job.next_due_at and job.next_due_at > now.wall else math.inf
+        if sets[key].watched:
+            check_at = min(check_at, now.wall + _JOB_WATCH_EVERY)
+        elif not judgement.found:
+            self.lifecycle.close(key)
+        self._job_checks.pop(key, None)
+        if check_at < math.inf:
+            self._job_checks[key] = check_at
+            self.next_job_check_at = min(self.next_job_check_at, check_at)
+        return changes
+
+    def _check_waiting_jobs_again(self) -> None:
+        """After a start or new settings, the next step of the host judges each job that is due or has an alert."""
+        keys = [key for key, job in self.host.jobs.by_key.items() if job.next_due_at]
+        keys += [key for key in self.lifecycle.alert_sets if isinstance(key, JobKey)]
+        self._job_checks = dict.fromkeys(keys, 0.0)
+        self.next_job_check_at = 0.0 if keys else math.inf
 
     def _judge_run(self, judgement: _Judgement, run: Run, now: Now) -> list[Change]:
         rules = judgement.rules
@@ -236,9 +305,11 @@ class Engine:
                 judgement.unknown.add((configured.rule.name, subject))
             else:
                 breaches = [verdict] if isinstance(verdict, Breach) else verdict
-                judgement.found += [Found(configured, judgement.run, subject, breach) for breach in breaches]
+                judgement.found += [
+                    Found(configured, judgement.run, subject, breach, judgement.job) for breach in breaches
+                ]
 
-    def _conclude(self, key: RunKey | None, judgement: _Judgement, now: Now) -> list[Change]:
+    def _conclude(self, key: SetKey, judgement: _Judgement, now: Now) -> list[Change]:
         if not judgement.found and not self.lifecycle.alert_sets[key].watched:
             return []
 

@@ -56,7 +56,7 @@ class ProcessWatch:
         """The trees for which an alert about memory is held or firing."""
         for key, alert_set in self._engine.lifecycle.alert_sets.items():
             for slot in alert_set.watched:
-                if key and slot.rule in _MEMORY_RULES:
+                if isinstance(key, RunKey) and slot.rule in _MEMORY_RULES:
                     yield key, slot.subject
 
 
@@ -94,6 +94,8 @@ class Monitor:
         self._pruning = False
         recorder.advance(now)
         recorder.batch.meta["host"] = settings.watch.host
+        for job in recorder.jobs():
+            self.engine.host.jobs.restore(job)
         self.engine.start(settings.watch.host, recorder.host_alerts(), now)
         self._steps.take(None, [f.Started(settings.watch.host)], now, 0.0)
         self.configure(settings)
@@ -210,6 +212,8 @@ class Monitor:
             host, self._problems(), self.recorder, self.now, watching=watching, at_work=at_work
         ):
             self._steps.take(None, facts, self.now, IDLE)
+        elif self.now.wall >= self.engine.next_job_check_at:
+            self._steps.take(None, [f.Tick()], self.now, IDLE)
 
     def _problems(self) -> dict[str, str]:
         """The places that cannot be read. A mount that does not answer stands for everything on it."""

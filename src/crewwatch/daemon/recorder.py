@@ -16,6 +16,7 @@ from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.engine import refold
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Fact, Now, RunKey, Step
+from crewwatch.core.model.jobs import Job, Jobs, run_id
 from crewwatch.core.model.run import Run
 from crewwatch.daemon.snapshot_timing import SnapshotTiming
 from crewwatch.daemon.watched import WatchedRoots
@@ -126,6 +127,14 @@ class Recorder:
         alerts = self._ask(lambda store: store.alerts_of(HOST), list[Alert]())
         return [alert for alert in alerts if alert.message.rule not in NOTICES]
 
+    def jobs(self) -> list[Job]:
+        """Only a run that is open can still be running."""
+        still_open = set(map(run_id, self.open_runs()))
+        jobs = self._ask(Store.jobs, list[Job]())
+        for job in jobs:
+            job.running = {name: began for name, began in job.running.items() if name in still_open}
+        return jobs
+
     def outbox(self, output: str) -> dict[int, Message]:
         return self._ask(lambda store: store.outbox(output), {})
 
@@ -224,6 +233,13 @@ class Recorder:
         for alert, _ in changes:
             part.alerts[alert.message.id] = alert
         self.within(0.0 if changes or self._facts > _MAX_BATCH_FACTS else wait)
+
+    def note_jobs(self, jobs: Jobs) -> None:
+        """Add the jobs that have changed to the batch. Each is encoded once, when the batch is written."""
+        if jobs.changed:
+            self.batch.jobs.update((key, jobs.by_key.get(key)) for key in jobs.changed)
+            jobs.changed.clear()
+            self.within(SOON)
 
     def offer_snapshot(self, run: Run) -> None:
         """Call just before a run's batch is written, and when the run closes."""

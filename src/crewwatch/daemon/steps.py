@@ -9,7 +9,7 @@ from crewwatch.core.alerting.alert import Change
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import Engine
 from crewwatch.core.model.facts import Fact, Now, RunKey
-from crewwatch.daemon.recorder import Recorder
+from crewwatch.daemon.recorder import SOON, Recorder
 from crewwatch.delivery.outbox import Outbox
 from crewwatch.usage.live import LiveLedger
 
@@ -37,6 +37,10 @@ class Steps:
                     self.ledger.record_page(key, alert.message.id, now)
         while self._engine.faults:
             log.error("internal_error", run=key.run if key else None, exc_info=self._engine.faults.pop())
+        if key is None:
+            self._recorder.note_jobs(self._engine.host.jobs)
+        elif news := self._engine.job_news(key, facts, now):
+            self.take(None, news, now, SOON)
 
     def record(self, change: Change) -> None:
         """Keep an alert about delivery among the host's own."""
@@ -49,7 +53,9 @@ class Steps:
         """Fill a new store with the alerts and messages in memory, after a corrupt one was set aside."""
         self._recorder.start_over(open_runs)
         for key, alert_set in self._engine.lifecycle.alert_sets.items():
-            self._recorder.part(key).alerts.update((alert.message.id, alert) for alert in alert_set.alerts.values())
+            part = self._recorder.part(key if isinstance(key, RunKey) else None)
+            part.alerts.update((alert.message.id, alert) for alert in alert_set.alerts.values())
+        self._recorder.batch.jobs.update(self._engine.host.jobs.by_key)
         self.outbox.store_again()
 
     def _count(self, message: Message) -> None:

@@ -35,7 +35,7 @@ def views(settings: Settings, state: Path, seconds: float, shown: Sequence[RunVi
             run = read.run
             # Files that were copied are newer than the work that they tell of.
             if run.status is not RunState.UNKNOWN and run.written_at >= wall - seconds:
-                view = run_view(run, Now(wall, wall), policy.origin(run.key, run.info.folder))
+                view = run_view(run, Now(wall, wall), policy.origin_of(run))
                 found.append(replace(view, leader_alive=read.leader_alive))
     return found
 

@@ -38,6 +38,8 @@ class Player:
         changes = self.engine.step(key, facts, now)
         if self.engine.faults:
             raise self.engine.faults[0]
+        if key and (news := self.engine.job_news(key, facts, now)):
+            changes += self.step(None, news, now)
         return changes
 
     def replay(self, history: Iterable[tuple[RunKey | None, f.Step]]) -> Iterator[Change]:

@@ -165,9 +165,7 @@ class Inquiry:
         return Evidence(
             alert=message,
             muted_by=alert.muted_by if alert else None,
-            run=run_view(run, state.now, self._settings.policy().origin(key, run.info.folder))
-            if state.is_whole
-            else None,
+            run=run_view(run, state.now, self._settings.policy().origin_of(run)) if state.is_whole else None,
             task=task or None,
             goal=excerpts.goal[:_TEXT_CHARS] or None,
             outcome_evidence=ending.evidence if ending else None,

@@ -13,10 +13,11 @@ from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.marks import Ack, Marks, silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
+from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now, Silence
-from crewwatch.core.model.views import Origin, run_view
+from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
 from crewwatch.core.units import iso
 from crewwatch.daemon import control
@@ -99,8 +100,7 @@ def _finished_runs(store: Store, live: list[RunView], since: float) -> list[RunV
 
 def _stored_view(store: Store, stored_run: StoredRun) -> RunView:
     run = refold(*store.latest_state(stored_run, stored_run.key))
-    project = CATALOG.project(run.key.source, run.key.root, run.info.folder)
-    return run_view(run, Now(store.meta("t", 0.0), stored_run.updated), Origin(project))
+    return run_view(run, Now(store.meta("t", 0.0), stored_run.updated), Policy(CATALOG).origin_of(run))
 
 
 async def fleet_status(settings: Settings, since: float = DAY, *, everything: bool = False) -> FleetStatus:

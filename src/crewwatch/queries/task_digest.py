@@ -40,7 +40,7 @@ def _digested(source: Source, listed: Listed, policy: Policy) -> DigestedRun:
             return _judged(source, listed, policy)
         except Exception as error:  # noqa: BLE001 - one broken run must not stop the rest
             problem = str(error) or type(error).__name__
-    project = policy.origin(listed.key).project
+    project = policy.catalog.project(listed.key.source, listed.key.root)
     row = {"run": listed.name, "markers": "digest_failed", "problem": problem, "project": project}
     return DigestedRun(row, unreadable=(listed.name, problem))
 
@@ -52,7 +52,7 @@ def _judged(source: Source, listed: Listed, policy: Policy) -> DigestedRun:
     alerts = player.judge(run, policy, wall, leader_alive=read.leader_alive)
     if source.status_file and run.status is RunState.UNKNOWN:
         run.reading.blind.setdefault(source.status_file, "it is missing")
-    row = _row(run, alerts) | {"project": policy.origin(run.key, run.info.folder).project}
+    row = _row(run, alerts) | {"project": policy.project_at(run.place)}
     return DigestedRun(row, list(errors(run, alerts)), (listed.name, _problem(run)) if run.reading.blind else None)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
-from crewwatch.core.model.facts import RunKey, Step
+from crewwatch.core.model.facts import JobKey, RunKey, Step
+from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.store import outbox, retention, schema, snapshots, sqlite
 from crewwatch.store.records import (
@@ -22,6 +23,7 @@ from crewwatch.store.records import (
     pack_json,
     pack_steps,
     unpack_alert,
+    unpack_job,
     unpack_steps,
 )
 
@@ -134,6 +136,20 @@ class Store:
         rows = self._db.execute("SELECT data FROM alerts WHERE at >= ? OR firing ORDER BY at, rowid", (since,))
         return [unpack_alert(data) for (data,) in rows]
 
+    def incidents(self) -> list[Alert]:
+        """The alerts that still stand for their jobs' failures. Oldest first."""
+        return [
+            unpack_alert(data) for (data,) in self._since_format_3("SELECT data FROM alerts WHERE incident ORDER BY at")
+        ]
+
+    def jobs(self) -> list[Job]:
+        """The one that changed longest ago first."""
+        return [unpack_job(data) for (data,) in self._since_format_3("SELECT data FROM jobs ORDER BY at")]
+
+    def _since_format_3(self, query: str) -> list[Any]:
+        """A command may be reading an older store, which no daemon has migrated yet."""
+        return self._db.execute(query).fetchall() if sqlite.version_of(self._db) >= 3 else []
+
     def outbox(self, output: str) -> dict[int, Message]:
         return outbox.waiting(self._db, output)
 
@@ -184,10 +200,12 @@ class Store:
                     db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", (run, number, part.snapshot))
                 for name, alert in part.alerts.items():
                     db.execute(
-                        "INSERT INTO alerts VALUES (?1, ?2, ?3, ?4, ?5) "
-                        "ON CONFLICT (id) DO UPDATE SET at = ?3, firing = ?4, data = ?5",
-                        (name, run, wall, alert.firing, pack_json(alert)),
+                        "INSERT INTO alerts VALUES (?1, ?2, ?3, ?4, ?5, ?6) "
+                        "ON CONFLICT (id) DO UPDATE SET at = ?3, firing = ?4, data = ?5, incident = ?6",
+                        (name, run, wall, alert.firing, pack_json(alert), alert.is_incident),
                     )
+            for job_key, job in batch.jobs.items():
+                self._write_job(job_key, job, wall)
             outbox.write(db, batch.outbox)
             roots = [(_to_column(path), root.since, root.found_by) for path, root in batch.roots.items()]
             db.executemany("INSERT OR REPLACE INTO roots VALUES (?, ?, ?)", roots)
@@ -198,6 +216,13 @@ class Store:
                 )
             meta = batch.meta | {"batch": number, "written_at": wall}
             db.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", meta.items())
+
+    def _write_job(self, key: JobKey, job: Job | None, wall: float) -> None:
+        if job is None:
+            self._db.execute("DELETE FROM jobs WHERE key = ?", (pack_json(key),))
+            return
+        row = (pack_json(key), wall, bool(job.schedule), pack_json(job))
+        self._db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", row)
 
     def _write_run(self, key: RunKey, part: RunBatch, wall: float) -> int:
         values = (_to_column(part.name), part.open, wall, part.stamp, part.cursor)

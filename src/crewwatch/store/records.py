@@ -9,7 +9,8 @@ import msgspec
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.encoding import encode
-from crewwatch.core.model.facts import RunKey, Step
+from crewwatch.core.model.facts import JobKey, RunKey, Step
+from crewwatch.core.model.jobs import Job
 from crewwatch.store import format1
 from crewwatch.store.sqlite import CorruptError
 
@@ -17,6 +18,7 @@ from crewwatch.store.sqlite import CorruptError
 _FORMAT_2 = b"\2"
 _STEPS = msgspec.msgpack.Decoder(list[Step])
 _ALERT = msgspec.json.Decoder(Alert)
+_JOB = msgspec.json.Decoder(Job)
 _MESSAGE = msgspec.json.Decoder(Message)
 
 
@@ -80,10 +82,11 @@ class Batch:
     roots: dict[str, StoredRoot] = field(default_factory=dict)
     originals: dict[tuple[str, str], Original] = field(default_factory=dict)  # by source and identity
     moved_from: dict[RunKey, RunKey] = field(default_factory=dict)  # by new key: the key that is stored
+    jobs: dict[JobKey, Job | None] = field(default_factory=dict)  # None for one that has been forgotten
     meta: dict[str, Any] = field(default_factory=dict)
 
 
-def pack_json(value: Alert | Message) -> bytes:
+def pack_json(value: Alert | Message | Job | JobKey) -> bytes:
     return encode(msgspec.json.encode, value)
 
 
@@ -111,6 +114,13 @@ def unpack_alert(data: bytes, key: RunKey | None = None) -> Alert:
         return format1.upgrade_alert(_ALERT.decode(data), data, key)
     except (ValueError, TypeError) as error:
         raise CorruptError(f"a stored alert is damaged: {error}") from None
+
+
+def unpack_job(data: bytes) -> Job:
+    try:
+        return _JOB.decode(data)
+    except (ValueError, TypeError) as error:
+        raise CorruptError(f"a stored job is damaged: {error}") from None
 
 
 def unpack_message(data: bytes) -> Message:

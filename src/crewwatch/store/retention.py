@@ -48,13 +48,15 @@ def _delete_oldest(db: sqlite3.Connection, before: float, too_large: bool) -> bo
     host_alerts = db.execute(
         "SELECT rowid FROM alerts WHERE run = 0 AND at < ? AND NOT firing LIMIT ?", (before, _ROWS)
     ).fetchall()
+    jobs = db.execute("SELECT rowid FROM jobs WHERE at < ? AND NOT scheduled LIMIT ?", (before, _ROWS)).fetchall()
     run_is_due = run_updated < cutoff
-    if not (host_steps or host_alerts or run_is_due):
+    if not (host_steps or host_alerts or jobs or run_is_due):
         return False
     with db:
         db.execute("BEGIN IMMEDIATE")
         db.executemany("DELETE FROM steps WHERE rowid = ?", host_steps)
         db.executemany("DELETE FROM alerts WHERE rowid = ?", host_alerts)
+        db.executemany("DELETE FROM jobs WHERE rowid = ?", jobs)
         if run_is_due:
             _delete_run(db, run, run_updated)
     return True

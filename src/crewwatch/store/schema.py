@@ -39,6 +39,13 @@ MIGRATIONS = (
     -- A run's state after the steps of a batch. It is only a cache.
     CREATE TABLE snapshots (run INTEGER PRIMARY KEY, batch INTEGER NOT NULL, data BLOB NOT NULL);
     """,
+    """
+    -- The key and the state are JSON. A job that has a schedule is kept however long it has been quiet.
+    CREATE TABLE jobs (key BLOB PRIMARY KEY, at REAL NOT NULL, scheduled INTEGER NOT NULL, data BLOB NOT NULL);
+    -- Whether the alert still stands for a job's failures. It outlives its run, so a start reads it back.
+    ALTER TABLE alerts ADD COLUMN incident INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX open_incidents ON alerts (at) WHERE incident;
+    """,
 )
 VERSION = len(MIGRATIONS)
 

@@ -6,8 +6,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import Message
-from crewwatch.core.alerting.policy import Policy, holds
+from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.days import day_of, midnight
+from crewwatch.core.jobs.naming import holds
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
@@ -27,8 +28,9 @@ class BudgetSums:
         self._unpriced: dict[str, Counter[str]] = {budget: Counter() for budget in budgets}
 
     def add(self, run: StoredUsage, row: Row, sign: int = 1) -> None:
+        usage = run.usage
         for budget in self._costs:
-            if not budget or holds(budget, run.usage.root) or holds(budget, run.usage.folder):
+            if not budget or any(holds(budget, path) for path in (usage.root, usage.folder, usage.repository)):
                 self._costs[budget] += sign * row.cost
                 self._unpriced[budget].update(dict.fromkeys(row.unpriced_models, sign))
 

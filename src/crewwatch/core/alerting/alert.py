@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field, to_builtins
 
 from crewwatch.core.alerting.messages import Message
-from crewwatch.core.model.facts import Severity
+from crewwatch.core.model.facts import JobKey, Severity
 from crewwatch.core.rules.breach import Label
 
 # `muted_by` of an alert about something that was over before anybody watched its root.
@@ -35,6 +35,9 @@ class Alert(Struct, frozen=True):
     paged: bool = False  # somebody was paged for it or for its cause, or silenced that page
     advice: str = ""  # the hint as a report gives it: with no pointer to the report, and no pid
     began_at: float = 0.0  # when the trouble began, which may be long before it was raised
+    job: JobKey | None = None  # the job that it is about, or whose run it is about
+    is_about_job: bool = False  # a rule's check on that job raised it
+    is_incident: bool = False  # it stands for its job's later failures of the same kind, until the job succeeds
 
     @property
     def firing(self) -> bool:

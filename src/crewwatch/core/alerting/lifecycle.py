@@ -34,7 +34,7 @@ from crewwatch.core.alerting.alert import Alert, Change, Slot
 from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Effect, Variety, decide
 from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.alerting.wording import Found, compose, new_id
-from crewwatch.core.model.facts import RANK, Now, RunKey, Severity
+from crewwatch.core.model.facts import RANK, JobKey, Now, RunKey, Severity
 from crewwatch.core.model.host import Host
 from crewwatch.core.model.statuses import Stage
 from crewwatch.core.model.views import NO_ORIGIN, Origin
@@ -44,6 +44,9 @@ from crewwatch.core.text import label
 # The same finding about the host is a new alert after this long.
 _HOST_MEMORY = 3600.0
 _MAX_REPLACED = 16
+
+# Whose a set of alerts is. None stands for the host.
+SetKey = RunKey | JobKey | None
 
 
 class WatchedCondition(NamedTuple):
@@ -55,7 +58,7 @@ class WatchedCondition(NamedTuple):
 
 @dataclass(slots=True)
 class AlertSet:
-    """The alerts of one run, or of the host."""
+    """The alerts of one run, of one job, or of the host."""
 
     alerts: dict[Slot, Alert] = field(default_factory=dict)
     watched: dict[Slot, WatchedCondition] = field(default_factory=dict)
@@ -67,17 +70,15 @@ class AlertSet:
 
 
 class Lifecycle:
-    """The host's own set has the key None."""
-
     def __init__(
-        self, host: Host, causes: CauseTable, origin_of: Callable[[RunKey | None], Origin] = lambda key: NO_ORIGIN
+        self, host: Host, causes: CauseTable, origin_of: Callable[[SetKey], Origin] = lambda key: NO_ORIGIN
     ) -> None:
         self.host = host
         self._origin_of = origin_of
-        self.alert_sets: dict[RunKey | None, AlertSet] = {None: AlertSet()}
+        self.alert_sets: dict[SetKey, AlertSet] = {None: AlertSet()}
         self._index = CauseIndex(causes)
 
-    def open(self, key: RunKey | None, alerts: Iterable[Alert], now: Now) -> None:
+    def open(self, key: SetKey, alerts: Iterable[Alert], now: Now) -> None:
         """Take up stored alerts, oldest first. Holds are not stored, so they start again."""
         if key in self.alert_sets:
             self.close(key)
@@ -90,7 +91,7 @@ class Lifecycle:
             if alert_set.alerts[slot].firing:
                 alert_set.watched[slot] = WatchedCondition(now.t, now.t)
 
-    def close(self, key: RunKey | None) -> list[Alert]:
+    def close(self, key: SetKey) -> list[Alert]:
         """Forget a set, and return its alerts."""
         alerts = self.alert_sets.pop(key).all()
         for alert in alerts:
@@ -105,7 +106,7 @@ class Lifecycle:
                     yield alert
 
     def apply(
-        self, key: RunKey | None, found: list[Found], has_ended: Callable[[Slot, float], bool], now: Now
+        self, key: SetKey, found: list[Found], has_ended: Callable[[Slot, float], bool], now: Now
     ) -> list[Change]:
         """Raise and escalate what was found, and end the conditions that were not.
 
@@ -124,9 +125,13 @@ class Lifecycle:
         for slot, watch in list(alert_set.watched.items()):
             if slot not in in_breach and has_ended(slot, now.t - watch.seen_t):
                 changes += self._resolve(alert_set, slot, now)
+        if isinstance(key, JobKey):
+            # A job never ends, so its set keeps only what is still true.
+            for slot in alert_set.alerts.keys() - alert_set.watched.keys() - set(map(_slot, found)):
+                self._index.remove(alert_set.alerts.pop(slot))
         return changes
 
-    def is_firing(self, key: RunKey | None, slot: Slot) -> bool:
+    def is_firing(self, key: SetKey, slot: Slot) -> bool:
         alert = self.alert_sets[key].alerts.get(slot)
         return alert is not None and alert.firing
 
@@ -137,7 +142,7 @@ class Lifecycle:
     def _advance(self, alert_set: AlertSet, found: Found, slot: Slot, now: Now) -> Change | None:
         known = alert_set.alerts.get(slot)
         if not found.is_condition:
-            if known and found.run is None and now.t - known.t > _HOST_MEMORY:
+            if known and found.run is None and found.job is None and now.t - known.t > _HOST_MEMORY:
                 known = None
             return self._raise(alert_set, found, slot, known, now)
         timing = found.breach.timing
@@ -164,10 +169,8 @@ class Lifecycle:
             if not is_worse:
                 natural = known.natural
         told = known.told if known else None
-        alert_id = (
-            known.message.id if known else new_id(self.host.name, found.run, slot, alert_set.alerts.get(slot), now)
-        )
-        origin = self._origin_of(found.about.key)
+        alert_id = known.message.id if known else new_id(self.host.name, found, slot, alert_set.alerts.get(slot), now)
+        origin = self._origin_of(found.job.key if found.job else found.about.key)
         labels = self._labels(found, origin)
         began_at = known.began_at if known and known.began_at else found.began_at(now)
         effect = Effect(alert_id, Variety(slot.rule, found.breach.variety), labels, began_at)
@@ -203,6 +206,8 @@ class Lifecycle:
             paged=paged,
             advice=found.breach.lasting_hint or found.advice,
             began_at=began_at,
+            job=origin.job,
+            is_about_job=found.job is not None,
         )
         return Change(alert, announce)
 
@@ -240,6 +245,8 @@ class Lifecycle:
         elif found.about.key in self.host.runs:
             culprit = self.host.runs[found.about.key]
             labels[Label.RUN] = run_label(culprit.key, culprit.life, culprit.turn.number)
+        if origin.job:
+            labels[Label.JOB] = ascii(tuple(origin.job))
         labels.update(found.breach.labels)
         if Label.MOUNT in labels:
             labels[Label.MOUNT] = label(labels[Label.MOUNT], 4096)
@@ -249,7 +256,9 @@ class Lifecycle:
         about = found.about
         rule = found.configured.rule.name
         for silence in self.host.silences:
-            matches = silence.matches(rule, about.run, about.task, project=origin.project, host=self.host.name)
+            matches = silence.matches(
+                rule, about.run, about.task, project=origin.project, host=self.host.name, job=origin.job_name
+            )
             if matches and now.wall < silence.until:
                 return silence.id
         return None

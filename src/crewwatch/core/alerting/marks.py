@@ -50,7 +50,9 @@ class Marks:
 
     def silence_for(self, message: Message, wall: float) -> Silence | None:
         for silence in self.in_force(wall):
-            if silence.matches(message.rule, message.run, message.task, project=message.project, host=message.host):
+            if silence.matches(
+                message.rule, message.run, message.task, project=message.project, host=message.host, job=message.job
+            ):
                 return silence
         return None
 
@@ -74,6 +76,7 @@ def silence_view(silence: Silence) -> SilenceView:
         comment=silence.comment,
         project=silence.project,
         host=silence.host,
+        job=silence.job,
     )
 
 
@@ -88,4 +91,5 @@ def silence_from(view: SilenceView) -> Silence:
         comment=view.comment,
         project=view.project,
         host=view.host,
+        job=view.job,
     )

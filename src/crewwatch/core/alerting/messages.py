@@ -41,6 +41,7 @@ class Message(Struct, frozen=True, kw_only=True):
     at: str
     late: bool
     project: str | None = None
+    job: str | None = None
     user: str | None = None  # who owns the run's root
     labels: dict[str, str] = {}  # the user's own
     reminder: int = 0  # which reminder of an unacknowledged page this is; 0 for the announcement itself
@@ -85,6 +86,7 @@ class SilenceView(Struct, frozen=True, kw_only=True):
     comment: str | None = None
     project: str | None = None
     host: str | None = None
+    job: str | None = None
 
 
 class Tokens(Struct, frozen=True):
@@ -142,6 +144,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     cost_basis: str | None = None  # reported, estimated or unknown
     attended: bool | None = None  # whether a person has a conversation open
     project: str | None = None
+    job: str | None = None  # null for a conversation that a person has open
     user: str | None = None  # who owns its root
     unit: str | None = None  # the systemd service that it runs in
     outcome: str | None = None  # null while it goes on, and for a conversation that a person had open

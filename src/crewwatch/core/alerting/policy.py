@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from crewwatch.core.alerting.catalog import Catalog, Overrides
-from crewwatch.core.model.facts import RANK, RunKey, Severity
+from crewwatch.core.jobs.naming import DeclaredJob, is_within, job_at
+from crewwatch.core.model.facts import RANK, JobKey, Place, Severity
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import Origin
 from crewwatch.core.rules.base import ROOT, Limits, LimitType, Rule
@@ -54,6 +54,7 @@ class RuleSet:
         self.all = {configured.rule.name: configured for configured in rules}
         enabled = [configured for configured in self.all.values() if configured.enabled]
         self.host = [Check(item, item.rule.host) for item in enabled if item.rule.host]
+        self.job = [Check(item, item.rule.job) for item in enabled if item.rule.job]
         self.run = [Check(item, item.rule.run) for item in enabled if item.rule.run]
         self.task = [Check(item, item.rule.task) for item in enabled if item.rule.task]
         self.ended = [Check(item, item.rule.ended) for item in enabled if item.rule.ended]
@@ -77,6 +78,7 @@ class Policy:
         roots: Mapping[str, Overrides] | None = None,
         off: Iterable[str] = (),
         labels: Mapping[str, Mapping[str, str]] | None = None,
+        jobs: Iterable[DeclaredJob] = (),
     ) -> None:
         """The rules in `off` are disabled whatever the settings say.
 
@@ -84,21 +86,24 @@ class Policy:
         """
         self._labels = labels or {}
         self.catalog = catalog
+        self.jobs = {job.name: job for job in jobs}
+        self._job_at = lru_cache(maxsize=1024)(self._find_job)
         self._settings = settings or {}
         self._roots = roots or {}
         self._off = frozenset(off)
         self._sets: dict[tuple[str, bool, tuple[str, ...]], RuleSet] = {}
 
     def for_run(self, run: Run) -> RuleSet:
-        return self.rules(run.key.root, run.key.source, folder=run.info.folder, attended=bool(run.info.attended))
+        return self.rules_at(run.place, attended=bool(run.info.attended))
 
     def rules(self, root: str = "", source: str = "", *, folder: str = "", attended: bool = False) -> RuleSet:
-        patterns = tuple(
-            pattern for pattern in sorted(self._roots, key=len) if holds(pattern, root) or holds(pattern, folder)
-        )
-        key = (source, attended, patterns)
+        return self.rules_at(Place(source, root, folder), attended=attended)
+
+    def rules_at(self, place: Place, *, attended: bool = False) -> RuleSet:
+        patterns = tuple(pattern for pattern in sorted(self._roots, key=len) if is_within(pattern, place))
+        key = (place.source, attended, patterns)
         if key not in self._sets:
-            self._sets[key] = self._configure(source, attended, patterns)
+            self._sets[key] = self._configure(place.source, attended, patterns)
         return self._sets[key]
 
     @cached_property
@@ -116,17 +121,33 @@ class Policy:
         return [each.get(ROOT, "") for each in limits if each["daily"]]
 
     def without(self, rules: Iterable[str]) -> "Policy":
-        return Policy(self.catalog, self._settings, self._roots, self._off.union(rules), self._labels)
+        return Policy(
+            self.catalog, self._settings, self._roots, self._off.union(rules), self._labels, self.jobs.values()
+        )
 
-    def origin(self, key: RunKey | None, folder: str = "") -> Origin:
-        """`folder` is the run's working folder. The key None stands for the host."""
+    def job_of(self, run: Run) -> JobKey | None:
+        """None for a conversation that a person has open."""
+        return None if run.info.attended else self._job_at(run.place)
+
+    def origin_of(self, run: Run) -> Origin:
+        return self.origin(run.place, self.job_of(run))
+
+    def origin(self, place: Place | None = None, job: JobKey | None = None) -> Origin:
+        """With no place, the host's."""
         labels = dict(self._labels.get("", {}))
-        if key is None:
+        if place is None:
             return Origin(None, labels)
         for pattern in sorted(self._labels, key=len):
-            if holds(pattern, key.root) or holds(pattern, folder):
+            if is_within(pattern, place):
                 labels.update(self._labels[pattern])
-        return Origin(self.catalog.project(key.source, key.root, folder), labels)
+        return Origin(self.project_at(place), labels, user=place.user or None, job=job)
+
+    def project_at(self, place: Place) -> str | None:
+        return self.catalog.project(place.source, place.root, place.repository or place.folder)
+
+    def _find_job(self, place: Place) -> JobKey:
+        folder = place.folder or self.catalog.judging(place.source).project_folder(place.root)
+        return job_at(place._replace(folder=folder), self.project_at(place), self.jobs.values())
 
     def _configure(self, source: str, attended: bool, patterns: Iterable[str]) -> RuleSet:
         judging = self.catalog.judging(source)
@@ -144,11 +165,6 @@ class Policy:
             enabled = given.get("enabled", True) and name not in self._off
             configured.append(ConfiguredRule(rule, enabled, given.get("severity"), limits, _hints(judging.hints, name)))
         return RuleSet(configured)
-
-
-def holds(pattern: str, path: str) -> bool:
-    """A folder's name may contain `[` or `*`, so the pattern is also tried as plain text."""
-    return bool(path) and (fnmatchcase(f"{path}/", f"{pattern}/*") or f"{path}/".startswith(f"{pattern}/"))
 
 
 def _hints(hints: Mapping[str, str], rule: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from crewwatch.core.alerting.messages import BEFORE_EXCERPT, Context, Message
 from crewwatch.core.alerting.policy import ConfiguredRule
 from crewwatch.core.model.diagnosis import Diagnosis
 from crewwatch.core.model.facts import Now, Severity
+from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import Origin
 from crewwatch.core.patterns import diagnose
@@ -25,9 +26,10 @@ class Found(NamedTuple):
     """A breach, with the rule that found it and what it was judging."""
 
     configured: ConfiguredRule
-    run: Run | None  # None for the host
+    run: Run | None  # None for the host, or a job
     subject: str  # a task, or empty for the run or the host
     breach: Breach
+    job: Job | None = None  # set if a check on a job found it
 
     @property
     def is_condition(self) -> bool:
@@ -54,16 +56,16 @@ class Found(NamedTuple):
         return hint.replace("{run}", session_of(self.run.name))
 
 
-def new_id(host: str, run: Run | None, slot: Slot, earlier: Alert | None, now: Now) -> str:
+def new_id(host: str, found: Found, slot: Slot, earlier: Alert | None, now: Now) -> str:
     """The same incident always gets the same id, so that a message sent twice is known as a repeat.
 
     A condition that comes back is a new incident, so its id builds on the earlier one's. The host's
     earlier alerts are forgotten at a restart, so its ids use the time instead.
     """
-    if run is None:
-        parts = [host, *slot, f"{now.t:.3f}"]
+    if found.run is None:
+        parts = [host, *(found.job.key if found.job else ()), *slot, f"{now.t:.3f}"]
     else:
-        parts = [host, *run.key, *slot, earlier.message.id if earlier else ""]
+        parts = [host, *found.run.key, *slot, earlier.message.id if earlier else ""]
     return hashlib.blake2b("\0".join(map(str, parts)).encode(errors="replace"), digest_size=8).hexdigest()
 
 
@@ -106,6 +108,7 @@ def compose(
         late=known.message.late if known else _is_late(found, now),
         # Alertmanager knows an alert by its labels, so they stay as they first were.
         project=known.message.project if known else origin.project,
+        job=known.message.job if known else origin.job_name,
         user=known.message.user if known else origin.user,
         labels=known.message.labels if known else dict(origin.labels),
     )
@@ -132,7 +135,7 @@ def _task_context(found: Found) -> Context:
 def _place_context(found: Found) -> Context:
     """The systemd unit is here because a message's own `unit` is that of its `value`."""
     if found.run is None:
-        return {}
+        return {"unit": found.job.place.unit} if found.job and found.job.place.unit else {}
     processes = found.run.processes
     places = {"container": processes.container, "unit": processes.unit.name if processes.unit else ""}
     return {kind: name for kind, name in places.items() if name}

@@ -100,6 +100,13 @@ class RunStatus(StoredRecord, frozen=True, tag=10):
     cause: ErrorKind = ErrorKind.UNKNOWN  # of `detail`
 
 
+class InRepository(StoredRecord, frozen=True, tag=83):
+    """The repository that holds the run's working folder. For a worktree, that is the one that it was added to."""
+
+    path: str
+    commit: str = ""  # what the working folder had checked out just now, if the run is being watched live
+
+
 class Resumed(StoredRecord, frozen=True, tag=11):
     at: float
 
@@ -624,14 +631,22 @@ class Silence(Struct, frozen=True):
     comment: str | None = None
     project: str | None = None
     host: str | None = None
+    job: str | None = None
 
     def matches(
-        self, rule: str, run: str | None, task: str | None, *, project: str | None = None, host: str | None = None
+        self,
+        rule: str,
+        run: str | None,
+        task: str | None,
+        *,
+        project: str | None = None,
+        host: str | None = None,
+        job: str | None = None,
     ) -> bool:
         """What a silence does not name, it matches. Any part of a run's name is enough."""
         if self.rule not in {None, rule} or self.task not in {None, task}:
             return False
-        if self.project not in {None, project} or self.host not in {None, host}:
+        if self.project not in {None, project} or self.host not in {None, host} or self.job not in {None, job}:
             return False
         return self.run is None or self.run in (run or "")
 
@@ -650,15 +665,80 @@ class Spent(StoredRecord, frozen=True, tag=53):
     first_called: str = ""  # the day's date when it began, if a new time zone has changed that
 
 
+# Jobs. These are the host's facts too.
+
+
+class JobKey(NamedTuple):
+    """Tells a job from all others on its host. Jobs that nobody declared may share a name."""
+
+    name: str
+    user: str = ""
+    source: str = ""
+    folder: str = ""
+    unit: str = ""
+    is_declared: bool = False
+
+
+class Place(NamedTuple):
+    """Where a run works, and for whom. Its project, its job and its settings all follow from this."""
+
+    source: str
+    root: str
+    folder: str = ""
+    repository: str = ""
+    user: str = ""
+    unit: str = ""  # its systemd service
+    is_own_unit: bool = False  # as in InUnit
+
+
+class JobRunBegan(StoredRecord, frozen=True, tag=80):
+    """It comes again if the run turns out to be another job's."""
+
+    job: JobKey
+    run: RunKey
+    name: str
+    at: float
+    place: Place
+
+
+class JobRunEnded(StoredRecord, frozen=True, tag=81):
+    """A run that was over when it was first read has only this."""
+
+    job: JobKey
+    run: RunKey
+    name: str
+    at: float
+    place: Place
+    began_at: float
+    outcome: str  # a RunOutcome
+    reason: str
+    cost: float | None = None
+    tokens: int = 0
+    is_history: bool = False  # it ended before anybody watched its root
+    work: TurnWork = NO_WORK  # of its last turn, if it is a conversation
+    commit: str = ""  # as in InRepository
+
+
+class JobRunLeft(StoredRecord, frozen=True, tag=82):
+    """A run that had begun will have no ending: a person has it open after all, or it is no longer followed."""
+
+    job: JobKey
+    run: RunKey
+
+
+# Each of these names a job, which is then judged.
+JobFact = JobRunBegan | JobRunEnded | JobRunLeft
+
 Fact = (
     Opened | Behind | Closed | Tick | BlindSpot | Skipped | Gap
+    | InRepository
     | RunStatus | Resumed | TurnBegan | StopRequested | Leader | LeaderLost | Vanished | Logged | Problem | Mark
     | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
     | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused | FilesEnded
     | Lingering
     | SignOfLife | Reply | Billed | ToolStarted | ToolEnded | ToolResult | Compacted
     | Sample | Nested | StartedBy | Booted | Located | InUnit | ProcessEnded | StopExplained | MemoryMeasured
-    | Started | HostSample | Silenced | Spent
+    | Started | HostSample | Silenced | Spent | JobFact
 )  # fmt: skip
 
 

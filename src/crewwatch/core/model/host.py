@@ -7,6 +7,7 @@ from typing import NamedTuple
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.jobs import Jobs
 from crewwatch.core.model.lineage import Lineage
 from crewwatch.core.model.providers import GoodRequests
 from crewwatch.core.model.run import Run
@@ -48,6 +49,7 @@ class Host:
     name: str = ""
     started: Now = field(default_factory=lambda: Now(0.0, 0.0))
     runs: dict[RunKey, Run] = field(default_factory=dict)
+    jobs: Jobs = field(default_factory=Jobs)
     silences: tuple[f.Silence, ...] = ()
     blind: dict[str, str] = field(default_factory=dict)
     sample: f.HostSample | None = None
@@ -76,6 +78,8 @@ class Host:
                 self.inode_trails = _extend(self.inode_trails, inodes, now)
                 self._note_mounts(fact.disks)
                 self.lineage.update(self.runs, now.wall)
+            case f.JobRunBegan() | f.JobRunEnded() | f.JobRunLeft():
+                self.jobs.fold(fact)
             case f.Spent():
                 self.spent = fact
             case f.Silenced():

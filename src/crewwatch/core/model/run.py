@@ -1,6 +1,6 @@
 """What is known of a run. Only the fold changes it.
 
-A *run* is one job, and has *tasks*. The *leader* is the process that drives the run, and a
+A *run* is one piece of work, and has *tasks*. The *leader* is the process that drives the run, and a
 *worker* is the process that does one task. Each resume begins a new *life* of the run. In a
 conversation each prompt begins a new *turn*, within the same life.
 
@@ -21,6 +21,7 @@ from crewwatch.core.model.facts import (
     Mark,
     Nested,
     Now,
+    Place,
     Problem,
     ProcessEnded,
     RunKey,
@@ -44,6 +45,8 @@ class Lives:
     unlogged_resumes: list[float] = field(default_factory=list)  # those that only the status file has shown so far
     ended_at: float = NEVER  # the end of the latest life that has ended
     stopped: set[int] = field(default_factory=set)  # the lives that were cancelled
+    cost_before: float = 0.0  # what the earlier lives used
+    tokens_before: int = 0
     stopped_by_person: bool | None = None  # None unless a stop of this life was logged
     # A cache by life, which each fact empties. Without it every aborted task would look at all the others.
     first_failure_at: dict[int, float] = field(default_factory=dict, compare=False)
@@ -203,6 +206,14 @@ class Run:
     leader: Leadership = field(default_factory=Leadership)
     processes: Processes = field(default_factory=Processes)
     user: str = ""  # who owns its root, if that is known
+    repository: str = ""  # that holds its working folder
+    commit: str = ""  # as in InRepository
+
+    @property
+    def place(self) -> Place:
+        unit = self.processes.unit
+        service = (unit.name, unit.is_own) if unit else ("", False)
+        return Place(self.key.source, self.key.root, self.info.folder, self.repository, self.user, *service)
 
     @property
     def name(self) -> str:

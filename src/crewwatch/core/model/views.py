@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from crewwatch.core.alerting.messages import RunView, TaskView, Tokens
-from crewwatch.core.model.facts import Now
+from crewwatch.core.model.facts import JobKey, Now
 from crewwatch.core.model.graph import queues
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
@@ -21,6 +21,11 @@ class Origin(NamedTuple):
     project: str | None = None
     labels: Mapping[str, str] = {}  # the user's own
     user: str | None = None
+    job: JobKey | None = None
+
+    @property
+    def job_name(self) -> str | None:
+        return self.job.name if self.job else None
 
 
 NO_ORIGIN = Origin()
@@ -49,6 +54,7 @@ def run_view(run: Run, now: Now, origin: Origin = NO_ORIGIN) -> RunView:
         cost_basis=run.usage.basis,
         attended=run.info.attended,
         project=origin.project,
+        job=origin.job_name,
         labels=dict(origin.labels),
         user=run.user or None,
         unit=run.processes.unit.name if run.processes.unit else None,

@@ -10,6 +10,7 @@ from crewwatch.core.model.constants import LEADER
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, Proc, Severity
 from crewwatch.core.model.host import Host
+from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Outcome
 from crewwatch.core.model.task import Task
@@ -92,6 +93,7 @@ class Rule:
     counts_work: bool = False  # a good reply or a tool's result can start a breach, so each is judged at once
     # A check for each kind of subject that the rule judges.
     host: Callable[[Host, Limits, Now], Verdict] | None = None
+    job: Callable[[Job, Limits, Now], Verdict] | None = None  # when one of its runs begins or ends, and when it is due
     run: Callable[[Run, Limits, Now], Verdict] | None = None
     task: Callable[[Run, Task, Limits, Now], Verdict] | None = None
     ended: Callable[[Run, Task, Limits, Now], Verdict] | None = None  # a task whose end has settled

@@ -21,6 +21,8 @@ class Label(StrEnum):
     ROUTE = "route"  # the user's own labels, which decide who hears of it
     # An alert has this if its run does one job together with others.
     GROUP = "group"
+    # The alerts of a job, and of its runs, have this.
+    JOB = "job"
     # A rule adds these where they apply.
     PROVIDER = "provider"  # it follows from failed model replies
     SERVICE = "service"  # which provider those requests went to

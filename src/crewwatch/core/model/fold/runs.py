@@ -105,6 +105,11 @@ def _change_status(run: Run, before: RunState, fact: f.RunStatus, now: Now) -> N
         lives.stopped.add(run.life_of(fact.at))
 
 
+def _in_repository(run: Run, fact: f.InRepository, _: Now) -> None:
+    run.repository = fact.path
+    run.commit = fact.commit
+
+
 def _resumed(run: Run, fact: f.Resumed, now: Now) -> None:
     """A resume shows both in the status file and in the log. Whichever is read first begins the new life."""
     lives = run.lives
@@ -118,6 +123,8 @@ def _resumed(run: Run, fact: f.Resumed, now: Now) -> None:
 
 def _begin_life(run: Run, at: float, now: Now) -> None:
     run.lives.resumed_at.append(at)
+    run.lives.cost_before = run.usage.cost
+    run.lives.tokens_before = run.usage.tokens
     run.lives.stopped_by_person = None
     run.changes.status_t = run.changes.anything_t = now.t
     run.leader.forget_sightings()
@@ -211,6 +218,7 @@ HANDLERS: dict[type, Callable[[Run, Any, Now], str | None]] = {
     f.Gap: _gap,
     f.Vanished: _vanished,
     f.RunStatus: _run_status,
+    f.InRepository: _in_repository,
     f.Resumed: _resumed,
     f.TurnBegan: _turn_began,
     f.StopRequested: _stop_requested,

@@ -1,0 +1,67 @@
+"""Telling the host when a job's run begins, and when it ends."""
+
+from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import MAIN
+from crewwatch.core.model.facts import JobKey, Now
+from crewwatch.core.model.jobs import Jobs
+from crewwatch.core.model.outcomes import ending_of
+from crewwatch.core.model.run import Run
+from crewwatch.core.model.statuses import RUN_ENDED, Stage
+from crewwatch.core.model.turn_endings import RunEnding
+from crewwatch.core.text import encodable
+
+
+def news_of(run: Run, key: JobKey | None, jobs: Jobs, now: Now, *, is_leaving: bool) -> list[f.Fact]:
+    """What the host does not know yet. `key` is the run's job, if it has one. Each resume counts as a run."""
+    running_in = jobs.running_in(run.key)
+    left: list[f.Fact] = [f.JobRunLeft(running_in, run.key)] if running_in else []
+    if key is None:
+        return left
+    if run.reading.behind:
+        return left if is_leaving else []
+    ending = ending_of(run)
+    if ending and (is_leaving or _is_final(run, now)):
+        job = jobs.by_key.get(key)
+        is_known = job is not None and job.has_counted(encodable(run.name), _ended_at(run))
+        return left if is_known else [_ended(run, key, ending)]
+    if is_leaving:
+        return left
+    if key != running_in and run.stage is Stage.ACTIVE and not run.abandoned:
+        return [f.JobRunBegan(key, run.key, encodable(run.name), _began_at(run), run.place)]
+    return []
+
+
+def _is_final(run: Run, now: Now) -> bool:
+    """A conversation's ending arrives in one piece. A framework's files change one at a time."""
+    main = run.tasks.get(MAIN)
+    return (main is not None and main.dispatch.in_process) or run.settled(now)
+
+
+def _began_at(run: Run) -> float:
+    if run.lives.resumed_at:
+        return run.lives.resumed_at[-1]
+    return run.info.created_at or run.log.first_at or run.info.at
+
+
+def _ended_at(run: Run) -> float:
+    return run.info.at if run.status in RUN_ENDED else run.written_at
+
+
+def _ended(run: Run, key: JobKey, ending: RunEnding) -> f.JobRunEnded:
+    cost = run.usage.known_cost
+    last_turn = run.tasks[MAIN].endings.last_turn if MAIN in run.tasks else None
+    return f.JobRunEnded(
+        key,
+        run.key,
+        encodable(run.name),
+        _ended_at(run),
+        run.place,
+        _began_at(run),
+        ending.outcome,
+        str(ending.reason),
+        cost=None if cost is None else cost - run.lives.cost_before,
+        tokens=run.usage.tokens - run.lives.tokens_before,
+        is_history=_ended_at(run) < run.reading.since,
+        work=last_turn.work if last_turn else f.NO_WORK,
+        commit=run.commit,
+    )

@@ -1,0 +1,114 @@
+"""A job: the headless runs that do one piece of recurring work. Its state outlives its runs, and the daemon.
+
+It is stored as JSON, so a field that has a default can be added without a new format of the store.
+"""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import msgspec
+from msgspec import Struct
+
+from crewwatch.core.model import facts as f
+from crewwatch.core.model.facts import JobKey, Place, RunKey
+from crewwatch.core.model.turn_endings import RunOutcome
+
+RECENT_RUNS = 50
+# Runs in temporary folders make a new job each, so the jobs that have been quiet longest are forgotten.
+MAX_JOBS = 2000
+
+
+class EndedRun(Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    began_at: float
+    ended_at: float
+    outcome: str  # a RunOutcome
+    reason: str
+    cost: float | None
+
+
+class Job(Struct, omit_defaults=True):
+    key: JobKey
+    place: Place  # of its latest run
+    running: dict[str, f.JobRunBegan] = msgspec.field(default_factory=dict)  # by `run_id`
+    recent: list[EndedRun] = msgspec.field(default_factory=list)  # by their ends, oldest first
+    last_success_at: float = 0.0
+    schedule: str = ""  # when it is expected to run; empty if it is not
+    schedule_from: str = ""  # who says so, such as the settings or a timer
+    next_due_at: float | None = None  # the job is judged when this time comes, even on an idle host
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def last_start_at(self) -> float | None:
+        starts = [*(run.at for run in self.running.values()), *(run.began_at for run in self.recent)]
+        return max(starts, default=None)
+
+    def has_counted(self, name: str, ended_at: float) -> bool:
+        """A run may be read again, after a restart or a change to its files."""
+        if len(self.recent) >= RECENT_RUNS and ended_at < self.recent[0].ended_at:
+            return True
+        return any(run.name == name and run.ended_at >= ended_at for run in self.recent)
+
+    def add(self, ended: f.JobRunEnded) -> None:
+        run = EndedRun(ended.name, ended.began_at, ended.at, ended.outcome, ended.reason, ended.cost)
+        insort(self.recent, run, key=attrgetter("ended_at"))
+        del self.recent[:-RECENT_RUNS]
+        if run is self.recent[-1]:
+            self.place = ended.place
+        if ended.outcome == RunOutcome.DONE:
+            self.last_success_at = max(self.last_success_at, ended.at)
+
+
+@dataclass(slots=True)
+class Jobs:
+    by_key: dict[JobKey, Job] = field(default_factory=dict)  # the one that changed longest ago first
+    changed: set[JobKey] = field(default_factory=set)  # since they were stored; one that is gone is to be deleted
+    _job_of_running: dict[str, JobKey] = field(default_factory=dict)
+
+    def restore(self, job: Job) -> None:
+        self.by_key[job.key] = job
+        self._job_of_running.update(dict.fromkeys(job.running, job.key))
+
+    def running_in(self, run: RunKey) -> JobKey | None:
+        return self._job_of_running.get(run_id(run))
+
+    def edit(self, key: JobKey, place: Place) -> Job:
+        """A job that is about to change, so that it will be stored. `place` is used if it is new."""
+        job = self.by_key[key] = self.by_key.pop(key, Job(key, place))
+        self.changed.add(key)
+        if len(self.by_key) > MAX_JOBS:
+            self._forget(next((each for each in self.by_key.values() if not each.running and not each.schedule), job))
+        return job
+
+    def fold(self, fact: f.JobFact) -> None:
+        name = run_id(fact.run)
+        before = self._job_of_running.pop(name, None)
+        if before in self.by_key:
+            left = self.by_key[before]
+            left.running.pop(name, None)
+            self.changed.add(before)
+            if before != fact.job or isinstance(fact, f.JobRunLeft):
+                self._forget_if_empty(left)
+        match fact:
+            case f.JobRunBegan():
+                self.edit(fact.job, fact.place).running[name] = fact
+                self._job_of_running[name] = fact.job
+            case f.JobRunEnded():
+                self.edit(fact.job, fact.place).add(fact)
+
+    def _forget_if_empty(self, job: Job) -> None:
+        if not (job.running or job.recent or job.schedule):
+            self._forget(job)
+
+    def _forget(self, job: Job) -> None:
+        del self.by_key[job.key]
+        self.changed.add(job.key)
+
+
+def run_id(key: RunKey) -> str:
+    """`ascii` escapes any bytes of a path that are not UTF-8, which JSON cannot hold."""
+    return ascii(tuple(key))
