@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from crewwatch.core.evidence import Call
+from crewwatch.core.evidence import QuotedCall
 from crewwatch.queries import evidence, present
 from crewwatch.queries.evidence import Inquiry, ShowRequest, last_calls
 from crewwatch.reports import evidence_view
@@ -244,5 +244,5 @@ def test_of_a_large_transcript_only_the_ends_are_read(night, show, monkeypatch):
     [("abab", "a1 b1 a1 b1"), ("xaaay", "x1 a3 y1"), ("abababa", "b3 a3"), ("aaaxbcbcbc", "a3 x1 b3 c3")],
 )
 def test_a_cycle_is_listed_once(commands, expected):
-    calls = last_calls([Call(tool="bash", command=command, result="") for command in commands])
+    calls = last_calls([QuotedCall(tool="bash", command=command, result="") for command in commands])
     assert " ".join(f"{call.command}{call.repeats}" for call in calls) == expected

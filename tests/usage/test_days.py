@@ -8,7 +8,7 @@ import pytest
 
 from crewwatch.core.days import midnight
 from crewwatch.core.model.facts import TokenCount
-from crewwatch.core.model.timesheet import QUARTER, Entry, RunUsage
+from crewwatch.core.model.timesheet import QUARTER, RunUsage, TimesheetEntry
 from crewwatch.usage.days import DaySums, DayTerms
 from crewwatch.usage.store import Page, UsageStore
 from crewwatch.usage.totals import Splitter
@@ -49,7 +49,9 @@ def test_running_sums_equal_a_fresh_count(store):
         name = chance.choice("abcdef")
         key = (TODAY + QUARTER * chance.randrange(-3, 5), chance.choice(["big", "small"]))
         tokens = TokenCount(step + 1)
-        runs[name][key] = chance.choice([Entry(*key, tokens, reported=step / 4), Entry(*key, tokens, 0, tokens)])
+        runs[name][key] = chance.choice(
+            [TimesheetEntry(*key, tokens, reported=step / 4), TimesheetEntry(*key, tokens, 0, tokens)]
+        )
         pages = [Page(str(step), chance.choice([name, ""]), TODAY + step)] * (step % 7 == 0)
         save(store, sums, name, runs[name].values(), "/work/shop" if name < "c" else "/work/blog", pages)
         afresh = counted_afresh(store)
@@ -60,7 +62,7 @@ def test_running_sums_equal_a_fresh_count(store):
 
 def test_one_more_run_does_not_add_up_the_others_again(store, monkeypatch):
     sums = counted_afresh(store)
-    entries = [Entry(TODAY, "big", TokenCount(1), reported=1)]
+    entries = [TimesheetEntry(TODAY, "big", TokenCount(1), reported=1)]
     for number in range(100):
         save(store, sums, str(number), entries)
     looked_at = set()

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from crewwatch.core.alerting.alert import Alert, Change, Slot
+from crewwatch.core.alerting.alert import Alert, AlertChange, Slot
 from crewwatch.core.alerting.causes import OUTAGE
 from crewwatch.core.alerting.lifecycle import Lifecycle, SetKey
-from crewwatch.core.alerting.policy import Check, Policy, RuleSet
-from crewwatch.core.alerting.wording import Found
+from crewwatch.core.alerting.policy import Policy, RuleCheck, RuleSet
+from crewwatch.core.alerting.wording import FoundBreach
 from crewwatch.core.jobs.runs import news_of
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import LEADER, MAIN, NEVER
@@ -21,7 +21,7 @@ from crewwatch.core.model.host import Host
 from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ENDED, Outcome, Stage
-from crewwatch.core.model.views import Origin
+from crewwatch.core.model.views import Attribution
 from crewwatch.core.rules.alive import LEADER_DIED
 from crewwatch.core.rules.breach import UNKNOWN, Breach
 from crewwatch.core.rules.outcome import PROBLEM_WAIT
@@ -51,7 +51,7 @@ class _Judgement:
     tasks: set[str] = field(default_factory=set)  # those that were judged
     with_trees: bool = False
     job: Job | None = None
-    found: list[Found] = field(default_factory=list)
+    found: list[FoundBreach] = field(default_factory=list)
     unknown: set[tuple[str, str]] = field(default_factory=set)  # rules that lacked their inputs, with the subject
 
     def covers(self, slot: Slot) -> bool:
@@ -85,7 +85,7 @@ class Engine:
     def runs(self) -> dict[RunKey, Run]:
         return self.host.runs
 
-    def origin(self, key: SetKey) -> Origin:
+    def origin(self, key: SetKey) -> Attribution:
         if key is None:
             return self.policy.origin()
         if isinstance(key, JobKey):
@@ -132,7 +132,7 @@ class Engine:
         run = self.runs[key]
         return news_of(run, self.policy.job_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
 
-    def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[Change]:
+    def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
         """Fold the facts, then judge the tasks that they touch. If time has passed, judge all that is live."""
         if key is None:
             return self._step_host(facts, now)
@@ -144,7 +144,7 @@ class Engine:
             self.resting.pop(key, None)
         return changes
 
-    def _step_host(self, facts: Sequence[f.Fact], now: Now) -> list[Change]:
+    def _step_host(self, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
         for fact in facts:
             self.host.fold(fact, now)
         jobs = [fact.job for fact in facts if isinstance(fact, f.JobFact)]
@@ -159,7 +159,7 @@ class Engine:
             self.next_job_check_at = min(self._job_checks.values(), default=math.inf)
         return changes
 
-    def _step_run(self, run: Run, facts: Sequence[f.Fact], now: Now) -> list[Change]:
+    def _step_run(self, run: Run, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
         key = run.key
         touched = self._fold(run, facts, now)
         kinds = set(map(type, facts))
@@ -244,12 +244,12 @@ class Engine:
     def _project_of(self, run: Run) -> str:
         return self.policy.project_at(run.place) or ""
 
-    def _judge_host(self, now: Now) -> list[Change]:
+    def _judge_host(self, now: Now) -> list[AlertChange]:
         judgement = _Judgement(None, self.policy.rules())
         self._check(judgement, self.policy.host_checks, "", (self.host,), now)
         return self._conclude(None, judgement, now)
 
-    def _judge_job(self, key: JobKey, now: Now) -> list[Change]:
+    def _judge_job(self, key: JobKey, now: Now) -> list[AlertChange]:
         sets = self.lifecycle.alert_sets
         job = self.host.jobs.by_key.get(key)
         judgement = _Judgement(None, self.policy.rules_at(job.place) if job else self.policy.rules(), job=job)
@@ -276,7 +276,7 @@ class Engine:
         self._job_checks = dict.fromkeys(keys, 0.0)
         self.next_job_check_at = 0.0 if keys else math.inf
 
-    def _judge_run(self, judgement: _Judgement, run: Run, now: Now) -> list[Change]:
+    def _judge_run(self, judgement: _Judgement, run: Run, now: Now) -> list[AlertChange]:
         rules = judgement.rules
         for name in sorted(judgement.tasks):
             task = run.tasks[name]
@@ -291,7 +291,7 @@ class Engine:
         return self._conclude(run.key, judgement, now)
 
     def _check(
-        self, judgement: _Judgement, checks: Sequence[Check], subject: str, inputs: tuple[Any, ...], now: Now
+        self, judgement: _Judgement, checks: Sequence[RuleCheck], subject: str, inputs: tuple[Any, ...], now: Now
     ) -> None:
         for configured, function in checks:
             try:
@@ -306,10 +306,10 @@ class Engine:
             else:
                 breaches = [verdict] if isinstance(verdict, Breach) else verdict
                 judgement.found += [
-                    Found(configured, judgement.run, subject, breach, judgement.job) for breach in breaches
+                    FoundBreach(configured, judgement.run, subject, breach, judgement.job) for breach in breaches
                 ]
 
-    def _conclude(self, key: SetKey, judgement: _Judgement, now: Now) -> list[Change]:
+    def _conclude(self, key: SetKey, judgement: _Judgement, now: Now) -> list[AlertChange]:
         if not judgement.found and not self.lifecycle.alert_sets[key].watched:
             return []
 

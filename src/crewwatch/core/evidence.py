@@ -8,7 +8,7 @@ from msgspec import Struct
 from crewwatch.core.alerting.messages import SCHEMA, Message, RunView
 
 
-class Call(Struct, kw_only=True):
+class QuotedCall(Struct, kw_only=True):
     """A tool call. `result` is the start of what it returned, and null while it has not returned."""
 
     at: str | None = None
@@ -26,7 +26,7 @@ class Command(Struct):
     text: str
 
 
-class Process(Struct, kw_only=True):
+class QuotedProcess(Struct, kw_only=True):
     """A live process. It is listed after its parent, one `depth` further in."""
 
     pid: int
@@ -58,8 +58,8 @@ class Evidence(Struct, kw_only=True):
     answer: str | None = None  # the task's last
     changed_files: list[str] = []  # by editing tools; what commands changed is in no transcript
     error: str | None = None
-    calls: list[Call] = []
-    processes: list[Process] = []
+    calls: list[QuotedCall] = []
+    processes: list[QuotedProcess] = []
     related: list[Related] = []
     files: list[str] = []
     commands: list[Command] = []

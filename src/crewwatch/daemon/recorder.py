@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import structlog
 
 from crewwatch.config.model import Store as Limits
-from crewwatch.core.alerting.alert import Alert, Change
+from crewwatch.core.alerting.alert import Alert, AlertChange
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.engine import refold
@@ -220,7 +220,7 @@ class Recorder:
     def part(self, key: RunKey | None) -> RunBatch:
         return self.batch.runs.get(key) or self.batch.runs.setdefault(key, RunBatch())
 
-    def note(self, key: RunKey | None, facts: Sequence[Fact], changes: list[Change], wait: float) -> None:
+    def note(self, key: RunKey | None, facts: Sequence[Fact], changes: list[AlertChange], wait: float) -> None:
         """Add a step and its outcome to the batch, to be written within `wait` seconds."""
         part = self.part(key)
         if key not in self._unrecorded:

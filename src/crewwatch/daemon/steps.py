@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import structlog
 
-from crewwatch.core.alerting.alert import Change
+from crewwatch.core.alerting.alert import AlertChange
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import Engine
 from crewwatch.core.model.facts import Fact, Now, RunKey
@@ -42,7 +42,7 @@ class Steps:
         elif news := self._engine.job_news(key, facts, now):
             self.take(None, news, now, SOON)
 
-    def record(self, change: Change) -> None:
+    def record(self, change: AlertChange) -> None:
         """Keep an alert about delivery among the host's own."""
         self._recorder.part(None).alerts[change.alert.message.id] = change.alert
         self._recorder.within(0.0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import structlog
 from msgspec.structs import replace
 
-from crewwatch.core.alerting.alert import Alert, Change, Slot
+from crewwatch.core.alerting.alert import Alert, AlertChange, Slot
 from crewwatch.core.alerting.marks import key_of
 from crewwatch.core.alerting.messages import Context, Message, notice, one_line
 from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE, OUTPUT_FAILING
@@ -28,12 +28,12 @@ class SilenceCheck:
         self._save = save
         self._silence_for = silence_for
 
-    def judge(self, message: Message, wall: float) -> Change:
+    def judge(self, message: Message, wall: float) -> AlertChange:
         """The alert as it is to be stored, and whether to announce the message now."""
         key = key_of(message)
         silence = self._silence_for(message, wall) if message.state == "firing" else None
         if message.reminder:
-            return Change(as_alert(message), announce=silence is None)
+            return AlertChange(as_alert(message), announce=silence is None)
         if silence:
             log.info("alert_silenced", host=message.host, silence=silence.id, text=one_line(message))
             if message.kind == "condition" and key not in self.held:
@@ -41,13 +41,13 @@ class SilenceCheck:
                 if len(self.held) > _MOST_HELD:
                     del self.held[next(iter(self.held))]
                 self._save()
-            return Change(as_alert(message, muted_by=f"silence:{silence.id}"), announce=False)
+            return AlertChange(as_alert(message, muted_by=f"silence:{silence.id}"), announce=False)
         if key in self.held:
             was_announced = self.held.pop(key)
             self._save()
             if message.state == "resolved" and not was_announced:
-                return Change(as_alert(message, muted_by="silence"), announce=False)
-        return Change(as_alert(message), announce=True)
+                return AlertChange(as_alert(message, muted_by="silence"), announce=False)
+        return AlertChange(as_alert(message), announce=True)
 
     def no_longer_silenced(self, firing: list[Message], wall: float) -> list[Message]:
         return [message for message in firing if key_of(message) in self.held and not self._silence_for(message, wall)]

@@ -12,7 +12,7 @@ import structlog
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.alert import Change
+from crewwatch.core.alerting.alert import AlertChange
 from crewwatch.core.alerting.marks import key_of
 from crewwatch.core.alerting.messages import Message, resolved
 from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE, OUTPUT_FAILING
@@ -36,7 +36,7 @@ class DeliveryStore(NamedTuple):
 
     saved: str = ""  # the last text that was given to `save`
     save: Callable[[str], None] = lambda _text: None
-    record: Callable[[Change], None] = lambda _change: None  # told of each alert that passes `announce`
+    record: Callable[[AlertChange], None] = lambda _change: None  # told of each alert that passes `announce`
     commit: Callable[[], None] = lambda: None  # called before an output sees an announcement
 
 
@@ -83,7 +83,7 @@ class Delivery:
         self._reminders_begin_t = 0.0
         # Earlier releases did not store these among the alerts.
         for message in self.silences.announced(list(self._state.failing.values())):
-            self._store.record(Change(as_alert(message), announce=False))
+            self._store.record(AlertChange(as_alert(message), announce=False))
 
     def apply(self, outputs: list[Output], settings: Settings) -> None:
         """Start, restart and stop outputs to match. One that is restarted keeps its queue."""

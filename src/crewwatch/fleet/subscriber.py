@@ -17,7 +17,7 @@ import uvloop
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
-from crewwatch.core.alerting.alert import Change
+from crewwatch.core.alerting.alert import AlertChange
 from crewwatch.core.alerting.messages import Message, resolved
 from crewwatch.core.alerting.notices import BROKER_OFFLINE, NOTICES
 from crewwatch.core.errors import UsageError
@@ -109,7 +109,7 @@ class _Subscriber:
         )
         # Earlier releases kept no report.
         for alert in self._delivery.firing():
-            self._record(Change(as_alert(alert), announce=False))
+            self._record(AlertChange(as_alert(alert), announce=False))
 
     def _conditions(self) -> list[Message]:
         """Those that a silence holds back are included."""
@@ -166,7 +166,7 @@ class _Subscriber:
     def _remember(self, text: str) -> None:
         self._store.set_meta("delivery", text)
 
-    def _record(self, change: Change) -> None:
+    def _record(self, change: AlertChange) -> None:
         message = change.alert.message
         if message.rule in NOTICES and not self._news.came_from_a_host(message):
             self._own_alerts.record(change.alert)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from crewwatch.core.alerting.alert import Alert, Change
+from crewwatch.core.alerting.alert import Alert, AlertChange
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.engine import Engine
 from crewwatch.core.model import facts as f
@@ -33,7 +33,7 @@ class Player:
     def put_down(self, key: RunKey) -> None:
         self._put_down[key] = self.engine.release(key)
 
-    def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[Change]:
+    def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
         """The daemon survives a bug in a rule. A command raises it, since its answer would be wrong."""
         changes = self.engine.step(key, facts, now)
         if self.engine.faults:
@@ -42,7 +42,7 @@ class Player:
             changes += self.step(None, news, now)
         return changes
 
-    def replay(self, history: Iterable[tuple[RunKey | None, f.Step]]) -> Iterator[Change]:
+    def replay(self, history: Iterable[tuple[RunKey | None, f.Step]]) -> Iterator[AlertChange]:
         """Take stored steps, opening and closing runs and restarting as the daemon did."""
         engine = self.engine
         for key, step in history:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from crewwatch.core.alerting.alert import Alert, Change
+from crewwatch.core.alerting.alert import Alert, AlertChange
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.model import facts as f
@@ -125,7 +125,7 @@ class _Schedule:
             self._alerts += [change.alert.message for change in changes if _fires(change)]
 
 
-def _fires(change: Change) -> bool:
+def _fires(change: AlertChange) -> bool:
     return change.announce and change.alert.message.state == "firing"
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from crewwatch.core.evidence import Process
+from crewwatch.core.evidence import QuotedProcess
 from crewwatch.core.model.constants import LEADER
 from crewwatch.core.text import flat
 from crewwatch.procs.kernel import Kernel
@@ -28,7 +28,7 @@ def everyone(kernel: Kernel) -> dict[int, ProcessView]:
     return {pid: ProcessView(kernel.proc, pid, stat) for pid, stat in stats if stat and not stat.zombie}
 
 
-def family(views: Mapping[int, ProcessView], owners: Mapping[int, str]) -> list[Process]:
+def family(views: Mapping[int, ProcessView], owners: Mapping[int, str]) -> list[QuotedProcess]:
     """The owned processes and all below them. A leader may serve other runs, so its other children are left out."""
     members = list(_members(views, owners))
     if not members:
@@ -42,7 +42,7 @@ def family(views: Mapping[int, ProcessView], owners: Mapping[int, str]) -> list[
         if earlier is None or view is None:
             continue
         found.append(
-            Process(
+            QuotedProcess(
                 pid=view.pid,
                 depth=member.depth,
                 task=member.owner or None,

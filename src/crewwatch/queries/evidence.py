@@ -18,7 +18,7 @@ from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
-from crewwatch.core.evidence import Call, Evidence, Related
+from crewwatch.core.evidence import Evidence, QuotedCall, Related
 from crewwatch.core.model import repeats
 from crewwatch.core.model.constants import LEADER, NEVER
 from crewwatch.core.model.facts import RANK, Now, RunKey
@@ -282,14 +282,14 @@ def _notes(excerpts: Excerpts, state: _KnownState, *, is_stored: bool) -> list[s
     return notes
 
 
-def _calls_of_its_time(calls: list[Call], alert: Message | None) -> list[Call]:
+def _calls_of_its_time(calls: list[QuotedCall], alert: Message | None) -> list[QuotedCall]:
     """What came after an alert was resolved is no evidence for it."""
     if alert is None or alert.state != "resolved":
         return calls
     return [call for call in calls if (call.at or "") <= alert.at]
 
 
-class _Loop(NamedTuple):
+class _LoopSpan(NamedTuple):
     """`first` and `end` are places in the list of calls."""
 
     first: int
@@ -298,9 +298,9 @@ class _Loop(NamedTuple):
     rounds: int
 
 
-def last_calls(calls: Sequence[Call]) -> list[Call]:
+def last_calls(calls: Sequence[QuotedCall]) -> list[QuotedCall]:
     """The latest calls, cut short. A cycle is listed once, with the number of its rounds."""
-    shown: list[Call] = []
+    shown: list[QuotedCall] = []
     place = 0
     for loop in _loops(calls):
         last_round = loop.end - loop.period
@@ -315,7 +315,7 @@ def last_calls(calls: Sequence[Call]) -> list[Call]:
     ]
 
 
-def _loops(calls: Sequence[Call]) -> list[_Loop]:
+def _loops(calls: Sequence[QuotedCall]) -> list[_LoopSpan]:
     """They are found as the rule `tool_loop` finds them, so times and ids in a result are ignored."""
     cycles = repeats.Cycles()
     loops = {}
@@ -323,8 +323,8 @@ def _loops(calls: Sequence[Call]) -> list[_Loop]:
         arguments = zlib.crc32(call.command.encode(errors="replace"))
         digest_of = failure_digest if call.failed else result_digest
         result = -1 if call.result is None else digest_of(call.result.encode(errors="replace"))
-        cycles.add(repeats.Call(call.tool, arguments, result, polls=False), at=0.0, seconds=0.0)
+        cycles.add(repeats.CallDigest(call.tool, arguments, result, polls=False), at=0.0, seconds=0.0)
         loop = cycles.loops.current
         if loop and loop.count >= _LEAST_ROUNDS:
-            loops[loop.number] = _Loop(loop.number, cycles.seen, len(loop.cycle), loop.count)
+            loops[loop.number] = _LoopSpan(loop.number, cycles.seen, len(loop.cycle), loop.count)
     return sorted(loops.values())

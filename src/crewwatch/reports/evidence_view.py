@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from crewwatch.core.alerting.messages import Message, RunView, TaskView, label_line
-from crewwatch.core.evidence import Call, Evidence, Process, Related
+from crewwatch.core.evidence import Evidence, QuotedCall, QuotedProcess, Related
 from crewwatch.core.model.statuses import TASK_ACTIVE
 from crewwatch.core.text import flat, printable
 from crewwatch.core.units import duration, epoch, size
@@ -24,7 +24,7 @@ _RULER = Console()
 
 
 @dataclass
-class _Part:
+class _PagePart:
     """A labelled block. On a short screen it may be cut down to `least` lines."""
 
     label: str
@@ -57,11 +57,11 @@ def lines(
     return [*head, *body, *foot]
 
 
-def _height(parts: Sequence[_Part], width: int) -> int:
+def _height(parts: Sequence[_PagePart], width: int) -> int:
     return sum(1 + (_GUTTER + line.cell_len - 1) // width for part in parts for line in part.lines)
 
 
-def _fit(parts: Sequence[_Part], width: int, rows: int) -> None:
+def _fit(parts: Sequence[_PagePart], width: int, rows: int) -> None:
     """The block with most to spare gives way first."""
     for part in parts:
         while len(part.lines) > max(rows, part.least):
@@ -126,32 +126,32 @@ def _muter(muted_by: str, evidence: Evidence) -> str:
     return next((alert.rule for alert in known if alert.id == muted_by), muted_by)
 
 
-def _parts(evidence: Evidence, wall: float, width: int, *, brief: bool) -> Iterator[_Part]:
+def _parts(evidence: Evidence, wall: float, width: int, *, brief: bool) -> Iterator[_PagePart]:
     if run := evidence.run:
-        yield _Part("Run", _run_lines(run, width, with_state=evidence.alert is not None), least=_WHOLE)
+        yield _PagePart("Run", _run_lines(run, width, with_state=evidence.alert is not None), least=_WHOLE)
     if run and run.outcome:
         outcome = f"{run.outcome} ({run.reason}): {evidence.outcome_evidence}"
-        yield _Part("Outcome", _wrapped(outcome, width, _OUTCOME_STYLES.get(run.outcome, "")), least=_WHOLE)
-    yield _Part("Goal", _wrapped(evidence.goal or "", width))
+        yield _PagePart("Outcome", _wrapped(outcome, width, _OUTCOME_STYLES.get(run.outcome, "")), least=_WHOLE)
+    yield _PagePart("Goal", _wrapped(evidence.goal or "", width))
     if run:
         tasks = sorted(run.tasks, key=lambda task: (task.id != evidence.task, task.status not in TASK_ACTIVE))
-        yield _Part("Tasks", [_task_line(task, width, is_shown=task.id == evidence.task) for task in tasks])
-    yield _Part("Error", _wrapped(evidence.error or "", width, "red"), least=4)
+        yield _PagePart("Tasks", [_task_line(task, width, is_shown=task.id == evidence.task) for task in tasks])
+    yield _PagePart("Error", _wrapped(evidence.error or "", width, "red"), least=4)
     calls = [line for call in evidence.calls for line in _call_lines(call, wall, width, brief=brief)]
-    yield _Part("Calls", calls, least=max(4, _since_last_cycle(evidence.calls)), keeps_end=True)
-    yield _Part("Answer", _wrapped(evidence.answer or "", width), least=3, keeps_end=True)
-    yield _Part("Changed", _wrapped(", ".join(map(_verbatim, evidence.changed_files)), width), least=2)
+    yield _PagePart("Calls", calls, least=max(4, _since_last_cycle(evidence.calls)), keeps_end=True)
+    yield _PagePart("Answer", _wrapped(evidence.answer or "", width), least=3, keeps_end=True)
+    yield _PagePart("Changed", _wrapped(", ".join(map(_verbatim, evidence.changed_files)), width), least=2)
     processes = _own_first(evidence.processes, evidence.task) if brief else evidence.processes
-    yield _Part("Processes", [_process_line(process, width) for process in processes], least=3)
+    yield _PagePart("Processes", [_process_line(process, width) for process in processes], least=3)
     related = [_related_line(related, evidence, width) for related in evidence.related]
-    yield _Part("Alerts", related)
+    yield _PagePart("Alerts", related)
     files = evidence.files[-1:] if brief else evidence.files
-    yield _Part("Files", [Text(_verbatim(path), "dim") for path in files])
+    yield _PagePart("Files", [Text(_verbatim(path), "dim") for path in files])
     commands = [
         Text.assemble((f"{command.purpose}: ", "dim"), (_verbatim(command.text), "bold"))
         for command in evidence.commands
     ]
-    yield _Part("Commands", commands, least=_WHOLE)
+    yield _PagePart("Commands", commands, least=_WHOLE)
 
 
 def _verbatim(text: str) -> str:
@@ -178,13 +178,13 @@ def _task_line(task: TaskView, width: int, *, is_shown: bool) -> Text:
     return _one_line(line, width)
 
 
-def _since_last_cycle(calls: Sequence[Call]) -> int:
+def _since_last_cycle(calls: Sequence[QuotedCall]) -> int:
     """How many lines it takes to show a cycle that is still going, or has only just ended."""
     lengths = [len(calls) - place for place, call in enumerate(calls) if call.repeats > 1]
     return max((length for length in lengths if length <= 8), default=0)
 
 
-def _call_lines(call: Call, wall: float, width: int, *, brief: bool) -> list[Text]:
+def _call_lines(call: QuotedCall, wall: float, width: int, *, brief: bool) -> list[Text]:
     line = Text()
     if call.at:
         line.append(f"{figures.clock(call.at, wall)} ", "dim")
@@ -200,19 +200,19 @@ def _call_lines(call: Call, wall: float, width: int, *, brief: bool) -> list[Tex
     return [_one_line(Text.assemble(_one_line(line, room), " ", result), width)]
 
 
-def _result(call: Call) -> Text:
+def _result(call: QuotedCall) -> Text:
     if call.result is None:
         return Text("… no result", "yellow")
     words = flat(call.result, _WHOLE) or "(empty)"
     return Text(f"✗ {words}", "red") if call.failed else Text(f"→ {words}", "dim")
 
 
-def _own_first(processes: Sequence[Process], task: str | None) -> list[Process]:
+def _own_first(processes: Sequence[QuotedProcess], task: str | None) -> list[QuotedProcess]:
     """The leader and the task's own tree come first, so that they are the last to be cut."""
     return sorted(processes, key=lambda process: (process.task is not None, process.task != task))
 
 
-def _process_line(process: Process, width: int) -> Text:
+def _process_line(process: QuotedProcess, width: int) -> Text:
     figures_of = f"{process.pid:<7} {process.cpu_pct:3.0f}% {size(process.rss_bytes):>6} "
     owner = f" ({flat(process.task or 'leader', 30)})"
     line = Text(figures_of + "  " * min(process.depth, 8) + flat(process.command or process.name, _WHOLE))

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple, Protocol
 
 from crewwatch.core.alerting.catalog import Overrides
-from crewwatch.core.evidence import Call, Command
+from crewwatch.core.evidence import Command, QuotedCall
 from crewwatch.core.model.charges import Item
 from crewwatch.core.model.facts import Fact, Now, RunKey, Sample
 from crewwatch.core.model.run import Run
@@ -109,7 +109,7 @@ class Excerpts:
     error: str = ""  # whole, where facts have only an excerpt
     answer: str = ""  # the task's last
     changed: list[str] = field(default_factory=list)  # the files that the run's editing tools changed
-    calls: list[Call] = field(default_factory=list)  # oldest first, from the end of the task's log
+    calls: list[QuotedCall] = field(default_factory=list)  # oldest first, from the end of the task's log
     files: list[str] = field(default_factory=list)  # the most telling last; empty if they are gone
     unreadable: dict[str, str] = field(default_factory=dict)  # the reason for each path
     pid: int | None = None  # the process that does the task, if the framework can tell by itself

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
-from crewwatch.core.alerting.catalog import Catalog, Judging
+from crewwatch.core.alerting.catalog import Judging, RuleCatalog
 from crewwatch.core.model.facts import RunKey
 from crewwatch.procs.claims import ProcessTraits
 from crewwatch.sources.base import Memory, Source
@@ -58,7 +58,7 @@ _IN_ORDER = (
     conversations_of(GeminiCli()),
 )
 FRAMEWORKS: dict[str, Framework] = {framework.name: framework for framework in _IN_ORDER}
-CATALOG = Catalog({framework.name: framework.judging for framework in _IN_ORDER})
+CATALOG = RuleCatalog({framework.name: framework.judging for framework in _IN_ORDER})
 # What a root may be, in words.
 PLACES = ", or ".join(dict.fromkeys(framework.places for framework in _IN_ORDER))
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.charges import Charge, Item, ModelBill, RunningBill, settle, shares
 from crewwatch.core.model.facts import NO_TOKENS, RunKey
-from crewwatch.core.model.timesheet import QUARTER, CopiedReplies, Entry, RunUsage, quarter_of
+from crewwatch.core.model.timesheet import QUARTER, CopiedReplies, RunUsage, TimesheetEntry, quarter_of
 from crewwatch.core.text import session_of
 from crewwatch.sources.registry import identity_of, itemizes
 from crewwatch.usage.store import ChargeRow, UsageStore
@@ -129,7 +129,7 @@ class Posting:
         if usage.copied:
             usage.failures = [at for at in usage.failures if at > usage.copied.until]
         elif not usage.entries and usage.began_at:
-            usage.entries = [Entry(quarter_of(usage.began_at), "")]
+            usage.entries = [TimesheetEntry(quarter_of(usage.began_at), "")]
         self._store.put(identity, usage)
 
 
@@ -159,7 +159,7 @@ def _updated(known: RunUsage | None, told: RunUsage, *, is_whole_reading: bool) 
     return usage
 
 
-def _fuller(known: list[Entry], told: RunUsage) -> list[Entry]:
+def _fuller(known: list[TimesheetEntry], told: RunUsage) -> list[TimesheetEntry]:
     """A run that has lost old files is smaller as a whole, and may still have spent more since."""
     known_tokens = sum(entry.tokens.total for entry in known)
     entries = {(entry.at, entry.model): entry for entry in known if entry.tokens.total or entry.cost}
@@ -200,16 +200,16 @@ def _order_of_bills(bill: RunningBill) -> tuple[float, float]:
     return bill.at, sum(line.cost for line in bill.models.values())
 
 
-def _by_quarter(parts: Iterable[Entry]) -> list[Entry]:
-    entries: dict[tuple[float, str], Entry] = {}
+def _by_quarter(parts: Iterable[TimesheetEntry]) -> list[TimesheetEntry]:
+    entries: dict[tuple[float, str], TimesheetEntry] = {}
     for part in parts:
         key = (quarter_of(part.at), part.model)
         if part.tokens.total or part.reported:
-            entries.setdefault(key, Entry(*key)).add(part)
+            entries.setdefault(key, TimesheetEntry(*key)).add(part)
     return [entries[key] for key in sorted(entries)]
 
 
-def _not_itemized(usage: RunUsage, parts: list[Entry]) -> list[Entry]:
+def _not_itemized(usage: RunUsage, parts: list[TimesheetEntry]) -> list[TimesheetEntry]:
     """What the sums that were carried over hold beyond the replies, because files were gone before those were read."""
     carried = usage.carried or []
     if not carried:
@@ -224,13 +224,15 @@ def _not_itemized(usage: RunUsage, parts: list[Entry]) -> list[Entry]:
     return [entry for entry in rest if entry.tokens.total]
 
 
-def _apply_bills(usage: RunUsage, parts: list[Entry], others_bills: Sequence[RunningBill]) -> list[Entry]:
+def _apply_bills(
+    usage: RunUsage, parts: list[TimesheetEntry], others_bills: Sequence[RunningBill]
+) -> list[TimesheetEntry]:
     """Give the parts that a bill covers their share of it. Returns what was billed with no reply.
 
     `others_bills` are those of the run that this one has copied replies from.
     """
     times = [bill.at for bill in usage.bills]
-    covered: list[list[Entry]] = [[] for _ in range(len(times) + 1)]
+    covered: list[list[TimesheetEntry]] = [[] for _ in range(len(times) + 1)]
     for part in parts:
         covered[bisect_left(times, part.at)].append(part)
     copied_until = usage.copied.until if usage.copied else -math.inf
@@ -251,7 +253,9 @@ def _apply_bills(usage: RunUsage, parts: list[Entry], others_bills: Sequence[Run
     return extra
 
 
-def _spread(usage: RunUsage, bill: RunningBill, earlier: RunningBill | None, parts: list[Entry]) -> list[Entry]:
+def _spread(
+    usage: RunUsage, bill: RunningBill, earlier: RunningBill | None, parts: list[TimesheetEntry]
+) -> list[TimesheetEntry]:
     estimates: dict[str, ModelBill] = {}
     for part in parts:
         line = estimates.setdefault(part.model, ModelBill(0.0, 0))
@@ -261,7 +265,7 @@ def _spread(usage: RunUsage, bill: RunningBill, earlier: RunningBill | None, par
     for models, cost, is_short in settle(bill.models, earlier.models if earlier else {}, estimates):
         billed = [part for part in parts if part.model in models]
         if not billed:
-            extra.append(Entry(quarter_of(bill.at), models[0], reported=cost))
+            extra.append(TimesheetEntry(quarter_of(bill.at), models[0], reported=cost))
         weights = [ModelBill(part.cost, part.tokens.total) for part in billed]
         if is_short and not all(weight.cost for weight in weights):
             usage.incomplete = True

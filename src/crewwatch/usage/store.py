@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.charges import Pricing
 from crewwatch.core.model.facts import RunKey, TokenCount
-from crewwatch.core.model.timesheet import QUARTER, Entry, RunUsage, quarter_of
+from crewwatch.core.model.timesheet import QUARTER, RunUsage, TimesheetEntry, quarter_of
 from crewwatch.core.text import encodable
 from crewwatch.sources.io.files import why
 from crewwatch.store import sqlite
@@ -165,7 +165,7 @@ class UsageStore:
             raise sqlite.CorruptError("a reply belongs to no run")
         return ChargeRow(*found[:-2]), found[-2], bool(found[-1])
 
-    def charges_of(self, identity: str, since: float, cuts: Sequence[float] = ()) -> list[Entry]:
+    def charges_of(self, identity: str, since: float, cuts: Sequence[float] = ()) -> list[TimesheetEntry]:
         """A run's replies, added up by quarter and model. In a quarter that holds one of `cuts`, they stay apart."""
         quarter = f"CAST(at AS INTEGER) / {QUARTER} * {QUARTER}"
         cut_quarters = ", ".join(str(at) for at in set(map(quarter_of, cuts)))
@@ -178,10 +178,12 @@ class UsageStore:
         for at, model, pricing, cost, fees, *counts in self._db.execute(query, (identity, since)):
             tokens = TokenCount(*map(int, counts))
             if pricing == Pricing.REPORTED:
-                entries.append(Entry(at, model, tokens, reported=cost))
+                entries.append(TimesheetEntry(at, model, tokens, reported=cost))
             else:
                 estimate = None if pricing == Pricing.UNKNOWN else cost
-                entries.append(Entry(at, model, tokens, 0.0, tokens, estimate, fees, pricing != Pricing.ESTIMATED))
+                entries.append(
+                    TimesheetEntry(at, model, tokens, 0.0, tokens, estimate, fees, pricing != Pricing.ESTIMATED)
+                )
         return entries
 
     def has_old_runs(self) -> bool:
@@ -275,7 +277,7 @@ class UsageStore:
         except (ValueError, TypeError, SyntaxError):
             source = name = ""
         (last_at,) = self._db.execute("SELECT last_at FROM runs WHERE identity = ?", (identity,)).fetchone()
-        entries = self.charges_of(identity, 0) or [Entry(quarter_of(last_at - 1), "")]
+        entries = self.charges_of(identity, 0) or [TimesheetEntry(quarter_of(last_at - 1), "")]
         return RunUsage(source, "", encodable(name), "", entries, [], incomplete=True)
 
     def _keep_before(self, identity: str) -> None:

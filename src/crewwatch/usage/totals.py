@@ -17,7 +17,7 @@ from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import CostBasis, RunState
-from crewwatch.core.model.timesheet import Entry, RunUsage, quarter_of
+from crewwatch.core.model.timesheet import RunUsage, TimesheetEntry, quarter_of
 from crewwatch.core.model.usage import TokenSum
 from crewwatch.core.text import encodable
 
@@ -137,7 +137,7 @@ def usage_of(run: Run) -> RunUsage:
     entries = [replace(entry) for entry in run.timesheet.entries.values()]
     began_at = run.info.created_at or run.log.first_at
     if began_at and not entries:
-        entries = [Entry(quarter_of(began_at), "")]
+        entries = [TimesheetEntry(quarter_of(began_at), "")]
     failures = list(run.timesheet.failed_turns)
     if run.status is RunState.FAILED and run.info.at and not failures:
         failures = [run.info.at]
@@ -160,7 +160,7 @@ def usage_of(run: Run) -> RunUsage:
     )
 
 
-def estimate_of(entry: Entry, prices: Mapping[str, TokenPrice]) -> float | None:
+def estimate_of(entry: TimesheetEntry, prices: Mapping[str, TokenPrice]) -> float | None:
     """The user's prices of today count, whatever was known when the run was read."""
     if entry.model in prices:
         return prices[entry.model].of(entry.unreported).total + entry.fees
@@ -182,7 +182,7 @@ class Splitter:
 
     def _rows_of(self, kept: StoredUsage, start: float, end: float) -> Iterable[Row]:
         usage = kept.usage
-        entries: dict[tuple[str, str], list[Entry]] = {}
+        entries: dict[tuple[str, str], list[TimesheetEntry]] = {}
         for entry in usage.entries:
             if start <= entry.at < end:
                 entries.setdefault((self._day_of(entry.at), entry.model), []).append(entry)
@@ -209,7 +209,7 @@ class Splitter:
                 row.run_ids.add(crc32(kept.identity.encode()))
         return rows.values()
 
-    def _sum(self, entries: list[Entry]) -> Row:
+    def _sum(self, entries: list[TimesheetEntry]) -> Row:
         row = Row()
         for entry in entries:
             row.tokens.add_tokens(entry.tokens)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from crewwatch.core.alerting.catalog import Catalog, Judging
+from crewwatch.core.alerting.catalog import Judging, RuleCatalog
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.engine import Engine, refold
 from crewwatch.core.model import facts as f
@@ -77,7 +77,7 @@ class Scripted(Rig):
         self._reported = 0
         rules = tuple(self._rule(name, kind, rule_fields) for name, kind in kinds.items())
         judging = Judging(signals=frozenset(), rules=rules, causes=tuple(causes), hints=hints or {})
-        catalog = Catalog({"toy": judging})
+        catalog = RuleCatalog({"toy": judging})
         super().__init__(Policy(catalog, settings, off=catalog.rules.keys() - kinds.keys()))
         self.key = self.open_run("first")
 

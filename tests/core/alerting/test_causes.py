@@ -8,7 +8,7 @@ import pytest
 from crewwatch.core.alerting.inhibition import CauseTable
 from crewwatch.core.alerting.lifecycle import Lifecycle
 from crewwatch.core.alerting.policy import ConfiguredRule
-from crewwatch.core.alerting.wording import Found
+from crewwatch.core.alerting.wording import FoundBreach
 from crewwatch.core.model.facts import Now, Silence
 from crewwatch.core.model.host import Host
 from crewwatch.core.rules.breach import Breach, Identity, Label
@@ -37,7 +37,7 @@ def found(alert, key, severity="high", differing=()):
     rule, _, variety = alert.partition(":")
     labels = {label: "other" if label in differing else "usual" for label in Label}
     breach = Breach("Trouble", "Look.", severity=severity, variety=variety, labels=labels, identity=Identity(key))
-    return Found(ConfiguredRule(CATALOG.rules[rule], True, None, {}, {}), None, "", breach)
+    return FoundBreach(ConfiguredRule(CATALOG.rules[rule], True, None, {}, {}), None, "", breach)
 
 
 def verdict(cause, effect):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from crewwatch.core.alerting.catalog import Catalog, Judging
+from crewwatch.core.alerting.catalog import Judging, RuleCatalog
 from crewwatch.core.alerting.causes import repeats_of
 from crewwatch.core.alerting.policy import Policy, parse_severity
 from crewwatch.core.model.facts import RunKey, RunStatus
@@ -20,7 +20,7 @@ def rule(name="slow", **checks):
 
 
 def catalog(*rules, **fields):
-    return Catalog({"toy": Judging(signals=frozenset({Signal.LEADER}), rules=rules, **fields)})
+    return RuleCatalog({"toy": Judging(signals=frozenset({Signal.LEADER}), rules=rules, **fields)})
 
 
 def after(seconds):
@@ -98,7 +98,7 @@ def test_a_framework_gets_its_own_rules_and_the_shared_ones_that_it_has_signals_
 
 def test_frameworks_may_bring_the_same_row():
     judging = Judging(signals=frozenset(), rules=(rule(),), causes=(repeats_of("slow", "Why."),))
-    rows = Catalog({"one": judging, "two": judging}).causes.rows
+    rows = RuleCatalog({"one": judging, "two": judging}).causes.rows
     assert [(row.name, row.reason) for row in rows if "slow" in row.causes] == [("slow_burst", "Why.")]
 
 

@@ -54,6 +54,6 @@ class Alert(Struct, frozen=True):
         return {**to_builtins(self.message), "muted_by": self.muted_by}
 
 
-class Change(NamedTuple):
+class AlertChange(NamedTuple):
     alert: Alert
     announce: bool

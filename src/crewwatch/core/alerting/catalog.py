@@ -33,7 +33,7 @@ class Judging:
 _ANY_FRAMEWORK = Judging(signals=frozenset(Signal))
 
 
-class Catalog:
+class RuleCatalog:
     """Raises ValueError if a framework names a rule, variety or limit that does not exist."""
 
     def __init__(self, frameworks: Mapping[str, Judging]) -> None:

@@ -2,7 +2,7 @@
 
 An alert is in one of these states:
 
-    held       A condition is in breach, but not yet for as long as its rule demands. Only a `Watch` exists.
+    held       A condition is in breach, but not yet for as long as its rule demands. No `Alert` exists yet.
     announced  People have been told. `told` is the highest severity that they were told.
     muted      It is stored, and nobody was told. `muted_by` names a cause, a silence, or history.
     resolved   A condition has ended. A finding never does.
@@ -30,14 +30,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from crewwatch.core.alerting.alert import Alert, Change, Slot
+from crewwatch.core.alerting.alert import Alert, AlertChange, Slot
 from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Effect, Variety, decide
 from crewwatch.core.alerting.messages import resolved
-from crewwatch.core.alerting.wording import Found, compose, new_id
+from crewwatch.core.alerting.wording import FoundBreach, compose, new_id
 from crewwatch.core.model.facts import RANK, JobKey, Now, RunKey, Severity
 from crewwatch.core.model.host import Host
 from crewwatch.core.model.statuses import Stage
-from crewwatch.core.model.views import NO_ORIGIN, Origin
+from crewwatch.core.model.views import NO_ORIGIN, Attribution
 from crewwatch.core.rules.breach import Label
 from crewwatch.core.text import label
 
@@ -71,7 +71,7 @@ class AlertSet:
 
 class Lifecycle:
     def __init__(
-        self, host: Host, causes: CauseTable, origin_of: Callable[[SetKey], Origin] = lambda key: NO_ORIGIN
+        self, host: Host, causes: CauseTable, origin_of: Callable[[SetKey], Attribution] = lambda key: NO_ORIGIN
     ) -> None:
         self.host = host
         self._origin_of = origin_of
@@ -106,8 +106,8 @@ class Lifecycle:
                     yield alert
 
     def apply(
-        self, key: SetKey, found: list[Found], has_ended: Callable[[Slot, float], bool], now: Now
-    ) -> list[Change]:
+        self, key: SetKey, found: list[FoundBreach], has_ended: Callable[[Slot, float], bool], now: Now
+    ) -> list[AlertChange]:
         """Raise and escalate what was found, and end the conditions that were not.
 
         `has_ended` is asked about each of those, with the seconds since it was last in breach.
@@ -135,11 +135,11 @@ class Lifecycle:
         alert = self.alert_sets[key].alerts.get(slot)
         return alert is not None and alert.firing
 
-    def _causes_first(self, found: Found) -> tuple[int, bool]:
+    def _causes_first(self, found: FoundBreach) -> tuple[int, bool]:
         """Among equals, a task's alert says more than its run's, so it goes first."""
         return self._index.table.depth(Variety(found.configured.rule.name, found.breach.variety)), not found.subject
 
-    def _advance(self, alert_set: AlertSet, found: Found, slot: Slot, now: Now) -> Change | None:
+    def _advance(self, alert_set: AlertSet, found: FoundBreach, slot: Slot, now: Now) -> AlertChange | None:
         known = alert_set.alerts.get(slot)
         if not found.is_condition:
             if known and found.run is None and found.job is None and now.t - known.t > _HOST_MEMORY:
@@ -157,7 +157,9 @@ class Lifecycle:
             return None
         return self._raise(alert_set, found, slot, known, now)
 
-    def _raise(self, alert_set: AlertSet, found: Found, slot: Slot, known: Alert | None, now: Now) -> Change | None:
+    def _raise(
+        self, alert_set: AlertSet, found: FoundBreach, slot: Slot, known: Alert | None, now: Now
+    ) -> AlertChange | None:
         natural = found.breach.severity or found.configured.rule.severity
         severity = _graded(found, natural)
         if known:
@@ -209,9 +211,9 @@ class Lifecycle:
             job=origin.job,
             is_about_job=found.job is not None,
         )
-        return Change(alert, announce)
+        return AlertChange(alert, announce)
 
-    def _resolve(self, alert_set: AlertSet, slot: Slot, now: Now) -> list[Change]:
+    def _resolve(self, alert_set: AlertSet, slot: Slot, now: Now) -> list[AlertChange]:
         del alert_set.watched[slot]
         alert = alert_set.alerts.get(slot)
         if alert is None or not alert.firing:
@@ -219,7 +221,7 @@ class Lifecycle:
         message = replace(resolved(alert.message, now.wall), severity=alert.told or alert.message.severity)
         ended = replace(alert, message=message, t=now.t)
         self._keep(alert_set, ended)
-        return [Change(ended, announce=alert.told is not None)]
+        return [AlertChange(ended, announce=alert.told is not None)]
 
     def _keep(self, alert_set: AlertSet, alert: Alert) -> None:
         before = alert_set.alerts.get(alert.slot)
@@ -232,7 +234,7 @@ class Lifecycle:
         alert_set.alerts[alert.slot] = alert
         self._index.add(alert)
 
-    def _labels(self, found: Found, origin: Origin) -> dict[Label, str]:
+    def _labels(self, found: FoundBreach, origin: Attribution) -> dict[Label, str]:
         labels = {}
         if run := found.run:
             labels[Label.RUN] = run_label(run.key, _life(found), _turn(found))
@@ -252,7 +254,7 @@ class Lifecycle:
             labels[Label.MOUNT] = label(labels[Label.MOUNT], 4096)
         return labels
 
-    def _silence(self, found: Found, origin: Origin, now: Now) -> str | None:
+    def _silence(self, found: FoundBreach, origin: Attribution, now: Now) -> str | None:
         about = found.about
         rule = found.configured.rule.name
         for silence in self.host.silences:
@@ -273,14 +275,14 @@ def _is_above(severity: Severity, told: Severity | None) -> bool:
     return told is None or RANK[severity] > RANK[told]
 
 
-def _graded(found: Found, natural: Severity) -> Severity:
+def _graded(found: FoundBreach, natural: Severity) -> Severity:
     """The severity that the user asked for. What the rule itself calls a mere note stays one."""
     if found.breach.severity == "low" or (found.run and found.run.abandoned):
         return "low"
     return found.configured.severity or natural
 
 
-def _life(found: Found) -> int:
+def _life(found: FoundBreach) -> int:
     run = found.run
     if run is None:
         return 0
@@ -289,13 +291,13 @@ def _life(found: Found) -> int:
     return run.life_of_task(run.tasks[found.subject]) if found.subject else run.life
 
 
-def _turn(found: Found) -> int:
+def _turn(found: FoundBreach) -> int:
     if found.run is None:
         return 0
     return found.run.tasks[found.subject].dispatch.turn if found.subject else found.run.turn.number
 
 
-def _slot(found: Found) -> Slot:
+def _slot(found: FoundBreach) -> Slot:
     rule = found.configured.rule
     identity = found.breach.identity
     key = identity.key
@@ -304,7 +306,7 @@ def _slot(found: Found) -> Slot:
     return Slot(rule.name, found.subject, 0 if identity.spans_lives else _life(found), key)
 
 
-def _is_history(found: Found, told: Severity | None) -> bool:
+def _is_history(found: FoundBreach, told: Severity | None) -> bool:
     """Whether it was over and done with before anybody watched its root."""
     run = found.run
     at = found.breach.at

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from crewwatch.core.alerting.catalog import Catalog, Overrides
+from crewwatch.core.alerting.catalog import Overrides, RuleCatalog
 from crewwatch.core.jobs.naming import DeclaredJob, is_within, job_at
 from crewwatch.core.model.facts import RANK, JobKey, Place, Severity
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.views import Origin
+from crewwatch.core.model.views import Attribution
 from crewwatch.core.rules.base import ROOT, Limits, LimitType, Rule
 from crewwatch.core.rules.breach import Verdict
 from crewwatch.core.rules.budget import BUDGET
@@ -42,7 +42,7 @@ class ConfiguredRule:
     hints: Mapping[str, str]  # the framework's own, by variety; the empty one is for any
 
 
-class Check(NamedTuple):
+class RuleCheck(NamedTuple):
     configured: ConfiguredRule
     function: Callable[..., Verdict]
 
@@ -53,12 +53,12 @@ class RuleSet:
     def __init__(self, rules: Iterable[ConfiguredRule]) -> None:
         self.all = {configured.rule.name: configured for configured in rules}
         enabled = [configured for configured in self.all.values() if configured.enabled]
-        self.host = [Check(item, item.rule.host) for item in enabled if item.rule.host]
-        self.job = [Check(item, item.rule.job) for item in enabled if item.rule.job]
-        self.run = [Check(item, item.rule.run) for item in enabled if item.rule.run]
-        self.task = [Check(item, item.rule.task) for item in enabled if item.rule.task]
-        self.ended = [Check(item, item.rule.ended) for item in enabled if item.rule.ended]
-        self.tree = [Check(item, item.rule.tree) for item in enabled if item.rule.tree]
+        self.host = [RuleCheck(item, item.rule.host) for item in enabled if item.rule.host]
+        self.job = [RuleCheck(item, item.rule.job) for item in enabled if item.rule.job]
+        self.run = [RuleCheck(item, item.rule.run) for item in enabled if item.rule.run]
+        self.task = [RuleCheck(item, item.rule.task) for item in enabled if item.rule.task]
+        self.ended = [RuleCheck(item, item.rule.ended) for item in enabled if item.rule.ended]
+        self.tree = [RuleCheck(item, item.rule.tree) for item in enabled if item.rule.tree]
 
     @cached_property
     def counting_work(self) -> "RuleSet":
@@ -73,7 +73,7 @@ class Policy:
 
     def __init__(
         self,
-        catalog: Catalog,
+        catalog: RuleCatalog,
         settings: Overrides | None = None,
         roots: Mapping[str, Overrides] | None = None,
         off: Iterable[str] = (),
@@ -107,12 +107,12 @@ class Policy:
         return self._sets[key]
 
     @cached_property
-    def host_checks(self) -> list[Check]:
+    def host_checks(self) -> list[RuleCheck]:
         checks = list(self.rules().host)
         for pattern, settings in self._roots.items():
             for configured, function in self._configure("", False, [pattern]).host:
                 if configured.rule.for_each_root and configured.rule.name in settings:
-                    checks.append(Check(replace(configured, limits={**configured.limits, ROOT: pattern}), function))
+                    checks.append(RuleCheck(replace(configured, limits={**configured.limits, ROOT: pattern}), function))
         return checks
 
     def budgets(self) -> list[str]:
@@ -129,18 +129,18 @@ class Policy:
         """None for a conversation that a person has open."""
         return None if run.info.attended else self._job_at(run.place)
 
-    def origin_of(self, run: Run) -> Origin:
+    def origin_of(self, run: Run) -> Attribution:
         return self.origin(run.place, self.job_of(run))
 
-    def origin(self, place: Place | None = None, job: JobKey | None = None) -> Origin:
+    def origin(self, place: Place | None = None, job: JobKey | None = None) -> Attribution:
         """With no place, the host's."""
         labels = dict(self._labels.get("", {}))
         if place is None:
-            return Origin(None, labels)
+            return Attribution(None, labels)
         for pattern in sorted(self._labels, key=len):
             if is_within(pattern, place):
                 labels.update(self._labels[pattern])
-        return Origin(self.project_at(place), labels, user=place.user or None, job=job)
+        return Attribution(self.project_at(place), labels, user=place.user or None, job=job)
 
     def project_at(self, place: Place) -> str | None:
         return self.catalog.project(place.source, place.root, place.repository or place.folder)

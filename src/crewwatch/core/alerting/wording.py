@@ -10,7 +10,7 @@ from crewwatch.core.model.diagnosis import Diagnosis
 from crewwatch.core.model.facts import Now, Severity
 from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.views import Origin
+from crewwatch.core.model.views import Attribution
 from crewwatch.core.patterns import diagnose
 from crewwatch.core.rules.breach import About, Breach
 from crewwatch.core.rules.error_words import cause_words, error_context, reset_words
@@ -22,7 +22,7 @@ _LATE_WINDOW = 15.0
 _MAX_TEXT = 400
 
 
-class Found(NamedTuple):
+class FoundBreach(NamedTuple):
     """A breach, with the rule that found it and what it was judging."""
 
     configured: ConfiguredRule
@@ -56,7 +56,7 @@ class Found(NamedTuple):
         return hint.replace("{run}", session_of(self.run.name))
 
 
-def new_id(host: str, found: Found, slot: Slot, earlier: Alert | None, now: Now) -> str:
+def new_id(host: str, found: FoundBreach, slot: Slot, earlier: Alert | None, now: Now) -> str:
     """The same incident always gets the same id, so that a message sent twice is known as a repeat.
 
     A condition that comes back is a new incident, so its id builds on the earlier one's. The host's
@@ -70,7 +70,7 @@ def new_id(host: str, found: Found, slot: Slot, earlier: Alert | None, now: Now)
 
 
 def compose(
-    found: Found, host: str, alert_id: str, severity: Severity, known: Alert | None, origin: Origin, now: Now
+    found: FoundBreach, host: str, alert_id: str, severity: Severity, known: Alert | None, origin: Attribution, now: Now
 ) -> Message:
     """`known` is the same alert as it was last raised, if it was."""
     breach = found.breach
@@ -120,7 +120,7 @@ def _own_summary(breach: Breach, diagnosis: Diagnosis, now: Now) -> str:
     return f"{summary}: {cause}{reset_words(diagnosis, now.wall)}" if cause else summary
 
 
-def _task_context(found: Found) -> Context:
+def _task_context(found: FoundBreach) -> Context:
     if found.run is None or not found.subject:
         return {}
     task = found.run.tasks[found.subject]
@@ -132,7 +132,7 @@ def _task_context(found: Found) -> Context:
     }
 
 
-def _place_context(found: Found) -> Context:
+def _place_context(found: FoundBreach) -> Context:
     """The systemd unit is here because a message's own `unit` is that of its `value`."""
     if found.run is None:
         return {"unit": found.job.place.unit} if found.job and found.job.place.unit else {}
@@ -141,7 +141,7 @@ def _place_context(found: Found) -> Context:
     return {kind: name for kind, name in places.items() if name}
 
 
-def _is_late(found: Found, now: Now) -> bool:
+def _is_late(found: FoundBreach, now: Now) -> bool:
     if found.run is None or found.breach.at is None:
         return False
     reading = found.run.reading

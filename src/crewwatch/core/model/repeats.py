@@ -27,7 +27,7 @@ FAILURE_GAP = 900.0
 _MAX_FAILURES = 32
 
 
-class Call(Struct, frozen=True, gc=False):
+class CallDigest(Struct, frozen=True, gc=False):
     """Two calls are the same if all of this is."""
 
     tool: str
@@ -37,10 +37,10 @@ class Call(Struct, frozen=True, gc=False):
 
 
 @dataclass(slots=True)
-class Loop(Streak):
+class CallLoop(Streak):
     """A cycle of calls that came round at least twice. `count` is its rounds."""
 
-    cycle: tuple[Call, ...] = ()
+    cycle: tuple[CallDigest, ...] = ()
     calls_timed: int = 0
     tool_seconds: float = 0.0
 
@@ -51,14 +51,14 @@ class Loop(Streak):
 
 @dataclass(slots=True)
 class Cycles:
-    loops: Streaks[Loop] = field(default_factory=Streaks)
+    loops: Streaks[CallLoop] = field(default_factory=Streaks)
     seen: int = 0
-    recent: deque[Call] = field(default_factory=lambda: deque(maxlen=MAX_PERIOD))
+    recent: deque[CallDigest] = field(default_factory=lambda: deque(maxlen=MAX_PERIOD))
     times: deque[float] = field(default_factory=lambda: deque(maxlen=2 * MAX_PERIOD))
     # By period: how many calls in a row were the same as the call one period before. Periods with none are left out.
     matches: dict[int, int] = field(default_factory=dict)
 
-    def add(self, call: Call, at: float, seconds: float) -> None:
+    def add(self, call: CallDigest, at: float, seconds: float) -> None:
         self.seen += 1
         self.times.append(at)
         before = self.matches
@@ -84,7 +84,7 @@ class Cycles:
         loop = self.loops.current
         if loop is None or loop.number != first or len(loop.cycle) != period:
             began_at = self.times[-min(length, len(self.times))]
-            loop = self.loops.begin(Loop(first, began_at, at, cycle=tuple(self.recent)[-period:]))
+            loop = self.loops.begin(CallLoop(first, began_at, at, cycle=tuple(self.recent)[-period:]))
         loop.count = length // period
         loop.last_at = at
         loop.calls_timed += 1
@@ -109,7 +109,7 @@ class Repeats:
     answered_at: float | None = None  # of the latest reply, while it is not known to have made a call
     answers: int = 0
     started: deque[ToolStarted] = field(default_factory=lambda: deque(maxlen=_MAX_OPEN_CALLS))  # without a result yet
-    batch: set[Call] = field(default_factory=set)  # the finished calls of the latest reply
+    batch: set[CallDigest] = field(default_factory=set)  # the finished calls of the latest reply
     known: dict[int, None] = field(default_factory=dict)  # hashes of earlier calls, oldest first
     were_new: deque[bool] = field(default_factory=lambda: deque(maxlen=_AMONG))
     last_error: int | None = None
@@ -137,7 +137,7 @@ class Repeats:
         self.answered_at = None
         self.no_new_call.end()
 
-    def finished(self, result: ToolResult) -> Call | None:
+    def finished(self, result: ToolResult) -> CallDigest | None:
         """Returns the call, unless it is unknown or only repeats another of its reply."""
         start = self._start_of(result)
         if start is None:
@@ -146,7 +146,7 @@ class Repeats:
         self.calls_since_compaction += 1
         if self.calls_since_compaction > _CALLS_BETWEEN_COMPACTIONS:
             self.compactions.end()
-        call = Call(start.name, start.digest, result.digest, start.polls)
+        call = CallDigest(start.name, start.digest, result.digest, start.polls)
         self._note_error(result, first_of_reply=not self.batch)
         # The model saw no result before it made the other calls of one reply, so they are no repeats.
         if call in self.batch:
@@ -188,7 +188,7 @@ class Repeats:
                 return start
         return None
 
-    def _remember(self, call: Call) -> bool:
+    def _remember(self, call: CallDigest) -> bool:
         """Returns whether the call is new."""
         # Numbers hash alike in every process, which text does not.
         key = hash((call.arguments, call.result))
@@ -234,7 +234,7 @@ class RepeatedFailures:
     ended: Streaks[RepeatedFailure] = field(default_factory=Streaks)
     last_given: dict[int, int] = field(default_factory=dict)  # the failure's digest, by the call's arguments
 
-    def note(self, task: str, call: Call, at: float, *, failed: bool) -> None:
+    def note(self, task: str, call: CallDigest, at: float, *, failed: bool) -> None:
         before = self.last_given.pop(call.arguments, None)
         if before is not None and (before != call.result or not failed):
             self._end(before)

@@ -43,7 +43,7 @@ class Dispatch:
 
 
 @dataclass(slots=True)
-class Endings:
+class TaskEndings:
     """How the task ended badly. The dictionaries are by life."""
 
     failures: dict[int, TaskEnded] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Question:
 
 
 @dataclass(slots=True)
-class Activity:
+class TaskActivity:
     """Signs of life."""
 
     recorded_at: float | None = None  # the worker's own latest record
@@ -131,9 +131,9 @@ class Task:
     workers: dict[int, Worker] = field(default_factory=dict)
     dispatch: Dispatch = field(default_factory=Dispatch)
     timeline: Timeline = field(default_factory=Timeline)
-    endings: Endings = field(default_factory=Endings)
+    endings: TaskEndings = field(default_factory=TaskEndings)
     question: Question = field(default_factory=Question)
-    activity: Activity = field(default_factory=Activity)
+    activity: TaskActivity = field(default_factory=TaskActivity)
     replies: Replies = field(default_factory=Replies)
     calls: Calls = field(default_factory=Calls)
     usage: Usage = field(default_factory=Usage)

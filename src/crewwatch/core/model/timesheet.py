@@ -18,7 +18,7 @@ _MAX_ENTRIES = 50_000
 _MAX_FAILURES = 1000
 
 
-class Entry(Struct, array_like=True, gc=False):
+class TimesheetEntry(Struct, array_like=True, gc=False):
     """One model's use in one quarter of an hour. It is stored, so add fields last."""
 
     at: float  # when the quarter began
@@ -34,7 +34,7 @@ class Entry(Struct, array_like=True, gc=False):
     def cost(self) -> float:
         return self.reported + (self.estimate or 0.0)
 
-    def add(self, other: "Entry") -> None:
+    def add(self, other: "TimesheetEntry") -> None:
         self.tokens += other.tokens
         self.reported += other.reported
         self.unreported += other.unreported
@@ -51,18 +51,20 @@ class Entry(Struct, array_like=True, gc=False):
         self.fees = 0.0
         self.is_lower_bound = False
 
-    def without(self, tokens: f.TokenCount) -> "Entry":
+    def without(self, tokens: f.TokenCount) -> "TimesheetEntry":
         """What is left if so many tokens are taken off, with their share of the cost."""
         left = _combine(self.tokens, tokens, lambda had, taken: max(0, had - taken))
         share = left.total / self.tokens.total if self.tokens.total else 0.0
         unreported = left if self.unreported == self.tokens else _combine(self.unreported, left, min)
         estimate = None if self.estimate is None else self.estimate * share
         reported = self.reported * share
-        return Entry(self.at, self.model, left, reported, unreported, estimate, self.fees * share, self.is_lower_bound)
+        return TimesheetEntry(
+            self.at, self.model, left, reported, unreported, estimate, self.fees * share, self.is_lower_bound
+        )
 
 
 class Timesheet(Struct):
-    entries: dict[tuple[int, str], Entry] = field(default_factory=dict)
+    entries: dict[tuple[int, str], TimesheetEntry] = field(default_factory=dict)
     failed_turns: list[float] = field(default_factory=list)
 
     def add(self, reply: f.Reply, model: str) -> None:
@@ -82,13 +84,13 @@ class Timesheet(Struct):
         if len(self.failed_turns) < _MAX_FAILURES:
             self.failed_turns.append(at)
 
-    def _entry(self, at: float, model: str) -> Entry:
+    def _entry(self, at: float, model: str) -> TimesheetEntry:
         key = (quarter_of(at), model)
         entry = self.entries.get(key)
         if entry is None and len(self.entries) >= _MAX_ENTRIES:
             entry = next(reversed(self.entries.values()))
         elif entry is None:
-            entry = self.entries[key] = Entry(*key)
+            entry = self.entries[key] = TimesheetEntry(*key)
         return entry
 
 
@@ -106,7 +108,7 @@ class RunUsage(Struct, array_like=True):
     root: str
     name: str
     folder: str
-    entries: list[Entry]
+    entries: list[TimesheetEntry]
     failures: list[float]  # when the run failed, or a turn of it did
     incomplete: bool = False  # it made model calls whose usage is in no file, or was not read
     began_at: float = 0.0
@@ -121,7 +123,7 @@ class RunUsage(Struct, array_like=True):
     # The rest is for a run whose entries are worked out from its replies.
     bills: list[RunningBill] = field(default_factory=list)
     copied: CopiedReplies | None = None
-    carried: list[Entry] | None = None  # its entries from before that was so; None until then
+    carried: list[TimesheetEntry] | None = None  # its entries from before that was so; None until then
 
     @property
     def tokens(self) -> int:

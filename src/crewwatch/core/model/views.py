@@ -15,7 +15,7 @@ from crewwatch.core.text import encodable, plain_name
 from crewwatch.core.units import iso
 
 
-class Origin(NamedTuple):
+class Attribution(NamedTuple):
     """Whose a run or an alert is."""
 
     project: str | None = None
@@ -28,10 +28,10 @@ class Origin(NamedTuple):
         return self.job.name if self.job else None
 
 
-NO_ORIGIN = Origin()
+NO_ORIGIN = Attribution()
 
 
-def run_view(run: Run, now: Now, origin: Origin = NO_ORIGIN) -> RunView:
+def run_view(run: Run, now: Now, origin: Attribution = NO_ORIGIN) -> RunView:
     places = queues(run)
     started = run.info.created_at or run.log.first_at
     leader = run.current_leader

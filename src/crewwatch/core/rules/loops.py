@@ -1,7 +1,7 @@
 """Is it going round in circles?"""
 
 from crewwatch.core.model.facts import Now, Severity
-from crewwatch.core.model.repeats import FAILURE_GAP, MAX_PERIOD, Loop
+from crewwatch.core.model.repeats import FAILURE_GAP, MAX_PERIOD, CallLoop
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ENDED, TaskState, TurnOutcome
 from crewwatch.core.model.streaks import Streak
@@ -39,7 +39,7 @@ def _loop_timing(run: Run, task: Task, streak: Streak, now: Now) -> Timing:
 
 def _tool_loop(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
     breaches = []
-    earlier: list[Loop] = []
+    earlier: list[CallLoop] = []
     for loop in task.calls.repeats.cycles.loops.found:
         severity = _loop_severity(loop, earlier, limits) if loop.count >= limits["repeats"] else None
         if severity is None:
@@ -63,7 +63,7 @@ def _tool_loop(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
     return breaches
 
 
-def _loop_severity(loop: Loop, earlier: list[Loop], limits: Limits) -> Severity | None:
+def _loop_severity(loop: CallLoop, earlier: list[CallLoop], limits: Limits) -> Severity | None:
     if any(call.polls for call in loop.cycle):
         return None
     has_lasted = loop.lasted >= limits["high"]

@@ -31,7 +31,7 @@ _IDLE_SHARE = 0.1
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "env", "timeout", "bwrap"})
 
 
-class _Kind(StrEnum):
+class _StallKind(StrEnum):
     """Stalls that the task's phase alone does not describe."""
 
     SUSPENDED = "suspended"
@@ -49,14 +49,14 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         return None
     if not _can_be_seen(run, task, stall.limit, now):
         return UNKNOWN
-    if stall.kind is _Kind.FAILING and now.t - task.activity.busy_t < _OBSERVE:
+    if stall.kind is _StallKind.FAILING and now.t - task.activity.busy_t < _OBSERVE:
         # These bytes are either one more error, or a good reply on its way.
         return UNKNOWN
     summary, hint = _stall_words(run, task, stall)
-    is_failing = stall.kind is _Kind.FAILING
+    is_failing = stall.kind is _StallKind.FAILING
     # A command that waits on purpose may wait for long.
     may_page = not (phase is Phase.TOOL and task.calls.polls)
-    variety = Phase.MODEL.value if stall.kind in {_Kind.FAILING, _Kind.ALONE} else stall.kind.value
+    variety = Phase.MODEL.value if stall.kind in {_StallKind.FAILING, _StallKind.ALONE} else stall.kind.value
     labels = {Label.SYMPTOM: variety}
     if variety == Phase.MODEL:
         # A provider that says nothing is having an outage, as far as anybody can tell.
@@ -71,16 +71,16 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
         diagnosis=task.replies.last_diagnosis if is_failing else None,
         severity="high" if may_page and stall.seconds >= 2 * stall.limit else "medium",
         at=now.wall - stall.seconds,
-        lasting_hint="Find out what suspended it." if stall.kind is _Kind.SUSPENDED else "",
+        lasting_hint="Find out what suspended it." if stall.kind is _StallKind.SUSPENDED else "",
         variety=variety,
         labels=labels,
         # Samples can miss a short command, so a silence that only they show must last a little longer.
-        timing=Timing(hold=_OBSERVE if stall.kind is _Kind.ALONE else 0.0),
+        timing=Timing(hold=_OBSERVE if stall.kind is _StallKind.ALONE else 0.0),
     )
 
 
 class _Stall(NamedTuple):
-    kind: Phase | _Kind
+    kind: Phase | _StallKind
     seconds: float
     limit: float
 
@@ -88,18 +88,18 @@ class _Stall(NamedTuple):
 def _find_stall(run: Run, task: Task, phase: Phase, limits: Limits, now: Now) -> _Stall | None:
     stall = _Stall(phase, task.silence(now), limits[_LIMIT_FOR[phase]])
     if _is_suspended(run, task):
-        stall = _Stall(_Kind.SUSPENDED, stall.seconds, min(stall.limit, limits["model"]))
+        stall = _Stall(_StallKind.SUSPENDED, stall.seconds, min(stall.limit, limits["model"]))
     elif phase is Phase.MODEL and task.replies.last_outcome is Outcome.ERROR:
         # A failed request writes records, but it is no progress.
-        stall = _Stall(_Kind.FAILING, now.t - task.activity.success_t, stall.limit)
+        stall = _Stall(_StallKind.FAILING, now.t - task.activity.success_t, stall.limit)
     elif phase is Phase.WORKING and not task.dispatch.in_process and len(task.tree.procs) == 1:
         # A worker that keeps no log, and runs no command, can only be waiting for its model.
-        stall = _Stall(_Kind.ALONE, stall.seconds, limits["model"])
+        stall = _Stall(_StallKind.ALONE, stall.seconds, limits["model"])
     elif phase is Phase.TOOL and task.calls.open and stall.seconds < stall.limit:
         # A server that was started in the foreground prints now and then, and that is no progress either.
         seconds = now.t - max(task.calls.opened_t, task.activity.success_t)
         if task.tree.cpu_seconds - task.calls.opened_cpu < _IDLE_SHARE * seconds:
-            stall = _Stall(_Kind.OPEN_CALL, seconds, max(limits["call"], limits["tool"]))
+            stall = _Stall(_StallKind.OPEN_CALL, seconds, max(limits["call"], limits["tool"]))
     return stall if stall.seconds >= stall.limit else None
 
 
@@ -135,18 +135,18 @@ def _stall_words(run: Run, task: Task, stall: _Stall) -> tuple[str, str]:
     time = duration(stall.seconds)
     model = plain_name(task.replies.model, "its model")
     match stall.kind:
-        case _Kind.FAILING:
+        case _StallKind.FAILING:
             summary = f"{task.id} has had only failed requests to {model} for {time}"
             hint = _CHECK_THE_PROVIDER
-        case _Kind.ALONE:
+        case _StallKind.ALONE:
             summary = f"{task.id} has run no command and received nothing from its model for {time}"
             hint = _CHECK_THE_PROVIDER
-        case _Kind.OPEN_CALL:
+        case _StallKind.OPEN_CALL:
             summary = (
                 f"{task.id} has been in {_command(task)} for {time}; it prints now and then, and uses almost no CPU"
             )
             hint = "It may be a server or a watcher that never ends. Ending it lets the agent go on."
-        case _Kind.SUSPENDED:
+        case _StallKind.SUSPENDED:
             pid = run.processes.outer_pid(task.worker.pid) if task.worker else "PID"
             summary = f"The worker for {task.id} is suspended by a signal, and has been silent for {time}"
             hint = f"`kill -CONT {pid}` lets it go on."
@@ -181,7 +181,7 @@ STALLED = Rule(
         "tool": duration_limit("15m", "in a tool, or if what it is doing is unknown"),
         "call": duration_limit("30m", "in one tool call that prints, and uses almost no CPU"),
     },
-    varieties=(*_LIMIT_FOR, _Kind.SUSPENDED, _Kind.OPEN_CALL),
+    varieties=(*_LIMIT_FOR, _StallKind.SUSPENDED, _StallKind.OPEN_CALL),
     calm=1,  # a failed request looks like progress until its error has been read
     task=_stalled,
 )

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from crewwatch.core.evidence import Call
+from crewwatch.core.evidence import QuotedCall
 from crewwatch.core.units import iso
 from crewwatch.sources.io.files import read_part
 from crewwatch.sources.io.loose import items, parsed, table
@@ -57,9 +57,9 @@ class Story:
         self.error = ""
         self.answer = ""
         self.changed: dict[str, None] = {}  # the files that edits have changed, in order
-        self.calls: list[Call] = []
+        self.calls: list[QuotedCall] = []
         self._known: dict[str, tuple[str, float | None]] = {}  # the command and time of each id
-        self._open: dict[str, deque[tuple[Call, Called]]] = {}
+        self._open: dict[str, deque[tuple[QuotedCall, Called]]] = {}
 
     def add(self, quote: Quote, at: float | None) -> None:
         match quote:
@@ -72,7 +72,9 @@ class Story:
                 pass
             case Called():
                 self.answer = ""
-                call = Call(at=iso(at) if at else None, tool=quote.tool or "tool", command=command_of(quote.arguments))
+                call = QuotedCall(
+                    at=iso(at) if at else None, tool=quote.tool or "tool", command=command_of(quote.arguments)
+                )
                 self.calls.append(call)
                 self._known[quote.id] = (call.command, at)
                 self._open.setdefault(quote.id, deque()).append((call, quote))

@@ -3,7 +3,7 @@
 import sqlite3
 from functools import partial
 
-from crewwatch.core.evidence import Call, Command
+from crewwatch.core.evidence import Command, QuotedCall
 from crewwatch.core.units import iso
 from crewwatch.sources.base import EvidenceRequest, Excerpts
 from crewwatch.sources.io import sqlite
@@ -67,9 +67,9 @@ def _view_before_the_last(db: sqlite3.Connection, run: int) -> int:
     return next((view for (view,) in db.execute(query, (run, _LAST_ENTRIES)).fetchall()), 0)
 
 
-def _call(db: sqlite3.Connection, run: int, entry: LogEntry) -> Call:
+def _call(db: sqlite3.Connection, run: int, entry: LogEntry) -> QuotedCall:
     targets = {name: entry.attributes[name] for name in _TARGETS if entry.attributes.get(name)}
-    call = Call(at=iso(entry.at) if entry.at else None, tool=entry.action, command=command_of(targets))
+    call = QuotedCall(at=iso(entry.at) if entry.at else None, tool=entry.action, command=command_of(targets))
     if entry.state in ("proposed", "streaming"):
         return call
     # A command's output and its exit code are in two entries of their own, one for each stream.
