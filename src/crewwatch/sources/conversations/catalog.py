@@ -13,7 +13,7 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.dialect import MAIN, Dialect, Owner
 from crewwatch.sources.conversations.events import Noted
-from crewwatch.sources.conversations.layout import Layout
+from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.storage import HEAD_BYTES, Stored
 from crewwatch.sources.io.files import read_part
 from crewwatch.system import fs
@@ -30,7 +30,7 @@ class Filed(NamedTuple):
     written_at: float
 
 
-class Catalog:
+class TranscriptCatalog:
     def __init__(self, dialect: Dialect, agents_path: Callable[[str], str] = lambda path: path) -> None:
         """`agents_path` gives what the agent calls a file that is behind a link, or raises OSError to refuse it."""
         self._agents_path = agents_path
@@ -175,13 +175,13 @@ def run_at(dialect: Dialect, path: str) -> RunKey | None:
     """The conversation that a transcript in an agent's folder belongs to."""
     given = os.path.abspath(path)
     real = fs.realpath(given)
-    layout = Layout(dialect)
+    layout = FileLayout(dialect)
     # Only the given path shows the root if a folder on the way is a link.
     named = given if layout.root_of(given) and fs.realpath(os.path.dirname(given)) == os.path.dirname(real) else real
     root = layout.root_of(named)
     if root and real.endswith((".jsonl", ".json")) and not fnmatchcase(named, f"{root}/{dialect.state_pattern}"):
         with contextlib.suppress(OSError):
-            if filed := Catalog(dialect, lambda _: named).file(root, real, 0.0):
+            if filed := TranscriptCatalog(dialect, lambda _: named).file(root, real, 0.0):
                 return RunKey(dialect.name, fs.realpath(root), filed.run)
     return None
 

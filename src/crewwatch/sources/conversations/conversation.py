@@ -16,7 +16,7 @@ from crewwatch.core.model.constants import MAX_TASKS
 from crewwatch.core.model.diagnosis import REFUSALS
 from crewwatch.core.model.statuses import RUN_ENDED, RunState, TaskState, TurnOutcome
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import MAIN, Activity
+from crewwatch.sources.conversations.dialect import MAIN, AgentActivity
 from crewwatch.sources.conversations.endings import (
     Exit,
     cut_off_subagents,
@@ -25,7 +25,7 @@ from crewwatch.sources.conversations.endings import (
     status_after,
     without_answer,
 )
-from crewwatch.sources.conversations.spending import Spending, Spent
+from crewwatch.sources.conversations.spending import Spending, SpentSoFar
 from crewwatch.sources.conversations.thread import Thread
 from crewwatch.sources.conversations.work import after_result
 
@@ -39,7 +39,7 @@ _LONGEST_RETRY = 300.0
 GIVE_UP = 1800.0
 
 
-class Process(Struct, array_like=True):
+class BoundProcess(Struct, array_like=True):
     """The process that a conversation is bound to."""
 
     pid: int
@@ -58,16 +58,16 @@ class State(Struct):
     folder: str = ""
     attended: bool | None = None
     left: bool = False  # the agent left in an orderly way, and has done nothing since
-    process: Process | None = None
+    process: BoundProcess | None = None
     threads: dict[str, Thread] = field(default_factory=lambda: {MAIN: Thread(MAIN)})
-    spent: Spent = field(default_factory=Spent)
+    spent: SpentSoFar = field(default_factory=SpentSoFar)
     work: f.TurnWork = f.NO_WORK
 
 
 class Look(NamedTuple):
     """What a live process shows."""
 
-    activity: Activity | None
+    activity: AgentActivity | None
     activity_at: float
     # Whether a task has a live command that began after a given time.
     runs_tool: Callable[[str, float], bool]
@@ -118,14 +118,14 @@ class Conversation:
                 self.describe(event.folder, event.attended, event.at)
             case e.Left():
                 state.left = True
-            case e.Returned():
+            case e.ReportedBack():
                 self._returned(thread, event)
             case e.Prompt() | e.Working() | e.Answer() | e.Failure() | e.Ended():
                 self._advance(thread, event)
             case _ if thread.working:
                 self._within_turn(thread, event)
 
-    def _returned(self, thread: Thread, event: e.Returned) -> None:
+    def _returned(self, thread: Thread, event: e.ReportedBack) -> None:
         if event.task in thread.background:
             thread.background.remove(event.task)
         if subagent := self.state.threads.get(event.task):
@@ -143,7 +143,7 @@ class Conversation:
             case e.ApprovalAsked():
                 thread.approval_asked()
                 self._note_wait(thread, event.at)
-            case e.Compacted():
+            case e.ContextCompacted():
                 self._facts.append(f.Compacted(thread.task, event.at, event.unmetered))
             case e.Unmetered():
                 self._facts += thread.give_up_tokens()
@@ -288,7 +288,7 @@ class Conversation:
     def _lingers(self, thread: Thread) -> bool:
         """Whether the agent has answered, and stays busy with work in the background."""
         answered = thread.ending is not None and thread.ending.outcome is not TurnOutcome.FAILED
-        busy = self._look is not None and self._look.activity in (Activity.BUSY, Activity.ASKING)
+        busy = self._look is not None and self._look.activity in (AgentActivity.BUSY, AgentActivity.ASKING)
         return thread is self.main and answered and busy
 
     def _close(self, thread: Thread, at: float, otherwise: TurnOutcome) -> None:
@@ -331,7 +331,7 @@ class Conversation:
 
     # The process
 
-    def bind(self, process: Process) -> None:
+    def bind(self, process: BoundProcess) -> None:
         self.state.process = process
         self._facts.append(f.Spawned(MAIN, process.started_at, process.pid))
         if not self.main.working:
@@ -343,7 +343,7 @@ class Conversation:
         self._look = look
         process = self.state.process
         main = self.main
-        busy_since_answer = look.activity is Activity.BUSY and 0 < look.activity_at <= main.last_at
+        busy_since_answer = look.activity is AgentActivity.BUSY and 0 < look.activity_at <= main.last_at
         # Its answer was read before its process was found.
         if busy_since_answer and not main.working and main.outcome is TurnOutcome.FINISHED:
             self.begin(main, main.last_at)
@@ -353,7 +353,7 @@ class Conversation:
             if not thread.working:
                 continue
             # Escape before the first token leaves no record, and neither does an empty reply.
-            idle = look.activity is Activity.IDLE and thread.last_at - _LAG < look.activity_at < wall - _LAG
+            idle = look.activity is AgentActivity.IDLE and thread.last_at - _LAG < look.activity_at < wall - _LAG
             # A turn that an earlier process left open is never closed in the transcript.
             stale = process is not None and 0 < thread.last_at < process.started_at - _LAG
             if idle or stale:
@@ -372,7 +372,9 @@ class Conversation:
         excused = any(call.gate is e.Gate.PAUSE for call in calls) or self._lingers(thread)
         gated = [call for call in calls if call.gate is e.Gate.APPROVAL and self.state.attended is not False]
         if look and look.activity:
-            blocked = look.activity is Activity.ASKING or (look.activity is Activity.DIALOG and not thread.ending)
+            blocked = look.activity is AgentActivity.ASKING or (
+                look.activity is AgentActivity.DIALOG and not thread.ending
+            )
             asking = blocked and thread is self.main
             excused = excused or blocked
         elif gated and look is None:

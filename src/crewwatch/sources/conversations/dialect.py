@@ -96,7 +96,7 @@ def _name_of(event: e.Event) -> str:
     match event:
         case e.Result():
             return f"{kind} {event.call}"
-        case e.Failure() | e.ApprovalAsked() | e.Returned():
+        case e.Failure() | e.ApprovalAsked() | e.ReportedBack():
             return f"{kind} {event.at}"
     return kind
 
@@ -119,7 +119,7 @@ class Launch(NamedTuple):
     reports_folder: str = ""  # where it may leave its `last_words`
 
 
-class Activity(StrEnum):
+class AgentActivity(StrEnum):
     BUSY = "busy"
     IDLE = "idle"
     ASKING = "asking"
@@ -133,7 +133,7 @@ class Held(NamedTuple):
     transcript: str = ""
     folder: str = ""
     attended: bool | None = None
-    activity: Activity | None = None
+    activity: AgentActivity | None = None
     activity_at: float = 0.0
 
 

@@ -64,7 +64,7 @@ class Gate(StrEnum):
     PAUSE = "pause"  # it waits on purpose, for a timer or for other agents
 
 
-class Effect(StrEnum):
+class CallEffect(StrEnum):
     """What a call does if it works."""
 
     NOTE = "note"  # it keeps the agent's own notes, or asks a person
@@ -74,14 +74,14 @@ class Effect(StrEnum):
     EDIT = "edit"  # a tool that writes a file
 
 
-class Call(Struct, gc=False):
+class ToolCall(Struct, gc=False):
     id: str
     name: str
     digest: int
     gate: Gate = Gate.NONE
     grace: float = 0.0  # until it has been open this long, having no process is no sign of an approval
     polls: bool = False  # it sleeps, or only asks whether work that is still running has more to say
-    effect: Effect = Effect.COMMAND
+    effect: CallEffect = CallEffect.COMMAND
     planned: int | None = None  # if it changes the agent's to-do list, how many items are then not begun
 
 
@@ -89,7 +89,7 @@ class Answer(Event):
     """A reply from the model. With `continued`, one more part of the reply before."""
 
     model: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     outcome: Outcome = Outcome.OK
     continued: bool = False
     provider: str = ""  # where the agent records it
@@ -144,7 +144,7 @@ class Failure(Event):
     provider: str = ""
 
 
-class Compacted(Event):
+class ContextCompacted(Event):
     unmetered: bool = False  # what the summary used is in no file
 
 
@@ -165,7 +165,7 @@ class Backgrounded(Event):
     task: str
 
 
-class Returned(Event):
+class ReportedBack(Event):
     """A subagent, or a command in the background, has reported back to this agent."""
 
     task: str

@@ -12,7 +12,7 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import EvidenceRequest, Excerpts
 from crewwatch.sources.conversations.dialect import MAIN, Dialect
-from crewwatch.sources.conversations.layout import Layout
+from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.io.files import why
 from crewwatch.sources.io.quotes import Prompted, Story, first_prompt, rows_in
 
@@ -115,7 +115,7 @@ def _resume(dialect: Dialect, request: EvidenceRequest, transcript: str) -> str:
     if (
         not is_usual
         and dialect.root_variables
-        and Layout(dialect).root_of(dialect.storage(transcript).file_of(transcript))
+        and FileLayout(dialect).root_of(dialect.storage(transcript).file_of(transcript))
     ):
         folder = run.key.root.removesuffix(dialect.below_variables)
         command = f"{dialect.root_variables[0]}={shlex.quote(folder)} {command}"

@@ -8,7 +8,7 @@ from crewwatch.sources.io.sweep import Inside
 from crewwatch.system import fs
 
 
-class Layout:
+class FileLayout:
     """A dialect's patterns, as the sweeper wants them."""
 
     def __init__(self, dialect: Dialect) -> None:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from crewwatch.sources.conversations.layout import Layout
+from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import RefusedError, own_folder, why
 from crewwatch.system import fs
@@ -27,7 +27,7 @@ class Location(NamedTuple):
 
 
 class LinkedFolders:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: FileLayout) -> None:
         self._layout = layout
         # By folder: the top that it was reached from, and its links' paths below that top.
         self._links: dict[str, tuple[str, list[list[str]]]] = {}

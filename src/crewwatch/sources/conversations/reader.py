@@ -11,11 +11,11 @@ from crewwatch.core.model.statuses import RUN_ENDED, RunState
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.binding import Clues
-from crewwatch.sources.conversations.catalog import Catalog, Filed
+from crewwatch.sources.conversations.catalog import Filed, TranscriptCatalog
 from crewwatch.sources.conversations.charging import Charging
-from crewwatch.sources.conversations.conversation import GIVE_UP, Conversation, Look, Process, State
+from crewwatch.sources.conversations.conversation import GIVE_UP, BoundProcess, Conversation, Look, State
 from crewwatch.sources.conversations.counted import CountedReplies
-from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect, GivenWork, Held
+from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect, GivenWork, Held
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Bill, Copied, Used
 from crewwatch.sources.conversations.spending import Spending
@@ -36,7 +36,7 @@ class Shared:
     """What the readers of one agent have in common."""
 
     dialect: Dialect
-    catalog: Catalog
+    catalog: TranscriptCatalog
     agents: Agents
     counted_replies: CountedReplies = field(default_factory=CountedReplies)
     prices: PriceList = field(default_factory=PriceList)
@@ -197,7 +197,7 @@ class ConversationReader:
         if agent:
             self._bind(agent, now)
 
-    def _recall(self, process: Process, now: Now) -> None:
+    def _recall(self, process: BoundProcess, now: Now) -> None:
         """After a restart: the process that it had may still be there, or may have ended meanwhile."""
         agents = self._shared.agents
         if agent := agents.recall(process.pid, process.start):
@@ -224,7 +224,7 @@ class ConversationReader:
         if agent.unit:
             self._process_facts.append(agent.unit)
         view = agent.view
-        conversation.bind(Process(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal))
+        conversation.bind(BoundProcess(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal))
 
     def _is_attended(self, agent: Agent, held: Held | None) -> bool:
         """That needs evidence of a person. A job's own flags come first, since it may inherit an editor's marks."""
@@ -239,7 +239,7 @@ class ConversationReader:
         conversation = self._conversation
         run = self._key.run
         held = (agent.held or {}).get(run)
-        if held and held.activity is Activity.BUSY and not self._transcripts:
+        if held and held.activity is AgentActivity.BUSY and not self._transcripts:
             conversation.begin(conversation.main, held.activity_at, opaque=True)
         if agent.exit:
             # A database is briefly unreadable while another process closes it.

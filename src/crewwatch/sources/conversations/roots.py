@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from crewwatch.sources.base import Memory
 from crewwatch.sources.conversations.catalog import speaks
 from crewwatch.sources.conversations.dialect import Dialect
-from crewwatch.sources.conversations.layout import Layout
+from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.io.files import homes, real_paths
 from crewwatch.system import fs
@@ -18,7 +18,7 @@ _RECHECKS = 4
 
 
 class Roots:
-    def __init__(self, dialect: Dialect, layout: Layout, memory: Memory) -> None:
+    def __init__(self, dialect: Dialect, layout: FileLayout, memory: Memory) -> None:
         self._dialect = dialect
         self._layout = layout
         self._memory = memory

@@ -12,11 +12,11 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import Check, EvidenceRequest, Excerpts, Listed, Memory, Source, UsageRead
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
-from crewwatch.sources.conversations.catalog import Catalog, Filed, run_at
+from crewwatch.sources.conversations.catalog import Filed, TranscriptCatalog, run_at
 from crewwatch.sources.conversations.checks import checks
-from crewwatch.sources.conversations.dialect import MAIN, Activity, Dialect
+from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect
 from crewwatch.sources.conversations.evidence import read_evidence
-from crewwatch.sources.conversations.layout import Layout
+from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.reader import ConversationReader, Shared
 from crewwatch.sources.conversations.roots import Roots
@@ -51,10 +51,10 @@ class Conversations(Source):
             dialect.streams_with_read, names_own_pids=False, outlives_runs=True, works_in_child=dialect.works_in_child
         )
         self._memory = memory
-        self._layout = Layout(dialect)
+        self._layout = FileLayout(dialect)
         self._roots = Roots(dialect, self._layout, memory)
         self._links = LinkedFolders(self._layout)
-        self._catalog = Catalog(dialect, self._links.checked_path)
+        self._catalog = TranscriptCatalog(dialect, self._links.checked_path)
         self._agents = Agents(dialect, self._roots.allows, self._run_held_as)
         self._shared = Shared(dialect, self._catalog, self._agents)
         self.prices = self._shared.prices
@@ -247,7 +247,7 @@ class Conversations(Source):
     def _is_state_file(self, root: str, path: str) -> bool:
         return fnmatchcase(self._links.agents_path(path)[len(root) + 1 :], self.dialect.state_pattern)
 
-    def _on_change(self, change: sweep.Change, now: Now) -> None:
+    def _on_change(self, change: sweep.FileChange, now: Now) -> None:
         path = change.path
         top = self._links.tops.get(change.root)
         root = self._roots.files.get(path, top.root if top else change.root)
@@ -411,7 +411,7 @@ class Conversations(Source):
     def _stand_in_for(self, agent: Agent, now: Now) -> None:
         """Follow a job that writes no transcript, or is stuck before its first."""
         held = next(iter((agent.held or {}).values()), None)
-        busy = held is not None and held.activity is Activity.BUSY
+        busy = held is not None and held.activity is AgentActivity.BUSY
         root = agent.roots[0]
         if not (agent.launch.work or busy) or root not in self._roots.folders:
             return

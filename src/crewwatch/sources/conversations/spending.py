@@ -24,7 +24,7 @@ class _Unbilled(Struct, array_like=True):
     estimate: float = 0.0
 
 
-class Spent(Struct):
+class SpentSoFar(Struct):
     """What is saved with the cursor."""
 
     model: str = ""
@@ -37,7 +37,12 @@ class Spent(Struct):
 
 class Spending:
     def __init__(
-        self, run: str, spent: Spent, counted_replies: CountedReplies, prices: PriceList, exists: Callable[[str], bool]
+        self,
+        run: str,
+        spent: SpentSoFar,
+        counted_replies: CountedReplies,
+        prices: PriceList,
+        exists: Callable[[str], bool],
     ) -> None:
         """`exists` says whether another conversation's transcript is still there."""
         self._run = run

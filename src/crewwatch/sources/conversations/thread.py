@@ -17,7 +17,7 @@ class OpenCall(Struct, array_like=True):
     at: float
     gate: e.Gate
     grace: float = 0.0
-    effect: e.Effect = e.Effect.COMMAND
+    effect: e.CallEffect = e.CallEffect.COMMAND
 
 
 class Thread(Struct):

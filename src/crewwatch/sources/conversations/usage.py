@@ -96,7 +96,7 @@ class UsageReader:
                     charging.billed(event)
                 elif type(event) is e.Unmetered:
                     awaited.add(event.id)
-                elif type(event) is e.Compacted:
+                elif type(event) is e.ContextCompacted:
                     self._is_incomplete = self._is_incomplete or event.unmetered
                 elif type(event) is not e.Noted and type(event) is not e.Copied:
                     last_answer = None

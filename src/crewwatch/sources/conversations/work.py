@@ -6,15 +6,15 @@ from msgspec.structs import replace
 
 from crewwatch.core.model.facts import TurnWork
 from crewwatch.core.patterns import changes_files
-from crewwatch.sources.conversations.events import Effect, Result
+from crewwatch.sources.conversations.events import CallEffect, Result
 
 # Every agent's to-do tool has this status. It may be in JSON, in JSON inside a string, or in a script.
 _NOT_BEGUN = re.compile(rb"""status[\\"']*: ?[\\"']+pending""")
 
 
-def effect_of_command(command: bytes) -> Effect:
+def effect_of_command(command: bytes) -> CallEffect:
     """For a shell tool's arguments, as they were written."""
-    return Effect.CHANGE if changes_files(command) else Effect.COMMAND
+    return CallEffect.CHANGE if changes_files(command) else CallEffect.COMMAND
 
 
 def items_not_begun(plan: bytes) -> int:
@@ -22,10 +22,10 @@ def items_not_begun(plan: bytes) -> int:
     return len(_NOT_BEGUN.findall(plan))
 
 
-def after_result(work: TurnWork, effect: Effect, result: Result, *, is_main: bool) -> TurnWork:
-    if effect is Effect.NOTE:
+def after_result(work: TurnWork, effect: CallEffect, result: Result, *, is_main: bool) -> TurnWork:
+    if effect is CallEffect.NOTE:
         return work
-    changes = effect in (Effect.CHANGE, Effect.EDIT)
+    changes = effect in (CallEffect.CHANGE, CallEffect.EDIT)
     worked = not result.failed and not result.denied
     ends_on_change = (changes and worked) if is_main else work.ends_on_change
     work = replace(work, calls=work.calls + 1, worked=work.worked + worked, ends_on_change=ends_on_change)
@@ -34,15 +34,15 @@ def after_result(work: TurnWork, effect: Effect, result: Result, *, is_main: boo
             work,
             denied=work.denied + 1,
             denied_changes=work.denied_changes + changes,
-            denied_in_a_row=work.denied_in_a_row + (effect is not Effect.LOOK),
+            denied_in_a_row=work.denied_in_a_row + (effect is not CallEffect.LOOK),
         )
     if not worked:
-        return replace(work, failed_edits=work.failed_edits + (effect is Effect.EDIT))
-    if effect is Effect.LOOK:
+        return replace(work, failed_edits=work.failed_edits + (effect is CallEffect.EDIT))
+    if effect is CallEffect.LOOK:
         return work
     return replace(
         work,
-        edits=work.edits + (effect is Effect.EDIT),
+        edits=work.edits + (effect is CallEffect.EDIT),
         denied_changes=0 if changes else work.denied_changes,
         denied_in_a_row=0,
         failed_edits=0,

@@ -37,19 +37,19 @@ class Inside(NamedTuple):
     depends_on: Sequence[str] = ()  # other paths that this answer was drawn from
 
 
-class Seen(NamedTuple):
+class FileLook(NamedTuple):
     """One look at a file."""
 
     stamp: tuple[object, ...]  # differs whenever the file needs reading again
     written_at: float
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """A file that is seen for the first time, has changed, or is no longer listed."""
 
     path: str
     root: str
-    seen: Seen | None  # None if it is missing or cannot be looked at
+    seen: FileLook | None  # None if it is missing or cannot be looked at
     appeared: bool  # it was not there when sweeping began
     gone: bool = False  # its folder no longer lists it, so it is forgotten
     problem: str = ""  # why it cannot be looked at, unless it is missing
@@ -59,9 +59,9 @@ class Change(NamedTuple):
 LookInside = Callable[[str, int, list[fs.Entry]], Inside]
 
 
-def look_at_file(path: str) -> Seen:
+def look_at_file(path: str) -> FileLook:
     status = fs.lstat(path)
-    return Seen(stamp_of(status), status.st_mtime)
+    return FileLook(stamp_of(status), status.st_mtime)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class Layout:
     inside: LookInside
     folder_pace: Pace  # roots are looked at in every round
     file_pace: Pace
-    look: Callable[[str], Seen] = look_at_file  # may raise OSError
+    look: Callable[[str], FileLook] = look_at_file  # may raise OSError
     # Whether an event for this name, which is not a known file's, is worth waking the daemon for.
     wakes: Callable[[str], bool] = lambda name: True
     # Given a folder and its depth: whether new work may begin in it, however long it has been still.
@@ -83,7 +83,7 @@ class _File:
     root: str
     appeared: bool
     reported: bool = False
-    seen: Seen | None = None
+    seen: FileLook | None = None
 
 
 @dataclass(slots=True)
@@ -107,7 +107,7 @@ class Sweeper:
         self._folder_schedule = Schedule(layout.folder_pace)
         self._file_schedule = Schedule(layout.file_pace)
         self._queue: OrderedDict[str, None] = OrderedDict()
-        self._changes: list[Change] = []
+        self._changes: list[FileChange] = []
         self._problems: dict[str, str] = {}
         self._first_pass = True
         self._watches = 0
@@ -140,7 +140,7 @@ class Sweeper:
     def busy(self) -> bool:
         return bool(self._queue or self._changes)
 
-    def scan(self, now: Now) -> list[Change]:
+    def scan(self, now: Now) -> list[FileChange]:
         """Do a bounded amount of work."""
         if self._folder_schedule.is_due(now):
             self._queue.update(dict.fromkeys((*self._roots, *self._folder_schedule.next_round(now))))
@@ -210,7 +210,7 @@ class Sweeper:
         else:
             # A file that has just been listed, and does not exist yet, is about to be written.
             self._file_schedule.note(path, time.time() if file.appeared else 0.0)
-        self._changes.append(Change(path, file.root, seen, file.appeared, problem=problem))
+        self._changes.append(FileChange(path, file.root, seen, file.appeared, problem=problem))
 
     def _look_at_folder(self, path: str, folder: _Folder) -> None:
         try:
@@ -270,7 +270,7 @@ class Sweeper:
     def _forget(self, path: str) -> None:
         if file := self._files.pop(path, None):
             self._file_schedule.remove(path)
-            self._changes.append(Change(path, file.root, None, file.appeared, gone=True))
+            self._changes.append(FileChange(path, file.root, None, file.appeared, gone=True))
         if folder := self._folders.pop(path, None):
             self._folder_schedule.remove(path)
             self._problems.pop(path, None)

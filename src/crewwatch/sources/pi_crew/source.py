@@ -15,7 +15,7 @@ from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, Ru
 from crewwatch.sources.io.files import Stamp, expand, homes, read_part, stamp_of, why
 from crewwatch.sources.io.loose import table
 from crewwatch.sources.io.schedule import Pace
-from crewwatch.sources.io.sweep import Change, Inside, Layout, Sweeper, walk
+from crewwatch.sources.io.sweep import FileChange, Inside, Layout, Sweeper, walk
 from crewwatch.sources.pi_crew import discovery, paths, rules
 from crewwatch.sources.pi_crew.cache import ManifestCache
 from crewwatch.sources.pi_crew.documents import goal_of
@@ -236,7 +236,7 @@ class PiCrew(Source):
 
     # Runs
 
-    def _needs_reading(self, key: RunKey, change: Change, now: Now) -> bool:
+    def _needs_reading(self, key: RunKey, change: FileChange, now: Now) -> bool:
         failed_before = key in self._failed
         self._failed.discard(key)
         self._hidden.pop(key, None)

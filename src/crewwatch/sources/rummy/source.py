@@ -18,7 +18,7 @@ from crewwatch.sources.io import sqlite
 from crewwatch.sources.io.files import homes, real_paths
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sqlite import BackgroundRead, UnreadableError
-from crewwatch.sources.io.sweep import Change, Layout, Seen, Sweeper, walk
+from crewwatch.sources.io.sweep import FileChange, FileLook, Layout, Sweeper, walk
 from crewwatch.sources.rummy import layout, tables
 from crewwatch.sources.rummy.evidence import read_evidence
 from crewwatch.sources.rummy.reader import NO_RUN, RummyReader, run_stamp
@@ -34,10 +34,10 @@ _LONGEST_RETRY = 300.0
 _ENDED_KEPT = 10_000
 
 
-def _look(database: str) -> Seen:
+def _look(database: str) -> FileLook:
     reward = layout.reward_file(database)
     stamps = (*sqlite.stamps(database), sqlite.stamp(reward) if reward else None)
-    return Seen(stamps, max((stamp.written_at for stamp in stamps if stamp), default=0.0))
+    return FileLook(stamps, max((stamp.written_at for stamp in stamps if stamp), default=0.0))
 
 
 _LAYOUT = Layout(
@@ -171,7 +171,7 @@ class Rummy(Source):
             self._memory.since(root)  # watching begins now, even if the first run comes much later
         return self._roots
 
-    def _note(self, change: Change, now: Now) -> None:
+    def _note(self, change: FileChange, now: Now) -> None:
         path = change.path
         if change.gone:
             self._databases.pop(path, None)

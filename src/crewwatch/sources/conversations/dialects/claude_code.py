@@ -19,7 +19,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import (
     MAIN,
-    Activity,
+    AgentActivity,
     Dialect,
     GivenWork,
     Held,
@@ -45,10 +45,12 @@ _GATES = {
     "Sleep": e.Gate.PAUSE,
 }
 _EFFECTS = {
-    **dict.fromkeys(("Write", "Edit", "MultiEdit", "NotebookEdit"), e.Effect.EDIT),
-    **dict.fromkeys(("Read", "Glob", "Grep", "LS", "WebFetch", "WebSearch", "Agent", "Task", "Skill"), e.Effect.LOOK),
-    **dict.fromkeys(("TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet", "ToolSearch"), e.Effect.NOTE),
-    **dict.fromkeys(("AskUserQuestion", "EnterPlanMode", "ExitPlanMode"), e.Effect.NOTE),
+    **dict.fromkeys(("Write", "Edit", "MultiEdit", "NotebookEdit"), e.CallEffect.EDIT),
+    **dict.fromkeys(
+        ("Read", "Glob", "Grep", "LS", "WebFetch", "WebSearch", "Agent", "Task", "Skill"), e.CallEffect.LOOK
+    ),
+    **dict.fromkeys(("TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet", "ToolSearch"), e.CallEffect.NOTE),
+    **dict.fromkeys(("AskUserQuestion", "EnterPlanMode", "ExitPlanMode"), e.CallEffect.NOTE),
 }
 # Any other entrypoint is judged by whether its process has a terminal.
 _FOR_A_PERSON = ("cli", "claude-vscode", "claude-desktop", "claude-jetbrains", "local-agent", "remote")
@@ -251,7 +253,7 @@ class ClaudeParser(Parser):
             setting = [] if row.entrypoint == self.entrypoint else self._setting(row)
             return setting + self._message(row, row.message)
         if row.type == "queue-operation" and (finished := _FINISHED.match(row.content)):
-            return [e.Returned(self.at, finished[1].decode())]
+            return [e.ReportedBack(self.at, finished[1].decode())]
         if row.type in _OTHER_ROWS:
             return [e.Noted(self.at)]
         if not self.at:
@@ -341,17 +343,17 @@ class ClaudeParser(Parser):
             return Closing.PLAIN
         return closing_of("\n".join(_TEXT.decode(block.text) or "" for block in _blocks(message)))
 
-    def _call(self, block: _Block) -> e.Call:
+    def _call(self, block: _Block) -> e.ToolCall:
         name = label(block.name, 64)
         arguments = _arguments(name, block.input)
         command = arguments if name == "Bash" else b""
         polls = name in _POLLS or sleeps(command)
-        call = e.Call(label(block.id), name, digest(arguments), _GATES.get(name, e.Gate.APPROVAL), polls=polls)
+        call = e.ToolCall(label(block.id), name, digest(arguments), _GATES.get(name, e.Gate.APPROVAL), polls=polls)
         self.digests.called(call.id, call.digest, command)
         if call.name == "Bash":
             call.effect = effect_of_command(bytes(block.input))
         else:
-            call.effect = _EFFECTS.get(call.name, e.Effect.COMMAND)
+            call.effect = _EFFECTS.get(call.name, e.CallEffect.COMMAND)
         if call.name == "TodoWrite":
             call.planned = items_not_begun(bytes(block.input))
         elif call.name in ("TaskCreate", "TaskUpdate"):
@@ -397,7 +399,7 @@ class ClaudeParser(Parser):
         self.request = 0
         self.answered = False
         if notified := _NOTIFIED.match(text):
-            return [e.Returned(self.at, notified[1]), e.Prompt(self.at, automatic=True, brings_news=True)]
+            return [e.ReportedBack(self.at, notified[1]), e.Prompt(self.at, automatic=True, brings_news=True)]
         return [e.Prompt(self.at)]
 
     def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
@@ -408,11 +410,11 @@ class ClaudeParser(Parser):
         detail = row.tool_use_result
         if isinstance(detail, _ToolUseResult):
             if detail.agent_id and detail.status == "completed":
-                events.append(e.Returned(self.at, label(detail.agent_id)))
+                events.append(e.ReportedBack(self.at, label(detail.agent_id)))
             elif detail.background_task_id or detail.status == "async_launched":
                 events.append(e.Backgrounded(self.at, label(detail.background_task_id or detail.agent_id)))
             elif detail.stopped_task and detail.message:
-                events.append(e.Returned(self.at, label(detail.stopped_task)))
+                events.append(e.ReportedBack(self.at, label(detail.stopped_task)))
         if row.tool_ends_turn:
             self.answered = True
             events.append(e.Ended(self.at, TurnOutcome.HANDED_IN))
@@ -445,7 +447,7 @@ class ClaudeParser(Parser):
 
     def _system(self, row: _Row) -> list[e.Event]:
         if row.subtype == "compact_boundary":
-            return [e.Compacted(self.at, unmetered=not self.logs_requests)]
+            return [e.ContextCompacted(self.at, unmetered=not self.logs_requests)]
         if row.subtype == "local_command":
             return self._command_output(_TEXT.decode(row.content) or "")
         if row.subtype == "informational" and row.prevent_continuation:
@@ -623,7 +625,7 @@ class ClaudeCode(Dialect):
             if block.get("type") == "tool_use":
                 name = label(block.get("name"))
                 arguments = block.get("input")
-                files = q.paths_in(arguments) if _EFFECTS.get(name) is e.Effect.EDIT else ()
+                files = q.paths_in(arguments) if _EFFECTS.get(name) is e.CallEffect.EDIT else ()
                 yield q.Called(label(block.get("id")), name, arguments, files)
             elif block.get("type") == "tool_result":
                 result = q.text_of(block.get("content"))
@@ -646,12 +648,12 @@ def _is_about(state: dict[str, Any], process: ProcessView) -> bool:
     return abs((epoch(state.get("startedAt")) or 0.0) - process.started_at) < 30
 
 
-def _activity(state: dict[str, Any]) -> Activity | None:
+def _activity(state: dict[str, Any]) -> AgentActivity | None:
     match state.get("status"):
         case "busy":
-            return Activity.BUSY
+            return AgentActivity.BUSY
         case "idle" | "shell":
-            return Activity.IDLE
+            return AgentActivity.IDLE
         case "waiting":
-            return Activity.DIALOG if state.get("waitingFor") == "dialog open" else Activity.ASKING
+            return AgentActivity.DIALOG if state.get("waitingFor") == "dialog open" else AgentActivity.ASKING
     return None

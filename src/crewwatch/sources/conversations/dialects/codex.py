@@ -213,7 +213,7 @@ class CodexParser(Parser):
                 self.records_usage = True
                 return self._usage(at, label(payload.response_id), payload.usage, label(payload.model))
             case "compacted":
-                return [e.Compacted(at)]
+                return [e.ContextCompacted(at)]
             case "response_item":
                 return self._item(at, payload)
             case "event_msg":
@@ -318,7 +318,7 @@ class CodexParser(Parser):
             events.append(e.Ended(at, TurnOutcome.FINISHED))
         return events
 
-    def _call(self, payload: _Payload) -> e.Call:
+    def _call(self, payload: _Payload) -> e.ToolCall:
         name = label(payload.name, 64) or "shell"
         text = max(payload.arguments, payload.input, payload.action, key=len)
         script = text if name == "exec" else b""
@@ -332,24 +332,24 @@ class CodexParser(Parser):
         elif self.may_ask and not polls:
             gate = e.Gate.APPROVAL
         command = b"" if name == "apply_patch" else bytes(text)
-        call = e.Call(label(payload.call_id), name, digest(text), gate, _grace(script), polls or sleeps(command))
+        call = e.ToolCall(label(payload.call_id), name, digest(text), gate, _grace(script), polls or sleeps(command))
         self.digests.called(call.id, call.digest, command)
         return call
 
-    def _with_effect(self, call: e.Call, payload: _Payload) -> e.Call:
+    def _with_effect(self, call: e.ToolCall, payload: _Payload) -> e.ToolCall:
         text = bytes(max(payload.arguments, payload.input, payload.action, key=len))
         is_script = call.name == "exec"
         if call.name == "update_plan" or (is_script and b"update_plan" in text):
             call.planned = items_not_begun(text)
         if call.name == "apply_patch" or _PATCH.search(text):
-            call.effect = e.Effect.EDIT
+            call.effect = e.CallEffect.EDIT
         elif (call.planned is not None or call.gate is e.Gate.QUESTION) and not _NEW_WORK.search(text):
-            call.effect = e.Effect.NOTE
+            call.effect = e.CallEffect.NOTE
         elif call.gate is e.Gate.PAUSE:
-            call.effect = e.Effect.LOOK
+            call.effect = e.CallEffect.LOOK
         else:
             call.effect = effect_of_command(text)
-        self.changing = call.effect in (e.Effect.CHANGE, e.Effect.EDIT)
+        self.changing = call.effect in (e.CallEffect.CHANGE, e.CallEffect.EDIT)
         return call
 
     def _with_denial(self, result: e.Result, output: Raw) -> e.Result:

@@ -50,10 +50,10 @@ _SUMMARY_TAKEN = "Got it. Thanks for the additional context"
 _GATES = {"ask_user": e.Gate.QUESTION, "exit_plan_mode": e.Gate.QUESTION, "invoke_agent": e.Gate.PAUSE}
 _SHELL = "run_shell_command"
 _EFFECTS = {
-    **dict.fromkeys(("write_file", "replace"), e.Effect.EDIT),
-    **dict.fromkeys(("write_todos", "save_memory", "ask_user", "update_topic", "complete_task"), e.Effect.NOTE),
-    **dict.fromkeys(("read_file", "read_many_files", "list_directory", "glob", "grep_search"), e.Effect.LOOK),
-    **dict.fromkeys(("search_file_content", "web_fetch", "google_web_search", "invoke_agent"), e.Effect.LOOK),
+    **dict.fromkeys(("write_file", "replace"), e.CallEffect.EDIT),
+    **dict.fromkeys(("write_todos", "save_memory", "ask_user", "update_topic", "complete_task"), e.CallEffect.NOTE),
+    **dict.fromkeys(("read_file", "read_many_files", "list_directory", "glob", "grep_search"), e.CallEffect.LOOK),
+    **dict.fromkeys(("search_file_content", "web_fetch", "google_web_search", "invoke_agent"), e.CallEffect.LOOK),
 }
 # A headless job is not offered the tools that would need approval, so it does not find them.
 _DENIED = re.compile(r'Tool (?:execution (?:denied|blocked)|"(?:run_shell_command|write_file|replace)" not found)')
@@ -204,7 +204,7 @@ class GeminiParser(RevisingParser):
         if not text.startswith(_SUMMARY_TAKEN):
             return []
         self.repeats_until = at + 1
-        compacted = e.Compacted(at, unmetered=True)
+        compacted = e.ContextCompacted(at, unmetered=True)
         return [compacted] if self.was_working else [compacted, e.Ended(at, TurnOutcome.FINISHED)]
 
     def _reply(self, at: float, row: _Row, text: str) -> list[e.Event]:
@@ -230,19 +230,19 @@ class GeminiParser(RevisingParser):
     def _returned(self, at: float, call: _ToolCall) -> list[e.Event]:
         events: list[e.Event] = [] if self.skips_calls else [self._result(at, call)]
         if call.agent_id:
-            events.append(e.Returned(at, label(call.agent_id)))
+            events.append(e.ReportedBack(at, label(call.agent_id)))
         if call.name == "complete_task" and call.status == "success":
             events.append(e.Ended(at, TurnOutcome.FINISHED))
         return events
 
-    def _call(self, given: _ToolCall) -> e.Call:
+    def _call(self, given: _ToolCall) -> e.ToolCall:
         name = label(given.name, 64)
         arguments = {key: value for key, value in (given.args or {}).items() if key != "description"}
         written = msgspec.json.encode(arguments)
         command = written if name == _SHELL else b""
-        call = e.Call(label(given.id), name, digest(written), _GATES.get(name, e.Gate.APPROVAL))
+        call = e.ToolCall(label(given.id), name, digest(written), _GATES.get(name, e.Gate.APPROVAL))
         call.polls = name in _POLLS or sleeps(command)
-        call.effect = effect_of_command(command) if command else _EFFECTS.get(name, e.Effect.COMMAND)
+        call.effect = effect_of_command(command) if command else _EFFECTS.get(name, e.CallEffect.COMMAND)
         call.planned = items_not_begun(written) if name == "write_todos" else None
         self.digests.called(call.id, call.digest, command)
         return call
@@ -394,7 +394,7 @@ class GeminiCli(Dialect):
             yield q.Failed(text)
         for call in map(table, items(row.get("toolCalls"))):
             name = label(call.get("name"))
-            files = q.paths_in(call.get("args")) if _EFFECTS.get(name) is e.Effect.EDIT else ()
+            files = q.paths_in(call.get("args")) if _EFFECTS.get(name) is e.CallEffect.EDIT else ()
             yield q.Called(label(call.get("id")), name, call.get("args"), files)
             if call.get("status") in _CALL_ENDS:
                 output = _quoted_output(call.get("result"))

@@ -49,9 +49,9 @@ _GOES_ON_WITHIN = 3.0
 _REFUSED = "The user rejected permission"
 _FORBIDDEN = "The user has specified a rule"
 _EFFECTS = {
-    **dict.fromkeys(("write", "edit", "multiedit", "patch", "apply_patch"), e.Effect.EDIT),
-    **dict.fromkeys(("todowrite", "todoread", "question"), e.Effect.NOTE),
-    **dict.fromkeys(("read", "grep", "glob", "list", "webfetch", "websearch", "skill", "task"), e.Effect.LOOK),
+    **dict.fromkeys(("write", "edit", "multiedit", "patch", "apply_patch"), e.CallEffect.EDIT),
+    **dict.fromkeys(("todowrite", "todoread", "question"), e.CallEffect.NOTE),
+    **dict.fromkeys(("read", "grep", "glob", "list", "webfetch", "websearch", "skill", "task"), e.CallEffect.LOOK),
 }
 _GATES = {"question": e.Gate.QUESTION, "plan_exit": e.Gate.QUESTION, "task": e.Gate.PAUSE}
 _ERROR_KINDS = {
@@ -242,16 +242,16 @@ class OpencodeParser(RevisingParser):
             result.denied = state.error.startswith((_REFUSED, _FORBIDDEN))
             events.append(result)
         if part.tool == "task" and metadata.session_id:
-            events.append(e.Returned(at, label(metadata.session_id)))
+            events.append(e.ReportedBack(at, label(metadata.session_id)))
         return events
 
-    def _call(self, part: _Part, state: _ToolState) -> e.Call:
+    def _call(self, part: _Part, state: _ToolState) -> e.ToolCall:
         name = label(part.tool, 64)
         arguments = {key: value for key, value in (state.input or {}).items() if key != "description"}
         written = msgspec.json.encode(arguments)
         command = written if name == "bash" else b""
-        call = e.Call(label(part.call), name, digest(written), _GATES.get(name, e.Gate.NONE), polls=sleeps(command))
-        call.effect = effect_of_command(command) if command else _EFFECTS.get(name, e.Effect.COMMAND)
+        call = e.ToolCall(label(part.call), name, digest(written), _GATES.get(name, e.Gate.NONE), polls=sleeps(command))
+        call.effect = effect_of_command(command) if command else _EFFECTS.get(name, e.CallEffect.COMMAND)
         call.planned = items_not_begun(written) if name == "todowrite" else None
         self.digests.called(call.id, call.digest, command)
         return call
@@ -268,7 +268,7 @@ class OpencodeParser(RevisingParser):
         if not message.finish:
             return [e.Ended(at, TurnOutcome.FINISHED, unless_within=_GOES_ON_WITHIN)]
         if bytes(message.summary) == b"true":
-            return [answer, e.Compacted(at), e.Ended(at, TurnOutcome.FINISHED, unless_within=_GOES_ON_WITHIN)]
+            return [answer, e.ContextCompacted(at), e.Ended(at, TurnOutcome.FINISHED, unless_within=_GOES_ON_WITHIN)]
         if states or message.finish == "tool-calls":
             return []
         if message.finish == "length":
@@ -648,7 +648,7 @@ class Opencode(Dialect):
             state = table(part.get("state"))
             if part.get("type") == "tool":
                 name = label(part.get("tool"))
-                files = q.paths_in(state.get("input")) if _EFFECTS.get(name) is e.Effect.EDIT else ()
+                files = q.paths_in(state.get("input")) if _EFFECTS.get(name) is e.CallEffect.EDIT else ()
                 yield q.Called(label(part.get("callID")), name, state.get("input"), files)
             if state.get("status") in ("completed", "error"):
                 failed = state["status"] == "error" or bool(table(state.get("metadata")).get("exit"))

@@ -30,8 +30,8 @@ _LONGEST_BACKOFF = 10.0
 _LONGEST_COMPACTION = 300.0
 _OTHER_ROWS = ("custom", "custom_message", "model_change", "thinking_level_change", "label", "context_edit")
 _EFFECTS = {
-    **dict.fromkeys(("write", "edit"), e.Effect.EDIT),
-    **dict.fromkeys(("read", "grep", "find", "ls"), e.Effect.LOOK),
+    **dict.fromkeys(("write", "edit"), e.CallEffect.EDIT),
+    **dict.fromkeys(("read", "grep", "find", "ls"), e.CallEffect.LOOK),
 }
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
@@ -124,7 +124,7 @@ class PiParser(Parser):
 
     def _events(self, at: float, row: _Row, message: _Message) -> list[e.Event]:
         if row.type == "compaction":
-            events: list[e.Event] = [e.Compacted(at, unmetered=row.usage is None)]
+            events: list[e.Event] = [e.ContextCompacted(at, unmetered=row.usage is None)]
             if self.failure and self.failure.unless_within == _LONGEST_COMPACTION:
                 events.append(e.Working(at))
             return events
@@ -171,11 +171,11 @@ class PiParser(Parser):
             ended.closing = closing_of("\n".join(_TEXT.decode(part.text) or "" for part in parts))
         return [answer, ended]
 
-    def _call(self, part: _Part) -> e.Call:
+    def _call(self, part: _Part) -> e.ToolCall:
         arguments = bytes(part.arguments)
-        call = e.Call(label(part.id), label(part.name, 64), digest(arguments), polls=sleeps(arguments))
+        call = e.ToolCall(label(part.id), label(part.name, 64), digest(arguments), polls=sleeps(arguments))
         is_shell = call.name == "bash"
-        call.effect = effect_of_command(arguments) if is_shell else _EFFECTS.get(call.name, e.Effect.COMMAND)
+        call.effect = effect_of_command(arguments) if is_shell else _EFFECTS.get(call.name, e.CallEffect.COMMAND)
         self.digests.called(call.id, call.digest, arguments if is_shell else b"")
         return call
 
@@ -284,5 +284,5 @@ class Pi(Dialect):
                 if part.get("type") == "toolCall":
                     name = label(part.get("name"))
                     arguments = part.get("arguments")
-                    files = q.paths_in(arguments) if _EFFECTS.get(name) is e.Effect.EDIT else ()
+                    files = q.paths_in(arguments) if _EFFECTS.get(name) is e.CallEffect.EDIT else ()
                     yield q.Called(label(part.get("id")), name, arguments, files)
