@@ -12,7 +12,6 @@ from typing import NamedTuple
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.dialect import MAIN, Dialect, Owner
-from crewwatch.sources.conversations.events import Noted
 from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.storage import HEAD_BYTES, Stored
 from crewwatch.sources.io.files import read_part
@@ -184,12 +183,3 @@ def run_at(dialect: Dialect, path: str) -> RunKey | None:
             if filed := TranscriptCatalog(dialect, lambda _: named).file(root, real, 0.0):
                 return RunKey(dialect.name, fs.realpath(root), filed.run)
     return None
-
-
-def speaks(dialect: Dialect, path: str) -> bool:
-    """Whether a file that lies outside any agent's folder is a transcript in this dialect."""
-    parser = dialect.parser()
-    with contextlib.suppress(OSError):
-        lines = read_part(path, 0, HEAD_BYTES).splitlines()[:50]
-        return any(not isinstance(event, Noted) for line in lines for event in parser.parse(line) or ())
-    return False

@@ -1,16 +1,18 @@
 """The folders and single transcripts that one agent's source reads."""
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from crewwatch.sources.base import Memory
-from crewwatch.sources.conversations.catalog import speaks
 from crewwatch.sources.conversations.dialect import Dialect
+from crewwatch.sources.conversations.events import Noted
 from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.links import LinkedFolders
-from crewwatch.sources.io.files import homes, real_paths
+from crewwatch.sources.conversations.storage import HEAD_BYTES
+from crewwatch.sources.io.files import homes, read_part, real_paths
 from crewwatch.system import fs
 
 # Most configured roots belong to other frameworks, so only a few are asked again each time.
@@ -93,7 +95,7 @@ class Roots:
     def _decide(self, path: str) -> bool:
         if fs.isfile(path):
             root = self._layout.root_of(path)
-            if root or (path.endswith(".jsonl") and speaks(self._dialect, path)):
+            if root or (path.endswith(".jsonl") and _speaks(self._dialect, path)):
                 for file in (path, *self._dialect.storage(path).companions(path)):
                     self.files[file] = root or os.path.dirname(path)
             return path in self.files
@@ -108,3 +110,12 @@ class Roots:
         else:
             return False
         return True
+
+
+def _speaks(dialect: Dialect, path: str) -> bool:
+    """Whether a file that lies outside any agent's folder is a transcript in this dialect."""
+    parser = dialect.parser()
+    with contextlib.suppress(OSError):
+        lines = read_part(path, 0, HEAD_BYTES).splitlines()[:50]
+        return any(not isinstance(event, Noted) for line in lines for event in parser.parse(line) or ())
+    return False

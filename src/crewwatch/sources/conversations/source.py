@@ -1,43 +1,30 @@
-"""Finding the conversations of one agent that need reading, among any number that do not."""
+"""One agent's conversations as a source: listing them for commands, and opening them."""
 
-import os
+import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 from crewwatch.core.model.charges import Item
-from crewwatch.core.model.constants import NEVER
-from crewwatch.core.model.facts import Now, RunKey
+from crewwatch.core.model.facts import Now, Reply, RunKey
+from crewwatch.core.units import plural
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import Check, EvidenceRequest, Excerpts, Listed, Memory, Source, UsageRead
-from crewwatch.sources.conversations import binding
-from crewwatch.sources.conversations.agents import Agent, Agents
-from crewwatch.sources.conversations.catalog import Filed, TranscriptCatalog, run_at
-from crewwatch.sources.conversations.checks import checks
-from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect
+from crewwatch.sources.conversations.catalog import run_at
+from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.conversations.evidence import read_evidence
-from crewwatch.sources.conversations.layout import FileLayout
-from crewwatch.sources.conversations.links import LinkedFolders
-from crewwatch.sources.conversations.reader import ConversationReader, Shared
-from crewwatch.sources.conversations.roots import Roots
+from crewwatch.sources.conversations.reader import ConversationReader
+from crewwatch.sources.conversations.scanner import ConversationScanner
 from crewwatch.sources.conversations.usage import UsageReader
-from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import why
-from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.prices import Price
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
 
-_ROOTS_EVERY = 5.0
-_PATHS_KEPT = 256
-_FILED_PER_SCAN = 50
-# The daemon remembers this many replies, to know them again in another file.
-_REMEMBERED_REPLIES = 10_000
-# How many of its folder's latest conversations may be that of a process which does not say.
-_GUESSES = 3
-# While a process this young has no conversation, the folders that have no watch are swept this often.
-_YOUNG = 30.0
-_UNWATCHED_EVERY = 3.0
+# How much `doctor` reads to find models without a price.
+_NEWEST = 5
+_MAX_READS = 32
+_BUDGET = 2**19
 
 
 class Conversations(Source):
@@ -50,109 +37,45 @@ class Conversations(Source):
         self.processes = ProcessTraits(
             dialect.streams_with_read, names_own_pids=False, outlives_runs=True, works_in_child=dialect.works_in_child
         )
-        self._memory = memory
-        self._layout = FileLayout(dialect)
-        self._roots = Roots(dialect, self._layout, memory)
-        self._links = LinkedFolders(self._layout)
-        self._catalog = TranscriptCatalog(dialect, self._links.checked_path)
-        self._agents = Agents(dialect, self._roots.allows, self._run_held_as)
-        self._shared = Shared(dialect, self._catalog, self._agents)
+        self._scanner = ConversationScanner(dialect, memory, watcher)
+        self._shared = self._scanner.shared
+        self._catalog = self._scanner.catalog
+        self._roots = self._scanner.roots
         self.prices = self._shared.prices
-        layout = sweep.Layout(
-            inside=self._links.inside,
-            is_main=self._links.is_main,
-            folder_pace=Pace(every=2, newest=8),
-            file_pace=Pace(every=4, newest=16, cold_every=600),
-        )
-        self._sweeper = sweep.Sweeper(layout, watcher)
-        self._roots_t = self._tick_t = self._unwatched_t = NEVER
-        self._due: dict[RunKey, None] = {}
-        self._met: list[Agent] = []  # processes whose conversations have yet to be opened
-        self._unreadable: dict[str, str] = {}
         self._listed = False
         self._stamps: dict[str, str] = {}  # of the files, as they were when they were listed
 
     def configure(self, roots: Sequence[str], *, discover: bool) -> None:
-        self._roots.configure(roots, discover=discover)
-        self._roots_t = NEVER
+        self._scanner.configure(roots, discover=discover)
         self._listed = False
+
+    @property
+    def busy(self) -> bool:
+        return self._scanner.busy
+
+    def scan(self, now: Now) -> list[RunKey]:
+        return self._scanner.scan(now)
+
+    def claim(self, process: ProcessView) -> Claim | None:
+        return self._scanner.claim(process)
+
+    def problems(self) -> dict[str, str]:
+        return self._scanner.problems()
 
     def set_prices(self, prices: Mapping[str, Price]) -> None:
         self.prices.given = prices
 
-    @property
-    def busy(self) -> bool:
-        return self._sweeper.busy or bool(self._catalog.wanted or self._agents.news)
-
-    def scan(self, now: Now) -> list[RunKey]:
-        shared = self._shared
-        shared.watching = True
-        shared.counted_replies.limit = _REMEMBERED_REPLIES
-        self._meet_processes(now)
-        if now.t - self._roots_t >= _ROOTS_EVERY:
-            self._roots_t = now.t
-            self._find_roots()
-            self._follow_links()
-        for change in self._sweeper.scan(now):
-            self._on_change(change, now)
-        if self._links.changed:
-            self._follow_links()
-        for _ in range(min(_FILED_PER_SCAN, len(self._catalog.wanted))):
-            self._file(*self._catalog.wanted.popleft())
-        if now.t - self._tick_t >= 0.9:
-            self._tick(now)
-        due = self._due
-        self._due = {}
-        return [key for key in due if key not in shared.readers]
-
     def open(self, key: RunKey, cursor: bytes | None) -> ConversationReader:
         if not self._shared.watching:
             self._list_everything()
-        # The subagents of a resumed conversation write in an old folder, which is named after its transcript.
-        for path in self._catalog.files_of(key.root, key.run):
-            self._sweeper.revive(os.path.splitext(path)[0])
+        self._scanner.revive(key)
         return ConversationReader(key, cursor, self._shared, self.since(key))
 
     def since(self, key: RunKey) -> float:
         return self._roots.since(key.root)
 
-    def claim(self, process: ProcessView) -> Claim | None:
-        """A marker outlives its conversation in whatever a tool left running, so no claimed run is adopted."""
-        if self._roots.is_off:
-            return None
-        agent = self._agents.notice(process)
-        if self.dialect.tool_marker:
-            return self._claim_by_ancestry(process, agent) if process.variable(self.dialect.tool_marker) else None
-        marker = self.dialect.run_of_tool(process)
-        if not marker:
-            return None
-        parent = self._agents.note_tool(process, marker)
-        # An agent that a tool has started inherits the marker, but has a conversation of its own.
-        if agent:
-            return None
-        if parent and (transcript := self.dialect.transcript_of_tool(process)):
-            self._run_held_as(parent, transcript)
-        run = self._catalog.run_of_subagent(marker) or marker
-        roots = parent.roots if parent else list(filter(None, map(process.reachable, self.dialect.roots_of(process))))
-        root = next((root for root in roots if self._catalog.files_of(root, run)), roots[0] if roots else "")
-        if not root or not self._roots.allows(root):
-            return None
-        return Claim(RunKey(self.name, root, run), MAIN, None)
-
-    def _claim_by_ancestry(self, process: ProcessView, agent: Agent | None) -> Claim | None:
-        """For a tool's process that does not name its conversation. `agent` is set if it is an agent itself."""
-        parent = self._agents.note_tool(process, "") or self._agents.sole_owner(process)
-        if agent or parent is None:
-            return None
-        keys = [key for key, reader in self._shared.readers.items() if reader.agent is parent]
-        return Claim(keys[0], MAIN, None) if len(keys) == 1 else None
-
-    def problems(self) -> dict[str, str]:
-        found = self._sweeper.problems() | self._links.problems | dict(list(self._unreadable.items())[:8])
-        return {path: reason for path, reason in found.items() if not fs.is_through_root(path)}
-
     def roots(self) -> list[str]:
-        self._find_roots()
+        self._scanner.find_roots()
         return sorted(root for root in {*self._roots.folders, *self._roots.files.values()} if fs.isdir(root))
 
     def listing(self) -> Iterator[Listed]:
@@ -163,7 +86,7 @@ class Conversations(Source):
             written_at = max(filed.written_at for filed in self._catalog.files_of(root, run).values())
             runs.append(Listed(RunKey(self.name, root, run), run, written_at))
         yield from sorted(runs, key=lambda listed: (listed.written_at, listed.key))
-        for path, reason in self._unreadable.items():
+        for path, reason in self._scanner.unreadable.items():
             yield Listed(RunKey(self.name, path, ""), path, 0.0, reason)
 
     def files_stamp(self, listed: Listed) -> str:
@@ -187,7 +110,29 @@ class Conversations(Source):
         return read_evidence(self, request)
 
     def checks(self) -> Iterator[Check]:
-        return checks(self.dialect, self)
+        """Nothing for an agent that has no conversations here."""
+        found = [listed for listed in self.listing() if not listed.problem]
+        if not found:
+            return
+        count = plural(len(found), "conversation")
+        dialect = self.dialect
+        yield Check(self.name, "ok", f"{dialect.title} has {count} here. It does not show {dialect.cannot_show}")
+        for model in sorted({model for listed in found[-_NEWEST:] for model in self._unpriced_models(listed.key)}):
+            yield Check(
+                self.name,
+                "warn",
+                f"the model {model} has no known price, so only the token limit guards its spending",
+                f'Give its dollars per million tokens under [prices."{model}"].',
+            )
+
+    def _unpriced_models(self, key: RunKey) -> Iterator[str]:
+        """The agent's own bills do not count, since they come only when a conversation ends."""
+        wall = time.time()
+        with contextlib.closing(self.open(key, None)) as reader:
+            for _ in range(_MAX_READS):
+                for fact in reader.read(Now(wall, wall), _BUDGET) if reader.dirty else ():
+                    if isinstance(fact, Reply) and _lacks_a_price(fact):
+                        yield fact.model
 
     def transcripts(self, key: RunKey, task: str) -> list[str]:
         """The files that hold a task's words, the latest last."""
@@ -197,230 +142,35 @@ class Conversations(Source):
 
     def agents_path(self, path: str) -> str:
         """What the agent calls a transcript, which differs from its real path behind a link."""
-        return self._links.agents_path(path)
+        return self._scanner.links.agents_path(path)
 
     def problems_hiding(self, key: RunKey) -> dict[str, str]:
         """The unreadable places that may hold a conversation: its own files, or a folder."""
         return {
             path: reason
-            for path, reason in self._unreadable.items()
+            for path, reason in self._scanner.unreadable.items()
             if self.agents_path(path).startswith(key.root)
             and (key.run in path or not path.endswith((".jsonl", ".json")))
         }
-
-    # Files
-
-    @property
-    def _is_finding_files(self) -> bool:
-        return self._sweeper.busy or self._roots_t == NEVER
-
-    def _find_roots(self) -> None:
-        self._roots.update(root for agent in self._agents if agent.exit is None for root in agent.roots)
-        for root in {*self._roots.folders, *self._roots.files.values()}:
-            self._roots.since(root)
-
-    def _follow_links(self) -> None:
-        before = self._links.shared
-        self._links.follow(self._roots.oldest_first())
-        self._sweeper.set_roots(self._links.tops, self._roots.files)
-        if self._links.shared != before:
-            self._agents.news += [
-                agent for agent in self._agents if not self._links.shared.keys().isdisjoint(agent.roots)
-            ]
 
     def _list_everything(self) -> None:
         if self._listed:
             return
         self._listed = True
-        self._find_roots()
+        self._scanner.find_roots()
         found = dict(self._roots.files)
-        found |= {path: root for root, path in self._links.walk(self._roots.oldest_first(), self._unreadable)}
+        found |= {
+            path: root for root, path in self._scanner.links.walk(self._roots.oldest_first(), self._scanner.unreadable)
+        }
         for path, root in found.items():
             try:
-                if not self._is_state_file(root, path) and self.dialect.storage(path).file_of(path) == path:
+                if not self._scanner.is_state_file(root, path) and self.dialect.storage(path).file_of(path) == path:
                     for stored in self._catalog.transcripts_in(path):
                         self._stamps[stored.path] = stored.stamp
                         self._catalog.file(root, stored.path, stored.written_at)
             except OSError as error:
-                self._unreadable[path] = why(error)
+                self._scanner.unreadable[path] = why(error)
 
-    def _is_state_file(self, root: str, path: str) -> bool:
-        return fnmatchcase(self._links.agents_path(path)[len(root) + 1 :], self.dialect.state_pattern)
 
-    def _on_change(self, change: sweep.FileChange, now: Now) -> None:
-        path = change.path
-        top = self._links.tops.get(change.root)
-        root = self._roots.files.get(path, top.root if top else change.root)
-        if self._is_state_file(root, path):
-            pid = os.path.basename(path).partition(".")[0]
-            if pid.isdecimal() and change.seen and (agent := self._agents.named(int(pid), root)):
-                self._agents.look_at(agent, now)
-                self._wake(agent)
-        elif change.seen is None and self.dialect.storage(path).file_of(path) == path:
-            self._catalog.forget(root, path)
-            self._unreadable.pop(path, None)
-            if change.problem:
-                self._unreadable[path] = change.problem
-        else:
-            self._on_file_written(root, path, change.seen.written_at if change.seen else 0.0, now)
-
-    def _on_file_written(self, root: str, path: str, written_at: float, now: Now) -> None:
-        storage = self.dialect.storage(path)
-        if storage.is_archive:
-            return
-        file = storage.file_of(path)
-        try:
-            changed = self._catalog.changed_in(file, written_at)
-        except OSError as error:
-            self._unreadable[file] = why(error)
-            self._sweeper.report_again(file)
-            return
-        self._unreadable.pop(file, None)
-        for stored in changed:
-            self._on_transcript_written(root, stored.path, stored.written_at, now)
-
-    def _on_transcript_written(self, root: str, path: str, written_at: float, now: Now) -> None:
-        if written_at < self._roots.since(root):
-            self._catalog.set_aside(root, path, written_at)
-        elif filed := self._file(root, path, written_at):
-            key = RunKey(self.name, filed.root, filed.run)
-            if key in self._shared.readers or filed.written_at <= float(self._memory.stamp(key) or 0):
-                return
-            if self._was_begun_by_a_foreign_worker(filed, now):
-                self._catalog.disown(root, path)
-            else:
-                self._due[key] = None
-
-    def _was_begun_by_a_foreign_worker(self, filed: Filed, now: Now) -> bool:
-        if not filed.created_at or not self._agents.can_see:
-            return False
-        # Its own framework claims such a worker first, so the sampler never offers it here.
-        self._agents.search(now, pause=0.1)
-        workers = binding.creators(filed.root, filed.folder, filed.created_at, self._agents.foreign())
-        if not workers or binding.creators(filed.root, filed.folder, filed.created_at, self._agents):
-            return False
-        workers[0].take(filed.run)
-        return True
-
-    def _file(self, root: str, path: str, written_at: float) -> Filed | None:
-        try:
-            filed = self._catalog.file(root, path, written_at)
-        except OSError as error:
-            if not isinstance(error, FileNotFoundError) and written_at >= self._roots.since(root):
-                self._unreadable[path] = why(error)
-                self._sweeper.report_again(path)
-            return None
-        self._unreadable.pop(path, None)
-        if filed and (reader := self._shared.readers.get(RunKey(self.name, filed.root, filed.run))):
-            reader.follow(path, filed)
-        return filed
-
-    def _run_held_as(self, agent: Agent, transcript: str) -> str | None:
-        if transcript not in agent.paths:
-            if len(agent.paths) >= _PATHS_KEPT:
-                del agent.paths[next(iter(agent.paths))]
-            agent.paths[transcript] = agent.view.reachable(transcript) or ""
-        path = agent.paths[transcript]
-        root = self._roots.files.get(path) or self._links.root_of(path)
-        if root not in self._roots.folders and path not in self._roots.files and self._is_finding_files:
-            # It may be behind a link that has yet to be found, so `_tick` asks again.
-            if agent not in self._met:
-                self._met.append(agent)
-            return None
-        if not root or not self._roots.allows(root):
-            return None
-        if root not in agent.roots:
-            agent.roots.append(root)
-            self._agents.news.append(agent)
-        watched = root in self._roots.folders or path in self._roots.files
-        filed = self._catalog.get(path) or (self._file(root, path, 0.0) if watched else None)
-        return filed.run if filed else None
-
-    # Processes
-
-    def _learn(self, root: str) -> None:
-        if root not in self._roots.folders:
-            self._roots.learn(root)
-            self._roots_t = NEVER
-
-    def _meet_processes(self, now: Now) -> None:
-        news = self._agents.news
-        self._agents.news = []
-        for agent in news:
-            for root in agent.roots:
-                agent.roots += sorted(self._links.shared.get(root, set()).difference(agent.roots))
-                self._learn(root)
-                self._catalog.reach_back(root, agent.started_at)
-            self._agents.look_at(agent, now)
-            self._wake(agent)
-            if agent not in self._met:
-                self._met.append(agent)
-
-    def _wake(self, agent: Agent) -> None:
-        for key, reader in self._shared.readers.items():
-            if reader.agent is agent or agent.has(key.run):
-                reader.sweep()
-
-    def _tick(self, now: Now) -> None:
-        shared = self._shared
-        self._tick_t = now.t
-        restless = shared.restless
-        shared.restless = set()
-        for key in restless & shared.readers.keys():
-            shared.readers[key].sweep()
-        self._agents.look_around(now)
-        # What a process has cannot be told until the files that it may have written are known.
-        if self.busy or self._is_finding_files:
-            return
-        for agent in self._met:
-            self._want_files_of(agent, now)
-        if self.busy:
-            return
-        met = self._met
-        self._met = []
-        for agent in met:
-            self._open_conversations_of(agent)
-        for agent in self._agents:
-            if not agent.used and not agent.stood_in:
-                self._stand_in_for(agent, now)
-        starting = any(not agent.used and now.wall - agent.started_at < _YOUNG for agent in self._agents)
-        if starting and now.t - self._unwatched_t >= _UNWATCHED_EVERY:
-            self._unwatched_t = now.t
-            self._sweeper.look_at_unwatched()
-
-    def _want_files_of(self, agent: Agent, now: Now) -> None:
-        for transcript in list(agent.paths):
-            run = self._run_held_as(agent, transcript)
-            if run and agent.held is not None and run not in agent.held:
-                self._agents.look_at(agent, now)
-        for root in agent.roots:
-            for run in agent.held or ():
-                self._catalog.want(root, run)
-
-    def _open_conversations_of(self, agent: Agent) -> None:
-        for root in agent.roots:
-            if agent.held is not None:
-                runs = [run for run in agent.held if self._catalog.files_of(root, run)]
-            elif agent.used:
-                runs = []
-            else:
-                runs = self._catalog.latest(root, agent.folder, agent.started_at)[:_GUESSES]
-            if agent.exit is None:
-                self._due |= dict.fromkeys(RunKey(self.name, root, run) for run in runs)
-
-    def _stand_in_for(self, agent: Agent, now: Now) -> None:
-        """Follow a job that writes no transcript, or is stuck before its first."""
-        held = next(iter((agent.held or {}).values()), None)
-        busy = held is not None and held.activity is AgentActivity.BUSY
-        root = agent.roots[0]
-        if not (agent.launch.work or busy) or root not in self._roots.folders:
-            return
-        if agent.exit is None:
-            began_at = held.activity_at if held and busy else agent.started_at
-            ready = now.wall - began_at >= self.dialect.starts_within
-        else:
-            ready = bool(agent.exit.by) and now.wall - agent.exit.at >= 2
-        unbound = self._shared.clues(bound=False) if ready else []
-        if ready and not any(agent in binding.candidates(clues, [agent], []) for clues in unbound):
-            agent.stood_in = True
-            self._due[RunKey(self.name, root, next(iter(agent.held or [agent.stand_in])))] = None
+def _lacks_a_price(reply: Reply) -> bool:
+    return bool(reply.model and reply.tokens.total) and not reply.cost.total and not reply.estimated
