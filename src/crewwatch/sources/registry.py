@@ -89,8 +89,16 @@ class Choices(NamedTuple):
     prices: Mapping[str, Price] = {}
 
 
+def _database_owner(root: str) -> str | None:
+    """The agent whose database a root is, by its name. Other sources would report it as a damaged one of theirs."""
+    dialects = (each for framework in _IN_ORDER for each in framework.arguments if isinstance(each, Dialect))
+    named = (each for each in dialects if root.endswith(".db") and "*.db" in each.patterns and each.owns(root))
+    return next((dialect.name for dialect in named), None)
+
+
 def configure(source: Source, roots: Sequence[str], choices: Choices, *, discover: bool) -> None:
     chosen = source.name in choices.sources
+    roots = [root for root in roots if _database_owner(root) in (None, source.name)]
     source.configure(roots if chosen else (), discover=discover and chosen)
     source.set_prices(choices.prices)
 

@@ -204,3 +204,15 @@ def test_another_programs_database_is_not_taken_for_opencodes(night, start):
     folder.mkdir()
     shutil.copy(job.path, folder / "shop.db")
     assert [run for run in read_all(folder) if run.key.source == "opencode"] == []
+
+
+def test_the_database_itself_may_be_the_root(night, start, cli):
+    job = start().work()
+    night.configure("", [job.path])
+    night.wait(6)
+    job.call("ls")
+    job.result("a file")
+    night.wait(5)
+    assert (msgspec.to_builtins(night.view(job).tokens), night.task(job, "agent").pid) == (job.tokens, job.process.pid)
+    usage = cli("usage", "--root", job.path, "--json")
+    assert (usage.err, usage.json["total"]["incomplete"]) == ("", False)
