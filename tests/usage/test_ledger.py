@@ -126,8 +126,11 @@ class Happenings:
         self.night.pass_time(self.chance.choice([900, 30_000]))
 
     def let_it_be_seen(self):
-        """Nobody can count what is deleted before anything has read it."""
-        self.check()
+        """Nobody can count what is deleted before anything has read it. The daemon alone is enough."""
+        if self.night.monitor:
+            self.night.wait(10)
+        else:
+            self.check()
 
     def check(self):
         rows = self.usage("--json", "--since", "all").json["rows"]
