@@ -91,7 +91,8 @@ class Engine:
         if isinstance(key, JobKey):
             return self.policy.origin(self.host.jobs.by_key[key].place, key)
         if key in self.runs:
-            return self.policy.origin_of(self.runs[key])
+            run = self.runs[key]
+            return self.policy.origin(run.place, self._job_of(run))
         return self.policy.origin(Place(key.source, key.root))
 
     def set_policy(self, policy: Policy) -> None:
@@ -130,7 +131,13 @@ class Engine:
         if kinds <= _WORK:
             return []
         run = self.runs[key]
-        return news_of(run, self.policy.job_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
+        return news_of(run, self._job_of(run), self._place_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
+
+    def _job_of(self, run: Run) -> JobKey | None:
+        return None if run.info.attended else self.policy.job_at(self._place_of(run))
+
+    def _place_of(self, run: Run) -> Place:
+        return run.place if run.processes.sampled else self.host.jobs.likely_place(run.place)
 
     def step(self, key: RunKey | None, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
         """Fold the facts, then judge the tasks that they touch. If time has passed, judge all that is live."""
@@ -138,6 +145,7 @@ class Engine:
             return self._step_host(facts, now)
         run = self.runs[key]
         changes = self._step_run(run, facts, now)
+        changes += self._end_incidents(run, facts, now)
         if run.stage is Stage.IDLE and not run.reading.behind and not self.lifecycle.alert_sets[key].watched:
             self.resting[key] = next(self._step_numbers)
         else:
@@ -157,6 +165,19 @@ class Engine:
             changes += self._judge_job(key, now)
         if has_come_due:
             self.next_job_check_at = min(self._job_checks.values(), default=math.inf)
+        return changes
+
+    def _end_incidents(self, run: Run, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
+        incidents = self.lifecycle.incidents
+        changes = []
+        if incidents.refusals:
+            good = {fact.task for fact in facts if isinstance(fact, f.Reply) and _is_good_reply(fact)}
+            for task in map(run.tasks.__getitem__, sorted(good & run.tasks.keys())):
+                if task.replies.last_outcome is Outcome.OK:
+                    changes += incidents.after_good_reply(run, task, now)
+        # A failure may be read after the success that followed it.
+        if facts and isinstance(facts[-1], f.Closed) and (key := self._job_of(run)) in self.host.jobs.by_key:
+            changes += incidents.after_success(self.host.jobs.by_key[key], now)
         return changes
 
     def _step_run(self, run: Run, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
@@ -258,6 +279,8 @@ class Engine:
         if key not in sets:
             self.lifecycle.open(key, (), now)
         changes = self._conclude(key, judgement, now)
+        if job:
+            changes += self.lifecycle.incidents.after_success(job, now)
         check_at = job.next_due_at if job and job.next_due_at and job.next_due_at > now.wall else math.inf
         if sets[key].watched:
             check_at = min(check_at, now.wall + _JOB_WATCH_EVERY)
@@ -332,6 +355,10 @@ class Engine:
         if "crewwatch" not in blind:
             blind["crewwatch"] = f"an internal {type(error).__name__}; the log has the details"
             self.faults.append(error)
+
+
+def _is_good_reply(reply: f.Reply) -> bool:
+    return reply.outcome is Outcome.OK and not reply.part
 
 
 def _has_bad_reply(facts: Sequence[f.Fact]) -> bool:

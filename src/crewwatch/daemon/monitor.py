@@ -96,6 +96,7 @@ class Monitor:
         recorder.batch.meta["host"] = settings.watch.host
         for job in recorder.jobs():
             self.engine.host.jobs.restore(job)
+        self.engine.lifecycle.incidents.restore(recorder.incidents())
         self.engine.start(settings.watch.host, recorder.host_alerts(), now)
         self._steps.take(None, [f.Started(settings.watch.host)], now, 0.0)
         self.configure(settings)

@@ -15,6 +15,7 @@ from crewwatch.daemon.copies import Copies, RelationKind
 from crewwatch.daemon.guard import DamagedCursorError, GuardedReader, GuardedSource
 from crewwatch.daemon.recorder import SOON, Past, Recorder
 from crewwatch.daemon.steps import Steps
+from crewwatch.sources.repositories import repository_of
 from crewwatch.system.users import owner_of
 
 # Bytes from one run in one pass: about 20 ms of work.
@@ -181,7 +182,7 @@ class OpenRuns:
         if reader.behind != run.reading.behind:
             facts.append(f.Behind(reader.behind))
         if facts:
-            self._take(run, facts, now)
+            self._take(run, facts + _repository_news(run, facts), now)
         items = self._sources[key.source].take_items(key)
         if facts or items:
             self._steps.ledger.record(run, items)
@@ -251,6 +252,15 @@ class OpenRuns:
         if key in self._catching_up:
             self._catching_up.remove(key)
         self._on_release(key)
+
+
+def _repository_news(run: Run, facts: list[f.Fact]) -> list[f.Fact]:
+    """It is looked at with each new status. A worktree may be gone by the last one, and the run then keeps it."""
+    status = next((fact for fact in reversed(facts) if type(fact) is f.RunStatus), None)
+    if status is None:
+        return []
+    found = repository_of(run.key, status.folder, with_commit=not status.attended)
+    return [found] if found and found != f.InRepository(run.repository, run.commit) else []
 
 
 def _gives_way(run: Run, now: Now) -> bool:

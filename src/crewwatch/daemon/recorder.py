@@ -127,6 +127,9 @@ class Recorder:
         alerts = self._ask(lambda store: store.alerts_of(HOST), list[Alert]())
         return [alert for alert in alerts if alert.message.rule not in NOTICES]
 
+    def incidents(self) -> list[Alert]:
+        return self._ask(Store.incidents, [])
+
     def jobs(self) -> list[Job]:
         """Only a run that is open can still be running."""
         still_open = set(map(run_id, self.open_runs()))
@@ -231,7 +234,8 @@ class Recorder:
             if key:
                 self._snapshots.count(key, len(facts))
         for alert, _ in changes:
-            part.alerts[alert.message.id] = alert
+            # Another run's step may change an incident, and only its latest state must be written.
+            self.batch.alert_parts.setdefault(alert.message.id, part).alerts[alert.message.id] = alert
         self.within(0.0 if changes or self._facts > _MAX_BATCH_FACTS else wait)
 
     def note_jobs(self, jobs: Jobs) -> None:

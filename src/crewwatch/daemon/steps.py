@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import structlog
+from msgspec.structs import replace
 
 from crewwatch.core.alerting.alert import AlertChange
 from crewwatch.core.alerting.messages import Message
@@ -52,9 +53,15 @@ class Steps:
     def store_again(self, open_runs: Iterable[RunKey]) -> None:
         """Fill a new store with the alerts and messages in memory, after a corrupt one was set aside."""
         self._recorder.start_over(open_runs)
+        incidents = {alert.message.id: alert for alert in self._engine.lifecycle.incidents.all()}
         for key, alert_set in self._engine.lifecycle.alert_sets.items():
             part = self._recorder.part(key if isinstance(key, RunKey) else None)
-            part.alerts.update((alert.message.id, alert) for alert in alert_set.alerts.values())
+            # A run's own copy of an incident may be out of date.
+            current = (
+                incidents.pop(alert.message.id, replace(alert, incident=None)) for alert in alert_set.alerts.values()
+            )
+            part.alerts.update((alert.message.id, alert) for alert in current)
+        self._recorder.part(None).alerts.update(incidents)
         self._recorder.batch.jobs.update(self._engine.host.jobs.by_key)
         self.outbox.store_again()
 

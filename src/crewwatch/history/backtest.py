@@ -16,6 +16,7 @@ from crewwatch.history.recording import Tape
 from crewwatch.history.tapes import PastOutcome, play
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
+from crewwatch.sources.repositories import repository_of
 
 # Tapes that take more than this go to a temporary file.
 _IN_MEMORY = 2**24
@@ -72,6 +73,7 @@ def run(
 
 def _facts(source: Source, listed: Listed, unreadable: dict[str, str]) -> Iterator[f.Fact]:
     """What cannot be read now was not a blind spot at the time, so it is noted in `unreadable` and raises nothing."""
+    folder = None
     try:
         with contextlib.closing(source.open(listed.key, None)) as reader:
             for fact in chain.from_iterable(pieces(reader, _PIECE)):
@@ -79,5 +81,8 @@ def _facts(source: Source, listed: Listed, unreadable: dict[str, str]) -> Iterat
                     yield fact
                 elif fact.reason:
                     unreadable[f"{listed.name}: {fact.where}"] = fact.reason
+                if isinstance(fact, f.RunStatus) and fact.folder != folder:
+                    folder = fact.folder
+                    yield from filter(None, [repository_of(listed.key, folder)])
     except OSError as error:
         unreadable[listed.name] = why(error)

@@ -15,6 +15,7 @@ from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.sampler import ProcessSampler
 from crewwatch.sources.base import Reader, Source
 from crewwatch.sources.registry import process_traits
+from crewwatch.sources.repositories import repository_of
 from crewwatch.system.users import owner_of
 
 _PIECE = 2**19
@@ -53,6 +54,8 @@ def _fold_into(run: Run, batches: Iterable[Sequence[f.Fact]], wall: float) -> No
     for facts in batches:
         for fact in facts:
             fold(run, fact, now)
+    if repository := repository_of(run.key, run.info.folder):
+        fold(run, repository, now)
     fold(run, f.Behind(False), now)
 
 

@@ -60,6 +60,7 @@ class _Schedule:
         self._alerts: list[Message] = []
         self._agent_seconds = 0.0
         self._outcomes: list[PastOutcome] = []
+        self._muted_by: dict[str, str] = {}  # by id, for the alerts that nobody was told of
 
     def play(self, tapes: Iterable[Tape]) -> PlayedTapes:
         numbers = count()
@@ -103,11 +104,26 @@ class _Schedule:
         for wait in (*_SETTLING, RESUME_WAIT + GRACE) if may_be_resumed else _SETTLING:
             yield last_at + wait
             self._step(key, [f.Sample()], last_at + wait)
-        project = self._player.engine.origin(key).project
-        _, alerts = self._player.engine.release(key)
+        engine = self._player.engine
+        if news := engine.job_news(key, [f.Closed()], Now(last_at + wait, last_at + wait)):
+            self._step(None, news, last_at + wait)
+        job = engine.origin(key).job_name
+        _, alerts = engine.release(key)
         if last_at >= self._since and (ending := ending_of(run)):
-            alert = _standing_for(alerts) if ending.outcome in (RunOutcome.UNFINISHED, RunOutcome.FAILED) else None
-            self._outcomes.append(PastOutcome(encodable(run.name), project, ending.outcome, ending.reason, alert))
+            alert = (
+                self._announced_for(_standing_for(alerts))
+                if ending.outcome in (RunOutcome.UNFINISHED, RunOutcome.FAILED)
+                else None
+            )
+            self._outcomes.append(PastOutcome(encodable(run.name), job, ending.outcome, ending.reason, alert))
+
+    def _announced_for(self, alert_id: str | None) -> str | None:
+        """A failure may be muted by its run's own warning, and that by an earlier run's."""
+        seen = set()
+        while alert_id in self._muted_by and alert_id not in seen:
+            seen.add(alert_id)
+            alert_id = self._muted_by[alert_id]
+        return alert_id
 
     def _next_tick(self, key: RunKey, tick_at: float, last_at: float, next_at: float) -> float:
         if key in self._player.engine.resting:
@@ -121,6 +137,11 @@ class _Schedule:
 
     def _step(self, key: RunKey | None, facts: Sequence[f.Fact], at: float) -> None:
         changes = self._player.step(key, facts, Now(at, at))
+        for alert, _ in changes:
+            if alert.muted_by and not alert.told:
+                self._muted_by[alert.message.id] = alert.muted_by
+            else:
+                self._muted_by.pop(alert.message.id, None)
         if at >= self._since:
             self._alerts += [change.alert.message for change in changes if _fires(change)]
 

@@ -202,7 +202,7 @@ class Store:
                     db.execute(
                         "INSERT INTO alerts VALUES (?1, ?2, ?3, ?4, ?5, ?6) "
                         "ON CONFLICT (id) DO UPDATE SET at = ?3, firing = ?4, data = ?5, incident = ?6",
-                        (name, run, wall, alert.firing, pack_json(alert), alert.is_incident),
+                        (name, run, wall, alert.firing, pack_json(alert), alert.incident is not None),
                     )
             for job_key, job in batch.jobs.items():
                 self._write_job(job_key, job, wall)

@@ -83,6 +83,7 @@ class Batch:
     originals: dict[tuple[str, str], Original] = field(default_factory=dict)  # by source and identity
     moved_from: dict[RunKey, RunKey] = field(default_factory=dict)  # by new key: the key that is stored
     jobs: dict[JobKey, Job | None] = field(default_factory=dict)  # None for one that has been forgotten
+    alert_parts: dict[str, RunBatch] = field(default_factory=dict)  # by id, the part that holds each alert
     meta: dict[str, Any] = field(default_factory=dict)
 
 

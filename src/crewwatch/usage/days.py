@@ -13,7 +13,6 @@ import msgspec
 
 from crewwatch.core.days import day_of, midnight
 from crewwatch.sources.prices import Price
-from crewwatch.sources.registry import CATALOG
 from crewwatch.usage.budgets import BudgetSums
 from crewwatch.usage.store import UsageStore
 from crewwatch.usage.totals import DayUsage, Row, Splitter, StoredUsage, grouped
@@ -60,7 +59,7 @@ class DaySums:
         self.terms = terms
         self.spent = BudgetSums(terms.budgets)
         self.revision: bytes | None = None  # of the store, when these sums last agreed with it
-        self._splitter = Splitter(terms.prices, CATALOG.project)
+        self._splitter = Splitter(terms.prices)
         self._first_at = midnight(terms.began_at, 1 - PUBLISHED_DAYS) if terms.publishes else terms.began_at
         self._groups: dict[tuple[str, str, str], _Group] = {}
         self._past: dict[str, bytes] = {}

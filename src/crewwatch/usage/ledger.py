@@ -12,7 +12,6 @@ from crewwatch.core.days import midnight
 from crewwatch.core.units import iso, plural
 from crewwatch.history import runs
 from crewwatch.sources.base import Listed
-from crewwatch.sources.registry import CATALOG
 from crewwatch.usage.reading import refresh
 from crewwatch.usage.store import FILE, UsageStore, with_usage_store
 from crewwatch.usage.totals import Period, Splitter, StoredUsage, Totals, totals_of
@@ -43,7 +42,7 @@ class Ledger:
 
     def totals(self, period: Period, by: Sequence[str]) -> Totals:
         kept = self.runs(period.earlier)
-        splitter = Splitter(self.settings.prices, CATALOG.project)
+        splitter = Splitter(self.settings.prices, self.settings.jobs if "job" in by else None)
         before = splitter.rows(kept.runs, period.earlier, period.start)
         totals = totals_of(splitter.rows(kept.runs, period.start), before, by, kept.doubts)
         if kept.lost_at is not None and kept.lost_at > period.start:
@@ -58,7 +57,7 @@ class Ledger:
         policy = self.settings.policy()
         if not policy.budgets():
             return []
-        splitter = Splitter(self.settings.prices, CATALOG.project)
+        splitter = Splitter(self.settings.prices)
         alerts = past_alerts(self.runs(midnight(since)).runs, splitter, policy, self.settings.watch.host, time.time())
         return [alert for alert in alerts if alert.at >= iso(since)]
 

@@ -150,6 +150,12 @@ def _updated(known: RunUsage | None, told: RunUsage, *, is_whole_reading: bool) 
         usage.name = told.name
     for name in ("folder", "job", "user", "unit", "repository", "outcome", "reason", "ended_at"):
         setattr(usage, name, getattr(told, name) or getattr(known, name))
+    # Only the daemon sees a run's service, and whether pi has a terminal.
+    usage.attended = told.attended or known.attended
+    if usage.attended:
+        usage.job = ""
+    elif known.unit and not told.unit:
+        usage.job = known.job
     usage.began_at = min(filter(None, (known.began_at, told.began_at)), default=0.0)
     # Only the daemon sees a death, and it leaves no trace in the files.
     earlier = [at for at in known.failures if at < told.began_at]

@@ -23,11 +23,12 @@ from crewwatch.sources import list_prices
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price
-from crewwatch.sources.registry import identity_of
+from crewwatch.sources.registry import CATALOG, identity_of
+from crewwatch.sources.repositories import repository_of
 from crewwatch.usage.catch_up import CatchUpRequest
 from crewwatch.usage.posting import Posting
 from crewwatch.usage.store import UsageStore, place_of, with_usage_store
-from crewwatch.usage.totals import usage_of
+from crewwatch.usage.totals import place_of_usage, usage_of
 
 # Others wait for the store while it is being written, so files are read first and their usage is written in batches.
 _WRITE_EVERY = 1.0
@@ -104,6 +105,10 @@ class _FileReading:
         posting = Posting(self._store, key, as_guest=self._as_guests)
         if source.itemizes:
             usage, unreadable = source.read_usage(key, partial(self._take, posting))
+            if repository := repository_of(key, usage.folder):
+                usage.repository = repository.path
+            if not usage.attended:
+                usage.job = CATALOG.job(place_of_usage(usage), ()).name
             is_settled = True
         else:
             # It brings in the code for processes, which conversations do not need.

@@ -1,7 +1,7 @@
 """Adding up runs' usage by day, project, model, source or run."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.days import day_of, midnight
+from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.outcomes import ending_of
@@ -20,6 +21,7 @@ from crewwatch.core.model.statuses import CostBasis, RunState
 from crewwatch.core.model.timesheet import RunUsage, TimesheetEntry, quarter_of
 from crewwatch.core.model.usage import TokenSum
 from crewwatch.core.text import encodable
+from crewwatch.sources.registry import CATALOG
 
 UNKNOWN_MODEL = "unknown"
 _DAY = 86400
@@ -44,6 +46,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
 
     day: str = ""
     project: str = ""
+    job: str = ""
     model: str = ""
     source: str = ""
     run: str = ""
@@ -155,9 +158,22 @@ def usage_of(run: Run) -> RunUsage:
         ended_at=run.info.at if run.over else 0.0,
         user=run.user,
         unit=run.processes.unit.name if run.processes.unit else "",
+        job="" if run.info.attended else CATALOG.job(run.place, ()).name,
+        repository=run.repository,
+        attended=bool(run.info.attended),
         outcome=str(ending.outcome) if ending else "",
         reason=str(ending.reason) if ending else "",
     )
+
+
+def place_of_usage(usage: RunUsage) -> f.Place:
+    is_own_unit = f"{usage.job}.service" == usage.unit
+    return f.Place(usage.source, usage.root, usage.folder, usage.repository, usage.user, usage.unit, is_own_unit)
+
+
+def job_of_usage(usage: RunUsage, declared: Iterable[DeclaredJob]) -> f.JobKey | None:
+    """The jobs that are declared today count. None if a person had the run open, or it was stored before jobs were."""
+    return CATALOG.job(place_of_usage(usage), declared) if usage.job else None
 
 
 def estimate_of(entry: TimesheetEntry, prices: Mapping[str, TokenPrice]) -> float | None:
@@ -170,10 +186,10 @@ def estimate_of(entry: TimesheetEntry, prices: Mapping[str, TokenPrice]) -> floa
 class Splitter:
     """Splits runs into rows of one day and model each."""
 
-    def __init__(self, prices: Mapping[str, TokenPrice], project_of: Callable[[str, str, str], str | None]) -> None:
-        """`project_of` is given a run's source, root and working folder."""
+    def __init__(self, prices: Mapping[str, TokenPrice], jobs: Sequence[DeclaredJob] | None = None) -> None:
+        """Rows name their job only if `jobs`, the declared ones, are given."""
         self._prices = prices
-        self._project_of = project_of
+        self._jobs = jobs
         self._day_of = cache(day_of)
 
     def rows(self, runs: Iterable[StoredUsage], start: float, end: float = math.inf) -> Iterator[Row]:
@@ -197,11 +213,13 @@ class Splitter:
         for at in kept.pages:
             if start <= at < end:
                 rows.setdefault((self._day_of(at), model), Row()).pages += 1
-        project = self._project_of(usage.source, usage.root, usage.folder) if usage.source else None
+        project = CATALOG.project(usage.source, usage.root, usage.repository or usage.folder) if usage.source else None
+        job = None if self._jobs is None else job_of_usage(usage, self._jobs)
         for (day, model), row in rows.items():
             row.day = day
             row.model = model
             row.project = project or ""
+            row.job = job.name if job else ""
             row.source = usage.source
             row.run = usage.name
             row.incomplete = usage.incomplete

@@ -22,6 +22,27 @@ class Slot(NamedTuple):
     key: str
 
 
+class ToldAlert(NamedTuple):
+    """An alert that people have heard of."""
+
+    id: str
+    severity: Severity
+
+
+class Incident(Struct, frozen=True):
+    """What an alert stands for while its job goes on failing in the same way."""
+
+    kind: str
+    last_run: str  # the latest run that failed, as its alerts' label has it
+    last_name: str
+    last_at: float
+    runs: int = 1
+    warnings: dict[str, ToldAlert] = {}  # the conditions that came before those failures, by rule and variety
+    is_refusal: bool = False  # a login, a usage limit or no credit
+    resets_at: float | None = None
+    outlasts_replies: bool = False  # a good reply once seemed to end this refusal, and the job was refused again
+
+
 class Alert(Struct, frozen=True):
     message: Message
     slot: Slot
@@ -37,7 +58,7 @@ class Alert(Struct, frozen=True):
     began_at: float = 0.0  # when the trouble began, which may be long before it was raised
     job: JobKey | None = None  # the job that it is about, or whose run it is about
     is_about_job: bool = False  # a rule's check on that job raised it
-    is_incident: bool = False  # it stands for its job's later failures of the same kind, until the job succeeds
+    incident: Incident | None = None  # set while it stands for its job's later failures
 
     @property
     def firing(self) -> bool:

@@ -1,12 +1,14 @@
 """Every rule and cause there is: the shared ones, and those that the frameworks bring."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from crewwatch.core.alerting import notices
 from crewwatch.core.alerting.causes import SHARED_CAUSES, Cause
 from crewwatch.core.alerting.inhibition import CauseTable
+from crewwatch.core.jobs.naming import DeclaredJob, job_at
+from crewwatch.core.model.facts import JobKey, Place
 from crewwatch.core.rules import BY_SUBJECT, SHARED_RULES
 from crewwatch.core.rules.base import Rule, Signal
 from crewwatch.core.text import label
@@ -57,6 +59,12 @@ class RuleCatalog:
         """The name of a run's repository or working folder, if that is known."""
         path = folder or self.judging(source).project_folder(root)
         return label(path.rstrip("/").rpartition("/")[2]) or None
+
+    def job(self, place: Place, declared: Iterable[DeclaredJob]) -> JobKey:
+        """The job of a headless run."""
+        folder = place.folder or self.judging(place.source).project_folder(place.root)
+        project = self.project(place.source, place.root, place.repository or folder)
+        return job_at(place._replace(folder=folder), project, declared)
 
     def rules_for(self, source: str) -> dict[str, Rule]:
         """The rules that apply to a source's runs. With no source, every rule."""

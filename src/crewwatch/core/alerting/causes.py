@@ -92,6 +92,17 @@ def repeats_of(rule: str, reason: str) -> Cause:
     )
 
 
+# This row is not in the table, which looks at the alerts of open runs: `incidents` offers it for as long as one lasts.
+REFUSAL_GOES_ON = Cause(
+    name="refusal_goes_on",
+    causes=(),
+    effects=(),
+    same=SAME_FAULT,
+    action=Action.LOWER,
+    needs=Notice.OWN_PAGE,
+    reason="A login or a limit stops every job that uses it, until it resets or a reply is good.",
+)
+
 SHARED_CAUSES = (
     Cause(
         name="memory_shortage",

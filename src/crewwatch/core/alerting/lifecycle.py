@@ -5,7 +5,7 @@ An alert is in one of these states:
     held       A condition is in breach, but not yet for as long as its rule demands. No `Alert` exists yet.
     announced  People have been told. `told` is the highest severity that they were told.
     muted      It is stored, and nobody was told. `muted_by` names a cause, a silence, or history.
-    resolved   A condition has ended. A finding never does.
+    resolved   A condition has ended. A finding does only if it is a job's incident: see `incidents`.
 
 and moves between them like this:
 
@@ -26,16 +26,19 @@ An alert is never announced again at the same severity or a lower one, except to
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.alert import Alert, AlertChange, Slot
-from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Effect, Variety, decide
+from crewwatch.core.alerting.incidents import Incidents
+from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Decision, Effect, Variety, decide
 from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.alerting.wording import FoundBreach, compose, new_id
-from crewwatch.core.model.facts import RANK, JobKey, Now, RunKey, Severity
+from crewwatch.core.model.facts import RANK, JobKey, Now, Place, RunKey, Severity
 from crewwatch.core.model.host import Host
+from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.statuses import Stage
 from crewwatch.core.model.views import NO_ORIGIN, Attribution
 from crewwatch.core.rules.breach import Label
@@ -76,6 +79,7 @@ class Lifecycle:
         self.host = host
         self._origin_of = origin_of
         self.alert_sets: dict[SetKey, AlertSet] = {None: AlertSet()}
+        self.incidents = Incidents()
         self._index = CauseIndex(causes)
 
     def open(self, key: SetKey, alerts: Iterable[Alert], now: Now) -> None:
@@ -120,8 +124,12 @@ class Lifecycle:
             if item.is_condition and not item.breach.timing.over:
                 in_breach.add(slot)
             if change := self._advance(alert_set, item, slot, now):
-                self._keep(alert_set, change.alert)
-                changes.append(change)
+                caused = [change]
+                if item.run and change.alert.job:
+                    job = self._job(change.alert.job)
+                    caused = self.incidents.note(item, job, change, alert_set.alerts.values(), now)
+                self._keep(alert_set, caused[0].alert)
+                changes += caused
         for slot, watch in list(alert_set.watched.items()):
             if slot not in in_breach and has_ended(slot, now.t - watch.seen_t):
                 changes += self._resolve(alert_set, slot, now)
@@ -177,7 +185,7 @@ class Lifecycle:
         began_at = known.began_at if known and known.began_at else found.began_at(now)
         effect = Effect(alert_id, Variety(slot.rule, found.breach.variety), labels, began_at)
         candidate = Candidate(severity, _is_history(found, told), self._silence(found, origin, now))
-        decision = decide(candidate, self._index.explanations(effect, self.host.good_requests, now.t))
+        decision = self._decide(found, candidate, effect, origin.job, now)
         announce = decision.muted_by is None and _is_above(decision.severity, told)
         paged = decision.paged or told == "high"
         if (
@@ -212,6 +220,20 @@ class Lifecycle:
             is_about_job=found.job is not None,
         )
         return AlertChange(alert, announce)
+
+    def _decide(
+        self, found: FoundBreach, candidate: Candidate, effect: Effect, job: JobKey | None, now: Now
+    ) -> Decision:
+        causes = self._index.explanations(effect, self.host.good_requests, now.t)
+        decision = decide(candidate, chain(causes, self.incidents.explanations(found, effect.labels, now)))
+        if job is None or decision.muted_by:
+            return decision
+        earlier = self.incidents.told_before(found, self._job(job), effect.labels, decision.severity, now)
+        return decision._replace(muted_by=earlier.id) if earlier else decision
+
+    def _job(self, key: JobKey) -> Job:
+        """A run that is read late may fail before the host has heard of its job."""
+        return self.host.jobs.by_key.get(key) or Job(key, Place("", ""))
 
     def _resolve(self, alert_set: AlertSet, slot: Slot, now: Now) -> list[AlertChange]:
         del alert_set.watched[slot]
@@ -259,7 +281,13 @@ class Lifecycle:
         rule = found.configured.rule.name
         for silence in self.host.silences:
             matches = silence.matches(
-                rule, about.run, about.task, project=origin.project, host=self.host.name, job=origin.job_name
+                rule,
+                about.run,
+                about.task,
+                project=origin.project,
+                host=self.host.name,
+                job=origin.job_name,
+                folder=origin.folder,
             )
             if matches and now.wall < silence.until:
                 return silence.id

@@ -51,7 +51,13 @@ class Marks:
     def silence_for(self, message: Message, wall: float) -> Silence | None:
         for silence in self.in_force(wall):
             if silence.matches(
-                message.rule, message.run, message.task, project=message.project, host=message.host, job=message.job
+                message.rule,
+                message.run,
+                message.task,
+                project=message.project,
+                host=message.host,
+                job=message.job,
+                folder=message.context.get("folder"),
             ):
                 return silence
         return None

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from crewwatch.core.alerting.catalog import Overrides, RuleCatalog
-from crewwatch.core.jobs.naming import DeclaredJob, is_within, job_at
+from crewwatch.core.jobs.naming import DeclaredJob, is_within
 from crewwatch.core.model.facts import RANK, JobKey, Place, Severity
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import Attribution
@@ -87,7 +87,7 @@ class Policy:
         self._labels = labels or {}
         self.catalog = catalog
         self.jobs = {job.name: job for job in jobs}
-        self._job_at = lru_cache(maxsize=1024)(self._find_job)
+        self.job_at = lru_cache(maxsize=1024)(self._find_job)
         self._settings = settings or {}
         self._roots = roots or {}
         self._off = frozenset(off)
@@ -127,7 +127,7 @@ class Policy:
 
     def job_of(self, run: Run) -> JobKey | None:
         """None for a conversation that a person has open."""
-        return None if run.info.attended else self._job_at(run.place)
+        return None if run.info.attended else self.job_at(run.place)
 
     def origin_of(self, run: Run) -> Attribution:
         return self.origin(run.place, self.job_of(run))
@@ -140,14 +140,15 @@ class Policy:
         for pattern in sorted(self._labels, key=len):
             if is_within(pattern, place):
                 labels.update(self._labels[pattern])
-        return Attribution(self.project_at(place), labels, user=place.user or None, job=job)
+        project = self.project_at(place)
+        folder = self.catalog.project(place.source, place.root, place.folder)
+        return Attribution(project, labels, place.user or None, job, None if folder == project else folder)
 
     def project_at(self, place: Place) -> str | None:
         return self.catalog.project(place.source, place.root, place.repository or place.folder)
 
     def _find_job(self, place: Place) -> JobKey:
-        folder = place.folder or self.catalog.judging(place.source).project_folder(place.root)
-        return job_at(place._replace(folder=folder), self.project_at(place), self.jobs.values())
+        return self.catalog.job(place, self.jobs.values())
 
     def _configure(self, source: str, attended: bool, patterns: Iterable[str]) -> RuleSet:
         judging = self.catalog.judging(source)

@@ -80,7 +80,7 @@ def compose(
     if breach.report_shows:
         hint += f" `crewwatch report {about.run}` {breach.report_shows}."
     diagnosis = breach.diagnosis or diagnose(breach.error)
-    context = {**error_context(diagnosis, now.wall), **breach.context}
+    context = {**error_context(diagnosis, now.wall), "folder": origin.folder, **breach.context}
     given = {key: value for key, value in context.items() if value is not None}
     summary = _own_summary(breach, diagnosis, now)
     excerpt = flat(breach.error, _MAX_TEXT)

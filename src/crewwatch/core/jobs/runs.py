@@ -2,7 +2,7 @@
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAIN
-from crewwatch.core.model.facts import JobKey, Now
+from crewwatch.core.model.facts import JobKey, Now, Place
 from crewwatch.core.model.jobs import Jobs
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
@@ -11,7 +11,7 @@ from crewwatch.core.model.turn_endings import RunEnding
 from crewwatch.core.text import encodable
 
 
-def news_of(run: Run, key: JobKey | None, jobs: Jobs, now: Now, *, is_leaving: bool) -> list[f.Fact]:
+def news_of(run: Run, key: JobKey | None, place: Place, jobs: Jobs, now: Now, *, is_leaving: bool) -> list[f.Fact]:
     """What the host does not know yet. `key` is the run's job, if it has one. Each resume counts as a run."""
     running_in = jobs.running_in(run.key)
     left: list[f.Fact] = [f.JobRunLeft(running_in, run.key)] if running_in else []
@@ -23,11 +23,11 @@ def news_of(run: Run, key: JobKey | None, jobs: Jobs, now: Now, *, is_leaving: b
     if ending and (is_leaving or _is_final(run, now)):
         job = jobs.by_key.get(key)
         is_known = job is not None and job.has_counted(encodable(run.name), _ended_at(run))
-        return left if is_known else [_ended(run, key, ending)]
+        return left if is_known else [_ended(run, key, place, ending)]
     if is_leaving:
         return left
     if key != running_in and run.stage is Stage.ACTIVE and not run.abandoned:
-        return [f.JobRunBegan(key, run.key, encodable(run.name), _began_at(run), run.place)]
+        return [f.JobRunBegan(key, run.key, encodable(run.name), _began_at(run), place)]
     return []
 
 
@@ -47,7 +47,7 @@ def _ended_at(run: Run) -> float:
     return run.info.at if run.status in RUN_ENDED else run.written_at
 
 
-def _ended(run: Run, key: JobKey, ending: RunEnding) -> f.JobRunEnded:
+def _ended(run: Run, key: JobKey, place: Place, ending: RunEnding) -> f.JobRunEnded:
     cost = run.usage.known_cost
     last_turn = run.tasks[MAIN].endings.last_turn if MAIN in run.tasks else None
     return f.JobRunEnded(
@@ -55,7 +55,7 @@ def _ended(run: Run, key: JobKey, ending: RunEnding) -> f.JobRunEnded:
         run.key,
         encodable(run.name),
         _ended_at(run),
-        run.place,
+        place,
         _began_at(run),
         ending.outcome,
         str(ending.reason),

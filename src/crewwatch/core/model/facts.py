@@ -316,6 +316,12 @@ class TurnWork(StoredRecord, frozen=True):
     planned: int = 0  # the items of the agent's own plan that it has not begun
     cut_off: int = 0  # the subagents that the agent was still waiting for when its process ended
     closing: Closing = Closing.PLAIN  # of the last answer
+    # These tell one run of a job from the next.
+    prompt: int = 0  # a digest; 0 if it is not known
+    changes: int = 0  # the edits, and the commands that write files or commit, if they worked
+    results: int = 0  # a digest of all results, in any order
+    failure: int = 0  # the digest of the last command that failed, unless it only looked for something
+    ends_on_failure: bool = False  # no command has worked since
 
 
 NO_WORK = TurnWork()
@@ -642,11 +648,15 @@ class Silence(Struct, frozen=True):
         project: str | None = None,
         host: str | None = None,
         job: str | None = None,
+        folder: object = None,
     ) -> bool:
-        """What a silence does not name, it matches. Any part of a run's name is enough."""
+        """What a silence does not name, it matches. Any part of a run's name is enough.
+
+        `folder` is the name of the run's subfolder or worktree, which a silence may give as its project.
+        """
         if self.rule not in {None, rule} or self.task not in {None, task}:
             return False
-        if self.project not in {None, project} or self.host not in {None, host} or self.job not in {None, job}:
+        if self.project not in (None, project, folder) or self.host not in {None, host} or self.job not in {None, job}:
             return False
         return self.run is None or self.run in (run or "")
 

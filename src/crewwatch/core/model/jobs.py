@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import JobKey, Place, RunKey
+from crewwatch.core.model.series import RunSeries, Rut, rut_after, series_after
 from crewwatch.core.model.turn_endings import RunOutcome
 
 RECENT_RUNS = 50
@@ -33,7 +34,10 @@ class Job(Struct, omit_defaults=True):
     place: Place  # of its latest run
     running: dict[str, f.JobRunBegan] = msgspec.field(default_factory=dict)  # by `run_id`
     recent: list[EndedRun] = msgspec.field(default_factory=list)  # by their ends, oldest first
+    latest_run: RunKey | None = None  # the last of those
     last_success_at: float = 0.0
+    series: RunSeries | None = None
+    rut: Rut | None = None
     schedule: str = ""  # when it is expected to run; empty if it is not
     schedule_from: str = ""  # who says so, such as the settings or a timer
     next_due_at: float | None = None  # the job is judged when this time comes, even on an idle host
@@ -47,6 +51,9 @@ class Job(Struct, omit_defaults=True):
         starts = [*(run.at for run in self.running.values()), *(run.began_at for run in self.recent)]
         return max(starts, default=None)
 
+    def successes(self) -> list[EndedRun]:
+        return [run for run in self.recent if run.outcome == RunOutcome.DONE]
+
     def has_counted(self, name: str, ended_at: float) -> bool:
         """A run may be read again, after a restart or a change to its files."""
         if len(self.recent) >= RECENT_RUNS and ended_at < self.recent[0].ended_at:
@@ -59,8 +66,12 @@ class Job(Struct, omit_defaults=True):
         del self.recent[:-RECENT_RUNS]
         if run is self.recent[-1]:
             self.place = ended.place
+            self.latest_run = ended.run
         if ended.outcome == RunOutcome.DONE:
             self.last_success_at = max(self.last_success_at, ended.at)
+        if not ended.is_history:
+            self.series = series_after(self.series, ended)
+            self.rut = rut_after(self.rut, ended)
 
 
 @dataclass(slots=True)
@@ -68,10 +79,16 @@ class Jobs:
     by_key: dict[JobKey, Job] = field(default_factory=dict)  # the one that changed longest ago first
     changed: set[JobKey] = field(default_factory=set)  # since they were stored; one that is gone is to be deleted
     _job_of_running: dict[str, JobKey] = field(default_factory=dict)
+    _services: dict[Place, Place] = field(default_factory=dict)  # of the latest runs, by their places without it
 
     def restore(self, job: Job) -> None:
+        self._note_service(job.place)
         self.by_key[job.key] = job
         self._job_of_running.update(dict.fromkeys(job.running, job.key))
+
+    def likely_place(self, place: Place) -> Place:
+        """For a run that was too short for its process to be seen: with the service of the run before it."""
+        return self._services.get(place, place)
 
     def running_in(self, run: RunKey) -> JobKey | None:
         return self._job_of_running.get(run_id(run))
@@ -99,6 +116,15 @@ class Jobs:
                 self._job_of_running[name] = fact.job
             case f.JobRunEnded():
                 self.edit(fact.job, fact.place).add(fact)
+                self._note_service(fact.place)
+
+    def _note_service(self, place: Place) -> None:
+        without = place._replace(unit="", is_own_unit=False)
+        self._services.pop(without, None)
+        if place.unit:
+            self._services[without] = place
+        if len(self._services) > MAX_JOBS:
+            del self._services[next(iter(self._services))]
 
     def _forget_if_empty(self, job: Job) -> None:
         if not (job.running or job.recent or job.schedule):

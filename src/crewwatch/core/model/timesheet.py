@@ -116,7 +116,7 @@ class RunUsage(Struct, array_like=True):
     # These are empty where they are not known, as in records of format 1.
     user: str = ""
     unit: str = ""
-    job: str = ""
+    job: str = ""  # its name if no job is declared for it
     repository: str = ""  # the folder of the repository that `folder` belongs to
     outcome: str = ""
     reason: str = ""
@@ -124,6 +124,7 @@ class RunUsage(Struct, array_like=True):
     bills: list[RunningBill] = field(default_factory=list)
     copied: CopiedReplies | None = None
     carried: list[TimesheetEntry] | None = None  # its entries from before that was so; None until then
+    attended: bool = False  # a person had it open, so it has no job
 
     @property
     def tokens(self) -> int:

@@ -22,6 +22,7 @@ class Attribution(NamedTuple):
     labels: Mapping[str, str] = {}  # the user's own
     user: str | None = None
     job: JobKey | None = None
+    folder: str | None = None  # the name of its subfolder or worktree, if that is not the project's
 
     @property
     def job_name(self) -> str | None:

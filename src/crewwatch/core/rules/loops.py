@@ -8,6 +8,7 @@ from crewwatch.core.model.streaks import Streak
 from crewwatch.core.model.task import Task
 from crewwatch.core.rules.base import Limits, Rule, Signal, duration_limit, number_limit
 from crewwatch.core.rules.breach import About, Breach, Identity, Measure, Timing, Verdict
+from crewwatch.core.rules.series import job_gets_nowhere
 from crewwatch.core.text import plain_name
 from crewwatch.core.units import duration, plural
 
@@ -161,7 +162,8 @@ NO_PROGRESS = Rule(
     "medium",
     "A task gets nowhere without repeating one exact cycle: its calls bring nothing new, they all give one error, "
     "it compacts its context again and again, or a hook or goal sends it on and it makes no new call. Or a run meets "
-    "one failure many times, whatever it edits and in any of its tasks; that stays medium.",
+    "one failure many times, whatever it edits and in any of its tasks; that stays medium. Or a loop's runs get "
+    "nowhere, one after another.",
     {
         "calls": number_limit(30, "calls that were made before, with the same result"),
         "after": duration_limit("10m", "how long those, or one failure, must go on"),
@@ -169,11 +171,14 @@ NO_PROGRESS = Rule(
         "answers": number_limit(20, "answers with no prompt and no new call between them"),
         "errors": number_limit(20, "replies in a row whose calls give one error"),
         "compactions": number_limit(5, "compactions with at most 20 calls between them"),
+        "runs": number_limit(10, "runs of a loop that meet the same failure and change nothing"),
+        "idle_runs": number_limit(20, "runs of a loop that call no tool"),
         "high": duration_limit("1h", "high once it has lasted this long"),
     },
     needs=(Signal.TOOL_CALLS,),
     counts_work=True,
     task=_no_progress,
+    job=job_gets_nowhere,
     run=_repeated_failure,
 )
 

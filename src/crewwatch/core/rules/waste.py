@@ -10,6 +10,7 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, above, fault_labels, number_limit
 from crewwatch.core.rules.breach import About, Breach, Identity, Measure, Verdict
 from crewwatch.core.rules.loops import streak_identity, streak_timing
+from crewwatch.core.rules.series import job_overspends
 from crewwatch.core.text import plain_name
 from crewwatch.core.units import compact, money
 
@@ -157,11 +158,13 @@ SPEND = Rule(
     "spend",
     "finding",
     "medium",
-    "A run, or one turn of a conversation, passes its cost or token limit; high at twice the limit.",
+    "A run, or one turn of a conversation, passes its cost or token limit; high at twice the limit. "
+    "So does an unbroken series of a job's runs, which stays medium while the job advances.",
     {"cost": number_limit(25, "dollars"), "tokens": number_limit(50_000_000, "tokens of all kinds")},
     per_turn=True,
     counts_work=True,
     run=_spend,
+    job=job_overspends,
 )
 
 RULES = (API_ERROR_STORM, SPAWN_STORM, TOOL_CHURN, SPEND)

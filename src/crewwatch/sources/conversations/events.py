@@ -32,7 +32,7 @@ class Prompt(Event):
     """A turn begins."""
 
     automatic: bool = False  # the agent prompted itself, so the work of the last turn goes on
-    digest: int = 0  # as in `Launch.prompt`, for an agent whose process is known by that
+    digest: int = 0  # from `prompt_digest`; 0 if the text is not in this record
     brings_news: bool = False  # it did so because work in the background had something to tell
 
 
@@ -69,6 +69,7 @@ class CallEffect(StrEnum):
 
     NOTE = "note"  # it keeps the agent's own notes, or asks a person
     LOOK = "look"  # it reads, searches, waits or delegates
+    PROBE = "probe"  # a command that looks for something, and fails if it finds nothing
     COMMAND = "command"  # it may do anything
     CHANGE = "change"  # a command that writes files or commits
     EDIT = "edit"  # a tool that writes a file

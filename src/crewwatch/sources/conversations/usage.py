@@ -69,6 +69,7 @@ class UsageReader:
             incomplete=self._is_incomplete,
             began_at=self._state.created_at or 0.0,
             user=owner_of(key.root),
+            attended=bool(self._state.attended),
         )
         return UsageRead(usage, self._unreadable)
 

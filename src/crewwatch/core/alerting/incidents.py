@@ -1,0 +1,245 @@
+"""One incident for each job and kind of failure.
+
+The first failure is announced like any other finding, and its alert becomes the incident. Later ones of that kind are
+muted and counted on it. That gives it no new revision, so an acknowledgement holds. It resolves when another run of the
+job succeeds, and a provider's refusal also when the provider serves that login again.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from crewwatch.core.alerting.alert import HISTORY, Alert, AlertChange, Incident, ToldAlert
+from crewwatch.core.alerting.causes import REFUSAL_GOES_ON, Notice
+from crewwatch.core.alerting.inhibition import Explanation
+from crewwatch.core.alerting.messages import resolved
+from crewwatch.core.alerting.wording import FoundBreach
+from crewwatch.core.model.constants import MAIN
+from crewwatch.core.model.diagnosis import REFUSALS, UNDIAGNOSED
+from crewwatch.core.model.facts import RANK, JobKey, Now, Severity
+from crewwatch.core.model.jobs import MAX_JOBS, Job
+from crewwatch.core.model.run import Run
+from crewwatch.core.model.task import Task
+from crewwatch.core.patterns import signature
+from crewwatch.core.rules.breach import Label
+from crewwatch.core.text import encodable
+from crewwatch.core.units import iso
+
+# The findings that say why a run failed or fell short.
+_FAILURES = frozenset(
+    {"worker_died", "leader_died", "task_failed", "provider_refused", "false_completion"}
+    | {"zero_output_completion", "run_problem", "high_failure_rate", "run_not_completed"}
+)
+# A failure this long after the one before is news again. A weekly job's are not.
+_FORGOTTEN_AFTER = 8 * 86400.0
+# A refusal that nothing has met for this long may have ended unseen.
+_REFUSAL_LASTS = 86400.0
+# Agents round the time of a reset, so two that are this close are the same one.
+_SAME_RESET = 120.0
+_MOST_KINDS = 16
+_COUNTED = " runs in a row. The first: "
+
+
+class Incidents:
+    def __init__(self) -> None:
+        self._open: dict[JobKey, dict[str, Alert]] = {}  # by kind; the job that failed longest ago first
+        self.refusals: dict[str, Alert] = {}  # some of the same alerts, by id
+        self._ended_by_reply: dict[JobKey, Incident] = {}
+
+    def all(self) -> list[Alert]:
+        return [alert for kinds in self._open.values() for alert in kinds.values()]
+
+    def restore(self, alerts: Iterable[Alert]) -> None:
+        for alert in alerts:
+            self._keep(alert)
+
+    def explanations(self, found: FoundBreach, labels: Mapping[Label, str], now: Now) -> Iterator[Explanation]:
+        """A page for a login or a limit stands for every job that it stops, until it ends."""
+        if not self.refusals or not _is_refusal(found):
+            return
+        for alert in self.refusals.values():
+            incident = _incident_of(alert)
+            is_same = all(alert.labels.get(name) == labels.get(name) for name in REFUSAL_GOES_ON.same)
+            goes_on = found.began_at(now) - incident.last_at < _REFUSAL_LASTS and not _was_reset(incident, found, now)
+            # One that outlasts good replies is about its own job's key or model, so it says nothing of other jobs.
+            if is_same and goes_on and alert.told == "high" and not incident.outlasts_replies:
+                yield Explanation(REFUSAL_GOES_ON, alert.message.id, Notice.OWN_PAGE)
+
+    def told_before(
+        self, found: FoundBreach, job: Job, labels: Mapping[Label, str], severity: Severity, now: Now
+    ) -> ToldAlert | None:
+        """The alert of an earlier run that has said this already, at least as loudly."""
+        if job.key not in self._open or not _can_repeat(found, job.key):
+            return None
+        kind = _kind_of(found, labels)
+        for alert in self._open[job.key].values():
+            incident = _incident_of(alert)
+            told = incident.warnings.get(_variety_of(found)) if found.is_condition else None
+            if incident.kind == kind and alert.told:
+                told = ToldAlert(alert.message.id, alert.told)
+            is_loud_enough = told is not None and RANK[told.severity] >= RANK[severity]
+            if is_loud_enough and incident.last_run != labels[Label.RUN] and _goes_on(incident, found, job, now):
+                return told
+        return None
+
+    def note(
+        self, found: FoundBreach, job: Job, change: AlertChange, others: Iterable[Alert], now: Now
+    ) -> list[AlertChange]:
+        """Count an alert on its incident, or begin one with it. The first change that is returned is its own.
+
+        `others` are its run's alerts.
+        """
+        alert = change.alert
+        is_failure = alert.slot.rule in _FAILURES and not found.is_condition and alert.natural != "low"
+        if not is_failure or alert.muted_by == HISTORY or not _can_repeat(found, job.key):
+            return [change]
+        kind = _kind_of(found, alert.labels)
+        warnings = _warnings(others)
+        earlier = self._open.get(job.key, {}).get(kind)
+        if earlier and not change.announce and _goes_on(_incident_of(earlier), found, job, now):
+            if _incident_of(earlier).last_run == alert.labels[Label.RUN]:
+                return [change]
+            return [change, self._count(earlier, alert, warnings, now)]
+        if not (change.announce or warnings):
+            return [change]
+        ended = []
+        if earlier and earlier.message.id != alert.message.id:
+            ended.append(self._end(earlier, "a newer alert", now))
+        before = self._ended_by_reply.pop(job.key, None)
+        incident = Incident(
+            kind,
+            alert.labels[Label.RUN],
+            alert.message.run or "",
+            alert.began_at,
+            warnings=warnings,
+            is_refusal=_is_refusal(found),
+            resets_at=(found.breach.diagnosis or UNDIAGNOSED).resets_at,
+            outlasts_replies=before is not None and before.kind == kind and not _succeeded_after(before, job),
+        )
+        opened = replace(alert, incident=incident)
+        self._keep(opened)
+        return [AlertChange(opened, change.announce), *ended, *self._make_room(job.key)]
+
+    def after_success(self, job: Job, now: Now) -> list[AlertChange]:
+        alerts = list(self._open.get(job.key, {}).values())
+        return [self._end(alert, "a success", now) for alert in alerts if _succeeded_after(_incident_of(alert), job)]
+
+    def after_good_reply(self, run: Run, task: Task, now: Now) -> list[AlertChange]:
+        """An agent keeps its login in its root, so only that root's replies show that a refusal has ended."""
+        changes = []
+        for alert in list(self.refusals.values()):
+            incident = _incident_of(alert)
+            is_same_login = (alert.message.root, alert.labels.get(Label.USER)) == (encodable(run.key.root), run.user)
+            is_same_service = alert.labels.get(Label.SERVICE) in {task.replies.provider, run.key.source}
+            is_later = task.replies.asked_at > incident.last_at
+            if is_same_login and is_same_service and is_later and not incident.outlasts_replies:
+                changes.append(self._end(alert, "a good reply", now))
+                if alert.job and len(self._ended_by_reply) < MAX_JOBS:
+                    self._ended_by_reply[alert.job] = incident
+        return changes
+
+    def _count(self, earlier: Alert, repeat: Alert, warnings: dict[str, ToldAlert], now: Now) -> AlertChange:
+        incident = _incident_of(earlier)
+        runs = incident.runs + 1
+        incident = replace(incident, runs=runs, warnings=incident.warnings | warnings)
+        if repeat.began_at >= incident.last_at:
+            name = repeat.message.run or ""
+            incident = replace(incident, last_run=repeat.labels[Label.RUN], last_name=name, last_at=repeat.began_at)
+        message = earlier.message
+        first = message.summary.removeprefix(f"{runs - 1:,}{_COUNTED}")
+        context = message.context | {"runs": runs, "last_run": incident.last_name}
+        message = replace(message, summary=f"{runs:,}{_COUNTED}{first}", context=context, at=iso(now.wall))
+        counted = replace(earlier, message=message, incident=incident)
+        self._keep(counted)
+        return AlertChange(counted, announce=False)
+
+    def _end(self, alert: Alert, cause: str, now: Now) -> AlertChange:
+        self._drop(alert)
+        message = resolved(replace(alert.message, context=alert.message.context | {"ended_by": cause}), now.wall)
+        return AlertChange(replace(alert, message=message, incident=None), announce=alert.told is not None)
+
+    def _make_room(self, job: JobKey) -> list[AlertChange]:
+        """An incident that is given up stays an ordinary finding, and its next failure is announced."""
+        oldest = []
+        if len(self._open[job]) > _MOST_KINDS:
+            oldest.append(next(iter(self._open[job].values())))
+        if len(self._open) > MAX_JOBS:
+            oldest += next(iter(self._open.values())).values()
+        for alert in oldest:
+            self._drop(alert)
+        return [AlertChange(replace(alert, incident=None), announce=False) for alert in oldest]
+
+    def _keep(self, alert: Alert) -> None:
+        if alert.job and alert.incident:
+            kinds = self._open[alert.job] = self._open.pop(alert.job, {})
+            kinds[alert.incident.kind] = alert
+            if alert.incident.is_refusal:
+                self.refusals[alert.message.id] = alert
+
+    def _drop(self, alert: Alert) -> None:
+        self.refusals.pop(alert.message.id, None)
+        if alert.job and alert.incident:
+            del self._open[alert.job][alert.incident.kind]
+            if not self._open[alert.job]:
+                del self._open[alert.job]
+
+
+def _incident_of(alert: Alert) -> Incident:
+    assert alert.incident is not None
+    return alert.incident
+
+
+def _can_repeat(found: FoundBreach, job: JobKey) -> bool:
+    """People start a framework's runs by hand too, and nothing in their files says so. A job's name or service does."""
+    if found.run is None:
+        return False
+    main = found.run.tasks.get(MAIN)
+    return job.is_declared or bool(job.unit) or (main is not None and main.dispatch.in_process)
+
+
+def _is_refusal(found: FoundBreach) -> bool:
+    return not found.is_condition and (found.breach.diagnosis or UNDIAGNOSED).kind in REFUSALS
+
+
+def _variety_of(found: FoundBreach) -> str:
+    return f"{found.configured.rule.name}:{found.breach.variety}"
+
+
+def _kind_of(found: FoundBreach, labels: Mapping[Label, str]) -> str:
+    """The most general name that is known for its cause, so that ids and counts in an error make no new kind."""
+    breach = found.breach
+    known = labels.get(Label.FAULT) or (breach.diagnosis or UNDIAGNOSED).kind or breach.context.get("reason")
+    return f"{_variety_of(found)} {known or labels.get(Label.SYMPTOM) or signature(breach.error)}"
+
+
+def _warnings(alerts: Iterable[Alert]) -> dict[str, ToldAlert]:
+    """The conditions that were announced before a run failed. The next run will probably meet them again."""
+    return {
+        f"{alert.slot.rule}:{alert.variety}": ToldAlert(alert.message.id, alert.told)
+        for alert in alerts
+        if alert.told and alert.message.kind == "condition"
+    }
+
+
+def _goes_on(incident: Incident, found: FoundBreach, job: Job, now: Now) -> bool:
+    at = found.began_at(now)
+    if at - incident.last_at > _FORGOTTEN_AFTER or _was_reset(incident, found, now):
+        return False
+    return not _succeeded_after(incident, job, before=at)
+
+
+def _was_reset(incident: Incident, found: FoundBreach, now: Now) -> bool:
+    if incident.resets_at is None or found.began_at(now) < incident.resets_at:
+        return False
+    next_reset_at = (found.breach.diagnosis or UNDIAGNOSED).resets_at
+    return next_reset_at is None or next_reset_at > incident.resets_at + _SAME_RESET
+
+
+def _succeeded_after(incident: Incident, job: Job, before: float = float("inf")) -> bool:
+    """A framework may call the very run that failed a success, which ends nothing."""
+    if job.last_success_at <= incident.last_at:
+        return False
+    return any(
+        incident.last_at < run.ended_at < before and (run.name != incident.last_name or run.began_at > incident.last_at)
+        for run in job.successes()
+    )
