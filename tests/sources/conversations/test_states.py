@@ -128,8 +128,10 @@ def test_at_a_terminal_each_turn_that_ends_on_an_error_is_medium(night, start):
 
 @pytest.mark.parametrize("kind", [ClaudeTalk])
 def test_one_expired_login_is_one_page_for_all_of_its_jobs(night, start):
-    for _ in range(3):
-        job = start().work()
+    for project in ("shop", "blog", "wiki"):
+        job = start()
+        job.folder = night.folder / project
+        job.work()
         night.wait(4)
         job.fail("login")
         job.exit(1)
