@@ -1,14 +1,18 @@
 """Turning the end of a worker or leader into a fact for each run that had it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from crewwatch.core.model.constants import NEVER
-from crewwatch.core.model.facts import Now, ProcessEnded
+from crewwatch.core.model.facts import Now, ProcessEnded, RunKey, StopExplained
+from crewwatch.core.model.statuses import StopCause
 from crewwatch.procs.cgroups import MemoryGroup, counter, memory_group
 from crewwatch.procs.exits import Ending, Exits
 from crewwatch.procs.kernel import Kernel
-from crewwatch.procs.stat import read_once
+from crewwatch.procs.stat import Stat, read_once
+from crewwatch.procs.stops import StopInquiry, Surroundings, surroundings_of
 from crewwatch.procs.tracked import ProcessTable, Tracked
+from crewwatch.procs.view import ProcessView
 
 _POLL_EVERY = 0.5  # where there are no pidfds
 # A launcher exits with 137 when the program that it started is killed.
@@ -16,6 +20,7 @@ _MAYBE_SIGKILL = (Ending(signal="SIGKILL"), Ending(code=137), Ending())
 # The counter rises when the signal is sent, and a large process takes a while to die.
 _TIME_TO_DIE = 10.0
 _READ_EVERY = 3.0
+_NO_LIMIT = 2**62  # version 1 of cgroups gives a larger number for none
 
 
 class GroupCount(NamedTuple):
@@ -23,6 +28,13 @@ class GroupCount(NamedTuple):
 
     group: MemoryGroup
     kills: int
+
+    def limit_that_killed(self) -> int | None:
+        """The tightest limit on the group, if it has had another OOM kill."""
+        if (self.group.oom_kills() or 0) <= self.kills:
+            return None
+        limits = (group.limit() for group in self.group.with_parents())
+        return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
 
 
 class OomCounters:
@@ -69,11 +81,15 @@ class OomCounters:
 class _Watched(NamedTuple):
     process: Tracked
     oom_before: GroupCount | None
+    surroundings: Surroundings | None  # of a leader
     has_ended: bool = False
 
 
 class ProcessEndings:
-    def __init__(self, kernel: Kernel, table: ProcessTable) -> None:
+    def __init__(self, kernel: Kernel, table: ProcessTable, view: Callable[[int, Stat], ProcessView]) -> None:
+        self._proc = kernel.proc
+        self._view = view
+        self._inquiries: dict[RunKey, StopInquiry] = {}
         self._table = table
         self._exits = Exits(kernel.proc)
         self._oom = OomCounters(kernel.proc, kernel.cgroups)
@@ -91,7 +107,10 @@ class ProcessEndings:
             del self._watched[pid]
             self._exits.unwatch(pid)
         for pid in named.keys() - self._watched.keys():
-            self._watched[pid] = _Watched(named[pid], self._oom.group_count(pid))
+            process = named[pid]
+            leads = any(owner.role == "leader" for owner in process.owners.values())
+            surroundings = surroundings_of(self._view(pid, process.stat)) if leads else None
+            self._watched[pid] = _Watched(process, self._oom.group_count(pid), surroundings)
             self._exits.watch(pid, named[pid].stat.start)
         if self._watched:
             self._oom.read(t)
@@ -106,7 +125,14 @@ class ProcessEndings:
         ended = [self._watched[pid].process for pid in pids]
         for process in ended:
             self.report(process, now)
+        for key, inquiry in list(self._inquiries.items()):
+            if inquiry.is_over(now):
+                del self._inquiries[key]
+                self._table.news[key].facts += inquiry.facts()
         return ended
+
+    def forget(self, key: RunKey) -> None:
+        self._inquiries.pop(key, None)
 
     def report(self, process: Tracked, now: Now) -> None:
         """For a process that is gone or a zombie. Only the first report counts."""
@@ -118,7 +144,13 @@ class ProcessEndings:
         oom = None
         if ending in _MAYBE_SIGKILL:
             oom = self._oom.explain_kill(watched.oom_before, now.t)
+        limit = watched.oom_before.limit_that_killed() if oom and watched.oom_before else None
         for key, owner in process.owners.items():
-            if owner.role != "child":
-                fact = ProcessEnded(process.pid, owner.task, now.wall, ending.code, ending.signal, oom)
-                self._table.news[key].facts.append(fact)
+            if owner.role == "child":
+                continue
+            facts = self._table.news[key].facts
+            facts.append(ProcessEnded(process.pid, owner.task, now.wall, ending.code, ending.signal, oom))
+            if limit:
+                facts.append(StopExplained(process.pid, StopCause.CGROUP_OOM, limit, is_certain=False))
+            elif owner.role == "leader" and watched.surroundings and ending.code != 0:
+                self._inquiries[key] = StopInquiry(self._proc, process.pid, watched.surroundings, now)

@@ -43,7 +43,7 @@ class ProcessSampler:
         self._ownership = Ownership(self._table, births, claim, self._view)
         self._naming = Naming(self._table, self._ownership, Locator(births, self._look_up), self._look_up)
         self._streams = Streams(kernel, self._table, traits)
-        self._endings = ProcessEndings(kernel, self._table)
+        self._endings = ProcessEndings(kernel, self._table, self._view)
         self._restored: set[RunKey] = set()
         self._resting: dict[RunKey, float] = {}  # idle and quiet runs, each with when it last changed
         self._stirred: set[RunKey] = set()  # runs whose processes did something that even an idle run must hear of
@@ -101,6 +101,7 @@ class ProcessSampler:
         self._stirred.discard(key)
         self._resting.pop(key, None)
         self._naming.forget(key)
+        self._endings.forget(key)
         for pid, process in list(self._table.named.items()):
             if key in process.owners and len(process.owners) > 1:
                 self._ownership.let_go(pid, key)

@@ -133,12 +133,16 @@ class ProcessView:
         return b"\0" + read_once(f"{self.folder}/environ")
 
     @property
+    def booted_at(self) -> float:
+        """When the host booted, as wall time."""
+        if self._booted_at is None:
+            return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        return self._booted_at
+
+    @property
     def started_at(self) -> float:
         """When it began, as wall time."""
-        booted_at = self._booted_at
-        if booted_at is None:
-            booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        return booted_at + self.stat.start / HZ
+        return self.booted_at + self.stat.start / HZ
 
     @cached_property
     def uid(self) -> int | None:

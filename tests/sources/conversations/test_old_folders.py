@@ -7,7 +7,7 @@ import pytest
 from crewwatch.sources.io import sweep
 from crewwatch.system.inotify import Inotify
 from tests.support import night as nights
-from tests.support.conversations import ClaudeTalk, PiTalk, watch
+from tests.support.conversations import ClaudeTalk, CodexTalk, PiTalk, watch
 
 DAY = 86400
 
@@ -57,9 +57,7 @@ def test_file_events_show_a_failure_whose_process_was_never_seen(night, inotify,
     job = old if resumed else kind(night, started=False)
     job.work().fail("login")
     night.wait(6, inotify.drain)
-    # Only its process would show that nobody attends a resumed pi.
-    severity = "medium" if resumed and kind is PiTalk else "high"
-    assert night.told() == [(severity, "provider_refused", "agent")]
+    assert night.told() == [("high", "provider_refused", "agent")]
     assert night.first("provider_refused").message.run == job.run
 
 
@@ -75,6 +73,25 @@ def test_with_no_file_events_a_new_process_leads_to_its_transcript(night, kind, 
     job.kill()
     night.wait(3)
     assert night.pages() == [("worker_died", "agent")]
+
+
+@pytest.mark.parametrize("resumed", [False, True], ids=["new", "resumed"])
+@pytest.mark.parametrize(
+    ("kind", "lock"),
+    [(ClaudeTalk, "sessions/7.json"), (CodexTalk, "thread-writer-locks/7.lock"), (PiTalk, "auth.json.lock")],
+)
+def test_with_no_watch_and_no_process_the_agents_own_folder_shows_a_start(night, kind, lock, resumed):
+    old = finished(kind, night)
+    (old.root / lock).parent.mkdir(exist_ok=True)
+    bury(night, old)
+    night.wait(8)
+    (old.root / lock).touch()
+    (old.root / lock).unlink()
+    night.wait(3)
+    job = old if resumed else kind(night, started=False)
+    job.work().fail("login")
+    night.wait(8)
+    assert night.pages() == [("provider_refused", "agent")]
 
 
 def test_a_resumed_conversations_old_folder_of_subagents_is_watched_again(night, inotify):

@@ -71,8 +71,10 @@ def test_a_job_that_has_answered_may_stay_for_its_background_work(night):
     result = {"type": "tool_result", "tool_use_id": job.calls.pop(), "content": "It runs in the background."}
     job.message("user", [result], toolUseResult={"backgroundTaskId": "b1"})
     job.answer(busy=True)
+    build = night.proc.spawn("make", job.process, cpu=80, rss=5e6)
     night.wait(30)
     assert (night.view(job).status, night.told()) == ("running", [])
+    night.proc.kill(build)
     job.kill()
     night.wait(2)
     assert night.pages() == [("worker_died", "agent")]

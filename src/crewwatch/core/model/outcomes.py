@@ -3,7 +3,7 @@
 from crewwatch.core.model.constants import MAIN
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.run import Run
-from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, Outcome, RunState, TaskState
+from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, Outcome, RunState, StopCause, TaskState
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.turn_endings import NO_ENDING, Reason, RunEnding, RunOutcome, ending_of_turn, unfinished
 from crewwatch.core.patterns import diagnose
@@ -11,6 +11,16 @@ from crewwatch.core.text import plain_name
 from crewwatch.core.units import plural
 
 _NO_RECORD = RunEnding(RunOutcome.UNKNOWN, Reason.NO_RECORD, "it left no record of its work")
+
+_STOP_REASONS: dict[StopCause, tuple[str, str]] = {
+    StopCause.TIMEOUT_COMMAND: (ErrorKind.TIMEOUT, "`timeout` ended it"),
+    StopCause.UNIT_TIME_LIMIT: (ErrorKind.TIMEOUT, "systemd ended it at its unit's time limit"),
+    StopCause.UNIT_WATCHDOG: (ErrorKind.TIMEOUT, "its unit's watchdog ended it"),
+    StopCause.UNIT_STOPPED: (StopCause.UNIT_STOPPED, "its unit was stopped"),
+    StopCause.UNIT_OOM: (ErrorKind.MEMORY, "a process in its unit ran out of memory"),
+    StopCause.CGROUP_OOM: (ErrorKind.MEMORY, "its cgroup ran out of memory"),
+    StopCause.REBOOT: (StopCause.REBOOT, "the host rebooted or shut down"),
+}
 
 
 def ending_of(run: Run) -> RunEnding | None:
@@ -34,9 +44,23 @@ def _ending_of_conversation(run: Run, main: Task) -> RunEnding | None:
     if last_turn is None:
         return _NO_RECORD
     ending = ending_of_turn(last_turn)
+    if ending.outcome is RunOutcome.FAILED and ending.reason in {Reason.KILLED, Reason.DIED}:
+        ending = _ending_from_outside(run, last_turn.pid or 0) or ending
     if ending.outcome is RunOutcome.DONE and main.activity.recorded_at is None:
         return _NO_RECORD
     return ending if run.status in RUN_ENDED or main.endings.files_ended else NO_ENDING
+
+
+def _ending_from_outside(run: Run, named_pid: int) -> RunEnding | None:
+    """For a process that died at work, if the cause is known."""
+    pid = run.processes.outer_pid(named_pid)
+    if stop := run.processes.stops.get(pid):
+        reason, evidence = _STOP_REASONS[stop.cause]
+        return RunEnding(RunOutcome.FAILED, reason, evidence if stop.is_certain else f"probably {evidence}")
+    ended = run.processes.ended.get(pid)
+    if ended and ended.oom:
+        return RunEnding(RunOutcome.FAILED, ErrorKind.MEMORY, "probably the OOM killer ended it")
+    return None
 
 
 # Runs of a framework, which gives each a status of its own
@@ -44,7 +68,8 @@ def _ending_of_conversation(run: Run, main: Task) -> RunEnding | None:
 
 def _ending_while_marked_active(run: Run) -> RunEnding | None:
     if run.life in run.leader.lost or run.leader.alive is False:
-        return RunEnding(RunOutcome.FAILED, Reason.DIED, "its leader ended, and left it marked as running")
+        known = _ending_from_outside(run, run.leader.named.pid) if run.leader.named else None
+        return known or RunEnding(RunOutcome.FAILED, Reason.DIED, "its leader ended, and left it marked as running")
     return NO_ENDING if run.over or run.abandoned else None
 
 

@@ -148,7 +148,7 @@ def _killed(run: Run, task: Task, worker: Worker, signal: str) -> Breach:
     what = death.how
     # A framework that ends a worker itself starts with SIGTERM, and does not always log it.
     origin = "The run logged no reason for it." if signal == "SIGTERM" else "The signal came from outside the run."
-    advice = f"{origin} {death.advice}"
+    advice = death.advice if death.stop else f"{origin} {death.advice}"
     if worker.over_limit and not death.oom:
         what = f"ended by {run.key.source} at its {worker.over_limit}"
         advice = f"Raise the {worker.over_limit}, or narrow the task."

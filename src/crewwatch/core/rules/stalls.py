@@ -55,7 +55,7 @@ def _stalled(run: Run, task: Task, limits: Limits, now: Now) -> Verdict:
     summary, hint = _stall_words(run, task, stall)
     is_failing = stall.kind is _StallKind.FAILING
     # A command that waits on purpose may wait for long.
-    may_page = not (phase is Phase.TOOL and task.calls.polls)
+    may_page = not (task.calls.polls and (phase is Phase.TOOL or task.activity.lingering))
     variety = Phase.MODEL.value if stall.kind in {_StallKind.FAILING, _StallKind.ALONE} else stall.kind.value
     labels = {Label.SYMPTOM: variety}
     if variety == Phase.MODEL:
@@ -162,6 +162,11 @@ def _stall_words(run: Run, task: Task, stall: _Stall) -> tuple[str, str]:
         case Phase.WORKING:
             summary = f"{task.id} has used no CPU and received nothing for {time}"
             hint = "Check the provider's status and the worker's terminal."
+        case Phase.FINISHING if task.activity.lingering:
+            summary = (
+                f"{task.id} has given its last answer and has not exited, with no output and no CPU use for {time}"
+            )
+            hint = "Whatever started it is still waiting. Look for a hook or a background command that never ends."
         case _:
             summary = f"{task.id} is still marked running {time} after its worker ended"
             hint = "The leader may be stuck. Cancel and resume the run."
@@ -178,7 +183,9 @@ STALLED = Rule(
     {
         "startup": duration_limit("90s", "from the worker's start to its first record"),
         "model": duration_limit("3m", "waiting for the model, or suspended"),
-        "tool": duration_limit("15m", "in a tool, or if what it is doing is unknown"),
+        "tool": duration_limit(
+            "15m", "in a tool, between a job's last answer and its exit, or if what it is doing is unknown"
+        ),
         "call": duration_limit("30m", "in one tool call that prints, and uses almost no CPU"),
     },
     varieties=(*_LIMIT_FOR, _StallKind.SUSPENDED, _StallKind.OPEN_CALL),

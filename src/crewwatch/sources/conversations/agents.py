@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 from crewwatch.core.text import label
 from crewwatch.procs.exits import ExitWatch
+from crewwatch.procs.kernel import Kernel
+from crewwatch.procs.stops import surroundings_of
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.conversations.dialect import Dialect, Held, Launch
+from crewwatch.sources.conversations.dialect import INTERPRETERS, Dialect, Held, Launch
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.events import Event
 
@@ -19,6 +22,7 @@ _RESTING = 300.0
 _KEEP_ENDED = 600.0
 _MAX_AGENTS = 2000
 _MAX_TOOLS = 64
+_ONLY_PRINTS = frozenset({"--help", "-h", "--version"})
 
 
 class Agent:
@@ -33,7 +37,7 @@ class Agent:
         self.reports_folder = view.reachable(launch.reports_folder) if launch.reports_folder else None
         self.folder = label(view.cwd, 4096)
         self.started_at = view.started_at
-        self.unit = view.bare().unit
+        self.surroundings = surroundings_of(view.bare())
         # `timeout` keeps Ctrl-C from its command, and sends signals that look like a person's.
         self.at_terminal = view.has_terminal and all(each.name != "timeout" for each in view.ancestors())
         self.held: dict[str, Held] | None = None  # by run; None while the process does not say
@@ -42,9 +46,10 @@ class Agent:
         self.tools: list[tuple[str, ProcessView]] = []  # commands, with the conversation or subagent that each names
         self.guessed = ""  # the conversation that it was matched with, if it does not say
         self.used = False  # whether it has had a conversation
+        self.first_run = ""  # the first that it had
         # The name of the run that stands for a job with no transcript.
         self.stand_in = f"pid-{view.pid}-{view.stat.start}"
-        self.stood_in = False
+        self.stood_in = False  # or has turned out to need no such run
         self.exit: Exit | None = None
         self.alive_at = math.inf  # once it has ended, the last time at which it may have been alive
         self.looked_t = NEVER
@@ -66,6 +71,7 @@ class Agent:
         if run == self.stand_in:
             return
         self.used = True
+        self.first_run = self.first_run or run
         self.guessed = run
         if self.marked != run:
             self.marked = ""
@@ -119,6 +125,25 @@ class Agents:
         """False until the sampler has offered a process, and so always in a command that only reads files."""
         return self._any is not None
 
+    @property
+    def host(self) -> ProcessView:
+        """Any process, for what it tells of the host. Check `can_see` first."""
+        assert self._any is not None
+        return self._any
+
+    @cached_property
+    def boot(self) -> str:
+        return Kernel(self.host.proc).boot_id()
+
+    def is_child_of_another(self, agent: Agent) -> bool:
+        """Such a process may only be a command that was seen between its fork and its exec."""
+        return any(other.view.pid == agent.view.stat.ppid for other in self._agents.values())
+
+    def may_be_embedded(self, folder: str, at: float) -> bool:
+        """Whether a script was at work in this folder at that time, and still is. It may use the agent as a library."""
+        scripts = (view for view in self.host.everyone() if view.name in INTERPRETERS and view.started_at <= at)
+        return any(label(view.cwd, 4096) == folder for view in scripts)
+
     def find(self, pid: int, start: int) -> Agent | None:
         return self._agents.get((pid, start))
 
@@ -146,6 +171,8 @@ class Agents:
         roots = [root for root in map(view.reachable, launch.roots) if root and self._allows(root)]
         if not roots:
             return None
+        if launch.work and not _ONLY_PRINTS.isdisjoint(view.cmdline):
+            launch = launch._replace(work=None)
         agent = self._agents[view.pid, view.stat.start] = Agent(view.bare(), launch, roots)
         if not launch.foreign:
             self.news.append(agent)

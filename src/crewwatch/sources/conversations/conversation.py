@@ -15,6 +15,7 @@ from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAX_TASKS
 from crewwatch.core.model.diagnosis import REFUSALS
 from crewwatch.core.model.statuses import RUN_ENDED, RunState, TaskState, TurnOutcome
+from crewwatch.procs.stops import Surroundings
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import MAIN, AgentActivity
 from crewwatch.sources.conversations.endings import (
@@ -47,6 +48,7 @@ class BoundProcess(Struct, array_like=True):
     started_at: float
     bound_at: float
     at_terminal: bool
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 class State(Struct):
@@ -91,6 +93,14 @@ class Conversation:
     @property
     def working(self) -> bool:
         return any(thread.working for thread in self.state.threads.values())
+
+    @property
+    def would_be_cut_short(self) -> bool:
+        """Whether an exit now could be a death, so that its cause matters."""
+        main = self.main
+        ending = main.ending if main.working else main.ended
+        is_open = any(thread.working and thread.ending is None for thread in self.state.threads.values())
+        return is_open or bool(main.background) or (ending is not None and ending.outcome is TurnOutcome.INTERRUPTED)
 
     # The transcript
 
@@ -286,9 +296,10 @@ class Conversation:
                 self._end_turn(thread, ending)
 
     def _lingers(self, thread: Thread) -> bool:
-        """Whether the agent has answered, and stays busy with work in the background."""
+        """Whether the agent has answered, and is still busy, or is a job that has yet to exit."""
         answered = thread.ending is not None and thread.ending.outcome is not TurnOutcome.FAILED
-        busy = self._look is not None and self._look.activity in (AgentActivity.BUSY, AgentActivity.ASKING)
+        look = self._look
+        busy = look is not None and (look.is_job or look.activity in (AgentActivity.BUSY, AgentActivity.ASKING))
         return thread is self.main and answered and busy
 
     def _close(self, thread: Thread, at: float, otherwise: TurnOutcome) -> None:
@@ -344,8 +355,9 @@ class Conversation:
         process = self.state.process
         main = self.main
         busy_since_answer = look.activity is AgentActivity.BUSY and 0 < look.activity_at <= main.last_at
+        job_has_answered = look.is_job and process is not None and process.started_at < main.last_at
         # Its answer was read before its process was found.
-        if busy_since_answer and not main.working and main.outcome is TurnOutcome.FINISHED:
+        if (busy_since_answer or job_has_answered) and not main.working and main.outcome is TurnOutcome.FINISHED:
             self.begin(main, main.last_at)
             main.ending = e.Ended(main.last_at, TurnOutcome.FINISHED, closing=self.state.work.closing)
             self._ending[MAIN] = None
@@ -356,7 +368,7 @@ class Conversation:
             idle = look.activity is AgentActivity.IDLE and thread.last_at - _LAG < look.activity_at < wall - _LAG
             # A turn that an earlier process left open is never closed in the transcript.
             stale = process is not None and 0 < thread.last_at < process.started_at - _LAG
-            if idle or stale:
+            if stale or (idle and not self._lingers(thread)):
                 unanswered = without_answer(thread) if idle and self.state.attended is False else None
                 self._close(thread, max(thread.last_at, look.activity_at), unanswered or TurnOutcome.INTERRUPTED)
             else:
@@ -366,10 +378,13 @@ class Conversation:
         """A call can stall only if it is known to be running. Otherwise it may be waiting for a person."""
         look = self._look
         calls = thread.calls
-        if look is None and not calls and not thread.asking and not thread.excused:
+        if look is None and not calls and not (thread.asking or thread.excused or thread.lingering):
             return
         asking = any(call.gate is e.Gate.QUESTION for call in calls) and self.state.attended is not False
-        excused = any(call.gate is e.Gate.PAUSE for call in calls) or self._lingers(thread)
+        excused = any(call.gate is e.Gate.PAUSE for call in calls)
+        # A person sees what their agent waits for. Whatever started a job only waits for its exit.
+        lingering = self._lingers(thread) and self.state.attended is False
+        excused = excused or (self._lingers(thread) and not lingering)
         gated = [call for call in calls if call.gate is e.Gate.APPROVAL and self.state.attended is not False]
         if look and look.activity:
             blocked = look.activity is AgentActivity.ASKING or (
@@ -381,7 +396,7 @@ class Conversation:
             excused = True
         elif gated and look and at - gated[-1].at >= _TOOL_START + gated[-1].grace:
             asking = asking or not look.runs_tool(thread.task, gated[0].at - _LAG)
-        self._facts += thread.waits(at, asking=asking, excused=excused)
+        self._facts += thread.waits(at, asking=asking, excused=excused, lingering=lingering)
 
     def unbind(self, exit_: Exit) -> None:
         if process := self.state.process:

@@ -21,7 +21,7 @@ from crewwatch.sources.io.digests import ResultDigests
 from crewwatch.sources.io.quotes import Quote
 
 MAIN = constants.MAIN
-_INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
+INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
 _REVISABLE_RECORDS = 8
 
 
@@ -145,6 +145,8 @@ class Dialect:
     below_variables: ClassVar[str] = ""  # what the agent adds to their values
     patterns: ClassVar[tuple[str, ...]]  # its transcripts, below a root
     state_pattern: ClassVar[str] = ""  # below a root: files in which its processes say what they do, named by pid
+    # Below a root: the folders in which it makes or removes a file, such as a lock, whenever it starts.
+    start_signs: ClassVar[tuple[str, ...]] = (".",)
     parser: ClassVar[type[Parser]]
     tool_variable: ClassVar[str] = ""  # gives a tool's processes the id of their conversation or subagent
     tool_marker: ClassVar[str] = ""  # failing that, a variable that only shows that a process is a tool's
@@ -225,4 +227,4 @@ def digest(content: bytes | Raw) -> int:
 
 def runs_script(process: ProcessView, *names: str) -> bool:
     """Whether Node is running a script with one of these names, which has not yet renamed the process."""
-    return process.name in _INTERPRETERS and any(os.path.basename(word) in names for word in process.cmdline[1:3])
+    return process.name in INTERPRETERS and any(os.path.basename(word) in names for word in process.cmdline[1:3])

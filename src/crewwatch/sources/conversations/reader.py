@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from crewwatch.core.model.constants import NEVER
-from crewwatch.core.model.facts import Fact, Now, RunKey
-from crewwatch.core.model.statuses import RUN_ENDED, RunState
+from crewwatch.core.model.facts import Fact, Now, RunKey, StopExplained
+from crewwatch.core.model.statuses import RUN_ENDED, RunState, StopCause
+from crewwatch.procs.stops import StopInquiry
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.binding import Clues
@@ -21,13 +22,14 @@ from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Bill, Copied,
 from crewwatch.sources.conversations.spending import Spending
 from crewwatch.sources.conversations.transcripts import Place, Transcripts
 from crewwatch.sources.prices import PriceList
+from crewwatch.system import fs
 
 # How long a process gets to show up, or to take a conversation back, before it counts as gone.
 _PATIENCE = 2.0
 # A conversation that writes and has no process is searched for again this often.
 _SEARCH_AGAIN = 30.0
-# A person cannot type a prompt, read the answer and quit in less time than this.
-_TOO_QUICK_FOR_A_PERSON = 5.0
+# After a restart, a turn that has no process gets this long to show that it goes on.
+_SIGN_OF_LIFE = 5.0
 _REMEMBERED_REPLIES = 16
 
 
@@ -43,6 +45,7 @@ class Shared:
     readers: dict[RunKey, "ConversationReader"] = field(default_factory=dict)
     restless: set[RunKey] = field(default_factory=set)  # those that want another read at the next tick
     watching: bool = False  # False in a command that reads the files once
+    watching_since: float = 0.0  # when this daemon began
 
     def clues(self, *, bound: bool) -> list[Clues]:
         readers = (each for each in self.readers.values() if (each.agent is not None) == bound)
@@ -80,6 +83,9 @@ class ConversationReader:
         self._grew_t: float | None = None
         self._search_t = NEVER
         self._process_facts: list[Fact] = []
+        self._inquiry: StopInquiry | None = None
+        self._read_until = saved.state.last_at  # by an earlier daemon
+        self._expects_transcript = False
         self._dropped_t: float | None = None  # since when its live process has not had it
         for path, filed in shared.catalog.files_of(key.root, key.run).items():
             self.follow(path, filed)
@@ -164,14 +170,16 @@ class ConversationReader:
             self._find_process(now, quiet)
         if self.agent:
             self._with_process(self.agent, now, quiet)
-        else:
+        elif not self._inquiry:
+            if self._came_and_went():
+                self._conversation.describe("", False, now.wall)
             self._conversation.settle(now.wall, quiet)
             if shared.agents.can_see and state.status not in RUN_ENDED:
                 self._without_process(now, quiet)
         if quiet > GIVE_UP:
             self._transcripts.forgive(facts)
         unbound = self.agent is None and state.status is RunState.IDLE and quiet <= _SEARCH_AGAIN
-        if unbound or self._dropped_t is not None:
+        if unbound or self._dropped_t is not None or self._inquiry:
             shared.restless.add(self._key)
 
     # Finding its process
@@ -200,14 +208,31 @@ class ConversationReader:
     def _recall(self, process: BoundProcess, now: Now) -> None:
         """After a restart: the process that it had may still be there, or may have ended meanwhile."""
         agents = self._shared.agents
-        if agent := agents.recall(process.pid, process.start):
+        same_boot = process.surroundings.boot in ("", agents.boot)
+        if same_boot and (agent := agents.recall(process.pid, process.start)):
             self.agent = agent
             agent.take(self._key.run)
             agents.look_at(agent, now)
-        elif agents.is_alive(process.pid, process.start):
+        elif same_boot and agents.is_alive(process.pid, process.start):
             self._conversation.unbind(Exit(now.wall))
         else:
-            self._process_ended(Exit(max(self._state.last_at, process.bound_at), at_terminal=process.at_terminal), now)
+            alive_at = max(self._state.last_at, process.bound_at)
+            if self._has_looked_for_cause(now, alive_at):
+                self._process_ended(Exit(alive_at, at_terminal=process.at_terminal), now)
+
+    def _has_looked_for_cause(self, now: Now, alive_at: float | None = None) -> bool:
+        """Of its process's end. It may take a few reads. `alive_at` is for a process that ended unwatched."""
+        process = self._state.process
+        if process is None or not (self._inquiry or self._conversation.would_be_cut_short):
+            return True
+        if self._inquiry is None:
+            proc = self._shared.agents.host.proc
+            self._inquiry = StopInquiry(proc, process.pid, process.surroundings, now, alive_at=alive_at)
+        if not self._inquiry.is_over(now):
+            return False
+        self._process_facts += self._inquiry.facts()
+        self._inquiry = None
+        return True
 
     def _bind(self, agent: Agent, now: Now) -> None:
         conversation = self._conversation
@@ -221,10 +246,13 @@ class ConversationReader:
         if not self._transcripts and agent.launch.work:
             unrecorded = agent.launch.work is GivenWork.UNRECORDED or (held is not None and held.activity is not None)
             conversation.begin(conversation.main, agent.started_at, opaque=unrecorded)
-        if agent.unit:
-            self._process_facts.append(agent.unit)
+            self._expects_transcript = not unrecorded
+        if agent.surroundings.unit:
+            self._process_facts.append(agent.surroundings.unit)
         view = agent.view
-        conversation.bind(BoundProcess(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal))
+        conversation.bind(
+            BoundProcess(view.pid, view.stat.start, agent.started_at, now.wall, agent.at_terminal, agent.surroundings)
+        )
 
     def _is_attended(self, agent: Agent, held: Held | None) -> bool:
         """That needs evidence of a person. A job's own flags come first, since it may inherit an editor's marks."""
@@ -250,8 +278,11 @@ class ConversationReader:
             if conversation.main.working and conversation.main.ending is None and agent.has(run):
                 for event in self._shared.agents.last_words(agent, self._state.last_at):
                     conversation.apply(MAIN, event)
+            if not self._has_looked_for_cause(now):
+                return
             exit_ = agent.exit
-            if not self._state.left and self._shared.agents.left_state_behind(agent):
+            never_began = self._expects_transcript and not self._transcripts and not agent.used
+            if never_began or (not self._state.left and self._shared.agents.left_state_behind(agent)):
                 exit_ = exit_._replace(orderly=False)
             self.agent = self._dropped_t = None
             agent.let_go(run)
@@ -297,8 +328,6 @@ class ConversationReader:
             conversation.describe("", rivals[0].launch.attended, now.wall)
         if any(agent.check_alive(now.wall) for agent in rivals):
             return
-        if not rivals and state.attended is None and self._came_and_went(now):
-            conversation.describe("", False, now.wall)
         if state.last_at < self._since or quiet > GIVE_UP:
             conversation.give_up()
         elif quiet < _PATIENCE:
@@ -308,7 +337,37 @@ class ConversationReader:
         elif len({agent.exit._replace(at=0.0) for agent in rivals if agent.exit}) == 1 and rivals[0].exit:
             # Which process it was is unknown, but they have all ended in the same way.
             conversation.conclude(rivals[0].exit)
+        elif not rivals and not state.attended and quiet >= _SIGN_OF_LIFE and self._began_unwatched:
+            self._judge_unwatched_turn()
 
-    def _came_and_went(self, now: Now) -> bool:
-        began_at = self._state.created_at or 0.0
-        return self._conversation.main.ending is not None and now.wall - began_at < _TOO_QUICK_FOR_A_PERSON
+    @property
+    def _began_unwatched(self) -> bool:
+        """Whether its open turn began while no daemon ran, and has written nothing since this one started."""
+        began_at = self._conversation.main.began_at
+        return self._read_until < began_at and self._state.last_at < self._shared.watching_since
+
+    def _judge_unwatched_turn(self) -> None:
+        """No process has it, so it was killed, unless it may be running where we cannot recognise it."""
+        agents = self._shared.agents
+        state = self._state
+        self._read_until = state.last_at
+        is_on_network = fs.can_hang(self._key.root)
+        if is_on_network or agents.may_be_embedded(state.folder, state.last_at):
+            return
+        if state.last_at < agents.host.booted_at:
+            self._process_facts.append(StopExplained(0, StopCause.REBOOT, is_certain=False))
+        self._conversation.conclude(Exit(state.last_at, orderly=False))
+
+    def _came_and_went(self) -> bool:
+        """Whether a turn has just ended with no process left. A person's agent would still be at its prompt."""
+        shared = self._shared
+        state = self._state
+        main = self._conversation.main
+        if state.attended is not None or not shared.agents.can_see or state.last_at < shared.watching_since:
+            return False
+        if main.ending is None and (main.working or main.ended is None):
+            return False
+        live = (agent for agent in shared.agents if agent.exit is None and self._key.root in agent.roots)
+        return not any(
+            agent.launch.attended is not False and (not agent.used or agent.folder == state.folder) for agent in live
+        )

@@ -67,18 +67,23 @@ def _failure_labels(run: Run, task: Task, ended: TurnEnded) -> Mapping[Label, st
 def _worker_died(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> Verdict:
     if task.activity.recorded_at is None:
         go_on = "It left no transcript, so start it again."
-    return [_death(go_on, run, ended) for ended in _endings(task, TurnOutcome.DIED, TurnOutcome.STOPPED)]
+    return [_death(go_on, run, task, ended) for ended in _endings(task, TurnOutcome.DIED, TurnOutcome.STOPPED)]
 
 
-def _death(go_on: str, run: Run, ended: TurnEnded) -> Breach:
+def _death(go_on: str, run: Run, task: Task, ended: TurnEnded) -> Breach:
     signal = ended.signal or signal_of(ended.code)
     death = death_of(run, ended.pid or 0, signal)._replace(code=ended.code)
     who = f"The agent ({death.who})" if ended.pid else "The agent"
-    what = "was stopped" if ended.outcome is TurnOutcome.STOPPED else "ended"
+    what = "was stopped" if ended.outcome is TurnOutcome.STOPPED and not death.stop else "ended"
     how = f": {death.how}" if death.how else ""
-    advice = (
-        "Look for a time limit, or a script that ends it." if ended.outcome is TurnOutcome.STOPPED else death.advice
-    )
+    advice = death.advice
+    severity: Severity | None = None
+    if death.stop is None and ended.outcome is TurnOutcome.STOPPED:
+        advice = "Look for a time limit, or a script that ends it."
+    elif death.stop is None and not signal and task.activity.recorded_at is None:
+        advice = "Its own output should say why."
+        # With no exit status, it may also have worked, and kept its transcript in a place that is not watched.
+        severity = "medium" if ended.code is None else None
     labels = {Label.SYMPTOM: signal}
     if ended.pid:
         labels[Label.PID] = str(ended.pid)
@@ -87,6 +92,7 @@ def _death(go_on: str, run: Run, ended: TurnEnded) -> Breach:
         f"{advice} {go_on.format(run=session_of(run.name))}",
         context=death.context | {"pid": ended.pid},
         at=ended.at,
+        severity=severity,
         variety=death.variety,
         labels=labels,
         identity=_identity(run, ended),

@@ -12,7 +12,8 @@ from crewwatch.sources.base import Memory
 from crewwatch.sources.conversations import binding
 from crewwatch.sources.conversations.agents import Agent, Agents
 from crewwatch.sources.conversations.catalog import Filed, TranscriptCatalog
-from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect
+from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect, GivenWork
+from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.reader import Shared
@@ -33,6 +34,10 @@ _GUESSES = 3
 # While a process this young has no conversation, the folders that have no watch are swept this often.
 _YOUNG = 30.0
 _UNWATCHED_EVERY = 3.0
+# A job that is too brief for its process to be seen has written its transcript this long after it began.
+_BRIEF_JOB = 9.0
+# What a process wrote has been found this long after its exit.
+_LAST_WRITES = 2.0
 
 
 class ConversationScanner:
@@ -54,7 +59,8 @@ class ConversationScanner:
             file_pace=Pace(every=4, newest=16, cold_every=600),
         )
         self._sweeper = sweep.Sweeper(layout, watcher)
-        self._roots_t = self._tick_t = self._unwatched_t = NEVER
+        self._roots_t = self._tick_t = self._unwatched_t = self._starting_until_t = NEVER
+        self._start_signs: dict[str, int] = {}
         self._due: dict[RunKey, None] = {}
         self._met: list[Agent] = []  # processes whose conversations have yet to be opened
         self.unreadable: dict[str, str] = {}
@@ -70,6 +76,7 @@ class ConversationScanner:
     def scan(self, now: Now) -> list[RunKey]:
         shared = self.shared
         shared.watching = True
+        shared.watching_since = shared.watching_since or now.wall
         shared.counted_replies.limit = _REMEMBERED_REPLIES
         self._meet_processes(now)
         if now.t - self._roots_t >= _ROOTS_EVERY:
@@ -287,8 +294,21 @@ class ConversationScanner:
         for agent in self._agents:
             if not agent.used and not agent.stood_in:
                 self._stand_in_for(agent, now)
-        starting = any(not agent.used and now.wall - agent.started_at < _YOUNG for agent in self._agents)
-        if starting and now.t - self._unwatched_t >= _UNWATCHED_EVERY:
+        if self._sweeper.has_unwatched:
+            self._look_for_unwatched_work(now)
+
+    def _look_for_unwatched_work(self, now: Now) -> None:
+        """Folders that got no watch are swept while an agent starts, which its process or its own folder shows."""
+        folders = (os.path.join(root, name) for root in self.roots.folders for name in self.dialect.start_signs)
+        signs = {folder: _changed_at(folder) for folder in folders}
+        if signs != self._start_signs:
+            self._start_signs = signs
+            self._starting_until_t = now.t + _BRIEF_JOB
+        is_starting = any(not agent.used and now.wall - agent.started_at < _YOUNG for agent in self._agents)
+        # One more sweep follows the end of that time, however late the next tick comes.
+        if (
+            is_starting or self._unwatched_t < self._starting_until_t
+        ) and now.t - self._unwatched_t >= _UNWATCHED_EVERY:
             self._unwatched_t = now.t
             self._sweeper.look_at_unwatched()
 
@@ -322,9 +342,31 @@ class ConversationScanner:
         if agent.exit is None:
             began_at = held.activity_at if held and busy else agent.started_at
             ready = now.wall - began_at >= self.dialect.starts_within
+        elif now.wall - agent.exit.at < _LAST_WRITES:
+            ready = False
         else:
-            ready = bool(agent.exit.by) and now.wall - agent.exit.at >= 2
+            ready = self._failed_at_once(agent, agent.exit)
+            agent.stood_in = not ready
         unbound = self.shared.clues(bound=False) if ready else []
         if ready and not any(agent in binding.candidates(clues, [agent], []) for clues in unbound):
             agent.stood_in = True
             self._due[RunKey(self.dialect.name, root, next(iter(agent.held or [agent.stand_in])))] = None
+
+    def _failed_at_once(self, agent: Agent, exit_: Exit) -> bool:
+        """For a job that ended before it was matched with a transcript."""
+        if exit_.by:
+            return True
+        may_have_worked = not exit_.known and agent.launch.work is not GivenWork.RECORDED
+        if exit_.code == 0 or may_have_worked or self._agents.is_child_of_another(agent):
+            return False
+        # A transcript of that time that no other process has may be its own, and then tells how it ended.
+        taken = {run for other in self._agents for run in (other.first_run, *(other.held or ())) if other is not agent}
+        written = (run for root in agent.roots for run in self.catalog.latest(root, agent.folder, agent.started_at))
+        return taken.issuperset(written)
+
+
+def _changed_at(folder: str) -> int:
+    try:
+        return fs.stat(folder).st_ctime_ns
+    except OSError:
+        return 0

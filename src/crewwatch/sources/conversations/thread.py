@@ -37,6 +37,7 @@ class Thread(Struct):
     unmetered: e.Unmetered | None = None  # a reply whose tokens may still be recorded
     ended: e.Ended | None = None  # the last end that became final
     background: list[str] = field(default_factory=list)  # the subagents and commands that will wake it
+    lingering: bool = False
 
     def answered(self, answer: e.Answer) -> Iterator[f.Fact]:
         self.last_reply = answer.outcome
@@ -99,13 +100,16 @@ class Thread(Struct):
         self.unmetered = None
         return [f.Reply(self.task, reply.at, part=True, unmetered=True)] if reply else []
 
-    def waits(self, at: float, *, asking: bool, excused: bool) -> Iterator[f.Fact]:
+    def waits(self, at: float, *, asking: bool, excused: bool, lingering: bool = False) -> Iterator[f.Fact]:
         if asking != self.asking:
             self.asking = asking
             yield f.Asked(self.task, at, asking)
         if excused != self.excused:
             self.excused = excused
             yield f.Excused(self.task, at, excused)
+        if lingering != self.lingering:
+            self.lingering = lingering
+            yield f.Lingering(self.task, at, lingering)
 
 
 def _number(call: str) -> int:

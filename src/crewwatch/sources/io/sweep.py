@@ -177,6 +177,10 @@ class Sweeper:
         for child in folder.children:
             self.revive(child)
 
+    @property
+    def has_unwatched(self) -> bool:
+        return bool(self._unwatched)
+
     def look_at_unwatched(self) -> None:
         """Look at the main folders that no event would come from, and at their files."""
         for path in sorted(self._unwatched):

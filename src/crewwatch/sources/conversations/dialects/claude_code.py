@@ -558,6 +558,7 @@ class ClaudeCode(Dialect):
         "projects/*/*/subagents/model-calls/calls.jsonl.record",
     )
     state_pattern = "sessions/[0-9]*.json"
+    start_signs = ("sessions",)
     parser = ClaudeParser
     tool_variable = "CLAUDE_CODE_SESSION_ID"
     resume = "claude --resume {run}"

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -49,6 +50,27 @@ _ERROR_CODES = {
     "bad_request": ErrorKind.BAD_REQUEST,
 }
 # The kernel shows real paths, in which a linked folder has its target's name.
+_JOB_COMMANDS = ("exec", "e", "review")
+# Those whose own arguments may be any word.
+_OTHER_COMMANDS = (
+    "resume",
+    "fork",
+    "help",
+    "mcp",
+    "sandbox",
+    "debug",
+    "plugin",
+    "queue",
+    "archive",
+    "unarchive",
+    "delete",
+    "features",
+    "app-server",
+)
+# An option that has its value in the same word, or takes none.
+_WHOLE_OPTION = re.compile(
+    r"--[^=]+=.*|-[^-].+|--(oss|search|cloud|worktree|full-auto|yolo|(no|strict|approve|dangerously)-.*)", re.DOTALL
+)
 _ROLLOUT = re.compile(r"(?<!/archived_sessions)/rollout-[^/]+\.jsonl$")
 _TIME_ORDERED_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f-]{21}")
 # What Codex puts around a command's output, as lines of text or as JSON inside a JSON string.
@@ -451,6 +473,7 @@ class Codex(Dialect):
         "archived_sessions/rollout-*.jsonl",
         "archived_sessions/rollout-*.jsonl.zst",
     )
+    start_signs = ("thread-writer-locks",)
     parser = CodexParser
     tool_variable = "CODEX_THREAD_ID"
     resume = "codex resume {run}"
@@ -480,7 +503,7 @@ class Codex(Dialect):
         program = os.path.basename(words[0]) if words else ""
         if not program.startswith("codex") or program.endswith(("-sandbox", "-host")):
             return None
-        if not {"exec", "e", "review"} & set(words):
+        if _subcommand(words) not in _JOB_COMMANDS:
             for_a_person = process.at_terminal or "--managed-daemon" in words
             return Launch(self.roots_of(process), for_a_person or None)
         return Launch(
@@ -513,6 +536,17 @@ class Codex(Dialect):
             yield _returned(label(payload.get("call_id")), q.text_of(payload.get("output")))
         elif kind == "task_complete" and payload.get("error"):
             yield q.Failed(q.text_of(table(payload["error"]).get("message")))
+
+
+def _subcommand(words: tuple[str, ...]) -> str:
+    """Empty if it has none. An option's value can look like one, as in `--add-dir review`."""
+    for before, word in pairwise(words):
+        if before == "--":
+            break
+        takes_value = before.startswith("-") and not _WHOLE_OPTION.fullmatch(before)
+        if not takes_value and word in _JOB_COMMANDS + _OTHER_COMMANDS:
+            return word
+    return ""
 
 
 def _arguments(payload: dict[str, Any]) -> Any:

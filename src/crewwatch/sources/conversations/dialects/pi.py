@@ -1,5 +1,6 @@
 """Plain pi. Its files name no process, and its process names no file."""
 
+import codecs
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -21,7 +22,8 @@ from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, 
 from crewwatch.sources.conversations.work import effect_of_command
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
-from crewwatch.sources.io.loose import NULL, is_blank, items, table
+from crewwatch.sources.io.files import read_whole
+from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
 # pi waits up to 8 s before it tries a failed request again, and older versions give no sign that they will.
@@ -262,6 +264,8 @@ class Pi(Dialect):
         # pi soon overwrites its command line, so the flags are seen only in a young process.
         flags = process.cmdline
         moved = [value for flag, value in pairwise(flags) if flag in {"--session-dir", "--agent-dir"}]
+        if not moved and not process.variable("PI_CODING_AGENT_SESSION_DIR"):
+            moved = _session_folders(process, self.roots_of(process))
         printing = "-p" in flags or "--print" in flags
         attended = False if printing else process.at_terminal
         # Behind a pipe it may be serving another program, and have nothing to do yet.
@@ -286,3 +290,18 @@ class Pi(Dialect):
                     arguments = part.get("arguments")
                     files = q.paths_in(arguments) if _EFFECTS.get(name) is e.CallEffect.EDIT else ()
                     yield q.Called(label(part.get("id")), name, arguments, files)
+
+
+def _session_folders(process: ProcessView, roots: tuple[str, ...]) -> list[str]:
+    """Where the setting `sessionDir` leads, in the project's settings or the user's. No other setting is kept."""
+    found = []
+    for folder in (".pi", *roots):
+        try:
+            path = process.reachable(f"{folder}/settings.json")
+            settings = parsed(read_whole(path, 2**20).removeprefix(codecs.BOM_UTF8)) if path else {}
+        except OSError:
+            continue
+        if named := label(settings.get("sessionDir"), 4096):
+            is_in_home = process.home and named.partition("/")[0] == "~"
+            found.append(f"{process.home}{named[1:]}" if is_in_home else named)
+    return found
