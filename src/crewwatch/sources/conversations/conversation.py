@@ -148,6 +148,8 @@ class Conversation:
                     self.state.work = after_result(self.state.work, call.effect, event, is_main=thread is self.main)
                     self._facts += thread.returned(event)
                 self._note_wait(thread, event.at)
+            case e.PromptText() if thread is self.main and thread.last_reply is None:
+                self.state.work = replace(self.state.work, prompt=event.digest)
             case e.Backgrounded():
                 thread.sent_to_background(event.task)
             case e.ApprovalAsked():
@@ -245,7 +247,7 @@ class Conversation:
         if thread is self.main:
             self._facts.append(f.TurnBegan(prompt.at, prompt.automatic, prompt.brings_news))
             if not prompt.automatic:
-                self.state.work = f.NO_WORK
+                self.state.work = f.TurnWork(prompt=prompt.digest)
 
     def _hold(self, thread: Thread, ending: e.Ended) -> None:
         """Keep an end until it is final."""

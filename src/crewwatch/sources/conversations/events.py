@@ -36,6 +36,12 @@ class Prompt(Event):
     brings_news: bool = False  # it did so because work in the background had something to tell
 
 
+class PromptText(Event):
+    """The digest of the latest prompt, where its text is in a record of its own."""
+
+    digest: int
+
+
 class Working(Event):
     """The turn goes on, even if it seemed to have ended."""
 

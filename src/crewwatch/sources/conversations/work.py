@@ -24,9 +24,10 @@ def effect_of_command(command: bytes) -> CallEffect:
     return CallEffect.PROBE if _PROBE.search(command, 0, 200) else CallEffect.COMMAND
 
 
-def prompt_digest(text: str) -> int:
+def prompt_digest(text: str | bytes) -> int:
     """Equal for prompts with the same text. It is never 0, which stands for an unknown prompt."""
-    return crc32(text.strip().encode(errors="replace")) or 1
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return crc32(data.strip()) or 1
 
 
 def items_not_begun(plan: bytes) -> int:

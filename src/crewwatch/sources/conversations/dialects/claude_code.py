@@ -30,7 +30,7 @@ from crewwatch.sources.conversations.dialect import (
     runs_script,
     unknown_record,
 )
-from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
+from crewwatch.sources.conversations.work import effect_of_command, items_not_begun, prompt_digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import own_folder, read_whole
@@ -400,7 +400,7 @@ class ClaudeParser(Parser):
         self.answered = False
         if notified := _NOTIFIED.match(text):
             return [e.ReportedBack(self.at, notified[1]), e.Prompt(self.at, automatic=True, brings_news=True)]
-        return [e.Prompt(self.at)]
+        return [e.Prompt(self.at, digest=prompt_digest(text))]
 
     def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
         events: list[e.Event] = [] if self.skips_calls else list(map(self._result, blocks))

@@ -31,7 +31,7 @@ from crewwatch.sources.conversations.dialect import (
     unknown_record,
 )
 from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
-from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
+from crewwatch.sources.conversations.work import effect_of_command, items_not_begun, prompt_digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.loose import NULL, is_blank, parsed, table
@@ -163,6 +163,7 @@ class _Payload(Struct, gc=False):
     thread_settings: _ThreadSettings | None = None
     # Replies and calls
     role: str = ""
+    content: Raw = NULL
     name: str = ""
     call_id: str = ""
     arguments: Raw = NULL
@@ -324,6 +325,9 @@ class CodexParser(Parser):
         if payload.type == "message" and not said:
             # A hook's words, within a turn. What follows is another reply.
             self.answering = False
+        if payload.role == "user":
+            # The prompt comes last, after the instructions and the environment.
+            return [e.PromptText(at, prompt_digest(bytes(payload.content)))]
         if not (said or payload.type in _CALLS or payload.type in ("reasoning", "web_search_call")):
             return []
         # Opening a page that was found is the same kind of item, and is free.

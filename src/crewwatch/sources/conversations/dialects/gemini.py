@@ -29,7 +29,7 @@ from crewwatch.sources.conversations.dialect import (
     runs_script,
 )
 from crewwatch.sources.conversations.storage import APPENDED_LINES, KeyedRecord, RewrittenDocument, Storage
-from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
+from crewwatch.sources.conversations.work import effect_of_command, items_not_begun, prompt_digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import read_error
 from crewwatch.sources.io.files import read_part, read_whole
@@ -197,7 +197,7 @@ class GeminiParser(RevisingParser):
         if is_result or text.startswith(_CONTEXT):
             return []
         self.was_working = self.is_working
-        return [e.Prompt(at, digest=_prompt_digest(text))]
+        return [e.Prompt(at, digest=prompt_digest(text))]
 
     def _own_reply(self, at: float, text: str) -> list[e.Event]:
         """The agent puts words in the model's mouth. These show that the prompt before was a compression's summary."""
@@ -266,10 +266,6 @@ class GeminiParser(RevisingParser):
             max(0, given.input - given.cached) + given.tool, given.output + given.thoughts, given.cached
         )
         return [e.Used(at, label(row.id), self.model, tokens, copied_from=copied_from)] if tokens.total else []
-
-
-def _prompt_digest(text: str) -> int:
-    return digest(text.strip().encode(errors="replace"))
 
 
 def _failed(at: float, text: str) -> list[e.Event]:
@@ -360,7 +356,7 @@ class GeminiCli(Dialect):
         prompt = next((values[flag] for flag in (*_HEADLESS_FLAGS, *_INTERACTIVE_FLAGS) if flag in values), "")
         launch = Launch(
             self.roots_of(process),
-            prompt=_prompt_digest(prompt) if prompt else 0,
+            prompt=prompt_digest(prompt) if prompt else 0,
             reports_folder=process.variable("TMPDIR") or "/tmp",
         )
         if any(flag in words for flag in _SERVER_FLAGS):

@@ -31,7 +31,7 @@ from crewwatch.sources.conversations.storage import (
     Storage,
     Stored,
 )
-from crewwatch.sources.conversations.work import effect_of_command, items_not_begun
+from crewwatch.sources.conversations.work import effect_of_command, items_not_begun, prompt_digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import read_error
 from crewwatch.sources.io.files import read_part, read_whole
@@ -295,7 +295,8 @@ class OpencodeParser(RevisingParser):
 
 def _prompt(at: float, parts: list[_Part]) -> list[e.Event]:
     """A prompt's parts are written after it. The agent's own prompts are followed by a reply like any other."""
-    return [e.Prompt(at)] if any(part.type != "compaction" and not part.synthetic for part in parts) else []
+    texts = [bytes(part.text) for part in parts if part.type != "compaction" and not part.synthetic]
+    return [e.Prompt(at, digest=prompt_digest(b"".join(texts)))] if texts else []
 
 
 def _tokens(message: _Message) -> TokenCount:

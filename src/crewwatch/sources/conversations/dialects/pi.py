@@ -19,7 +19,7 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
-from crewwatch.sources.conversations.work import effect_of_command
+from crewwatch.sources.conversations.work import effect_of_command, prompt_digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import read_whole
@@ -134,7 +134,7 @@ class PiParser(Parser):
             return [self._tries_again(at, self.failure)]
         if message.role == "user":
             self.failure = None
-            return [e.Prompt(at)]
+            return [e.Prompt(at, digest=prompt_digest(bytes(message.content)))]
         if message.role == "toolResult":
             if self.skips_calls:
                 return []
