@@ -13,6 +13,7 @@ from crewwatch.cli.fleet import add_fleet, fleet_settings, period
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.queries import present
+from crewwatch.queries.respond import AlertFilter
 
 
 class _ListedAlert(NamedTuple):
@@ -26,16 +27,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rule", help="only this rule")
     parser.add_argument("--run", dest="run_id", metavar="ID", help="only runs whose id contains this")
     parser.add_argument("--project", metavar="NAME", help="only this project")
+    parser.add_argument("--job", metavar="NAME", help="only this job")
     add_fleet(parser, "list every host's, from the broker")
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    filters = {"--rule": args.rule, "--run": args.run_id, "--project": args.project}
+    filters = {"--rule": args.rule, "--run": args.run_id, "--project": args.project, "--job": args.job}
     check_filters(filters)
     settings = fleet_settings(args)
     everything = _of_fleet(args, settings) if settings else _of_host(args)
-    listed = [each for each in everything if _is_asked_for(each.message, args)]
+    wanted = AlertFilter(args.rule, args.project, args.job, args.run_id)
+    listed = [each for each in everything if wanted.matches(each.message)]
     if args.json:
         print_json([msgspec.to_builtins(message) | _more_fields(message, muted_by) for message, muted_by in listed])
     elif listed:
@@ -63,12 +66,6 @@ def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_ListedAlert
         warn(f"these hosts are offline, so their alerts may be out of date: {', '.join(offline)}")
     alerts = sorted((alert for host in fleet.hosts for alert in host.alerts), key=lambda alert: alert.at)
     return [_ListedAlert(alert) for alert in alerts if args.all or alert.needs_attention]
-
-
-def _is_asked_for(message: Message, args: argparse.Namespace) -> bool:
-    if args.rule not in {None, message.rule} or args.project not in {None, message.project}:
-        return False
-    return args.run_id is None or args.run_id in (message.run or "")
 
 
 def _more_fields(message: Message, muted_by: str | None) -> dict[str, str | None]:

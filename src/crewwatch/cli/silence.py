@@ -10,6 +10,7 @@ from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.config import Settings
 from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.marks import silence_from, silence_view
+from crewwatch.core.days import next_time
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.core.text import flat
@@ -23,16 +24,28 @@ _LONGEST = 3650 * 86400
 def configure(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--for", dest="length", metavar="TIME", type=duration_option, help="silence for this long")
+    action.add_argument(
+        "--until", metavar="HH:MM", dest="length", type=_time_until, help="silence until this local time"
+    )
     action.add_argument("--list", action="store_true", help="list the silences in force")
     action.add_argument("--remove", metavar="ID", help="end a silence now")
     parser.add_argument("--rule", help="only this rule; for a planned reboot, host_offline")
     parser.add_argument("--run", dest="run_id", metavar="ID", help="only runs whose id contains this")
     parser.add_argument("--task", metavar="ID", help="only this task")
     parser.add_argument("--project", metavar="NAME", help="only this project")
+    parser.add_argument("--job", metavar="NAME", help="only this job")
     parser.add_argument("--host", metavar="NAME", help="only this host")
     parser.add_argument("--comment", metavar="TEXT", help="why")
     add_fleet(parser, "on every host, or on --host, through the broker")
     add_json(parser)
+
+
+def _time_until(text: str) -> float:
+    wall = time.time()
+    try:
+        return next_time(text, wall) - wall
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}, or use --for") from None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -57,7 +70,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
-    scope = {"--rule": args.rule, "--run": args.run_id, "--task": args.task, "--project": args.project}
+    scope = {
+        "--rule": args.rule,
+        "--run": args.run_id,
+        "--task": args.task,
+        "--project": args.project,
+        "--job": args.job,
+    }
     check_filters(scope | {"--host": args.host})
     if args.length is not None:
         if not 0 < args.length <= _LONGEST:
@@ -68,7 +87,7 @@ def _check(args: argparse.Namespace) -> None:
         unused["--host"] = args.host
     for flag, value in unused.items():
         if value is not None:
-            raise UsageError(f"{flag} describes a new silence, so it goes with --for.")
+            raise UsageError(f"{flag} describes a new silence, so it goes with --for or --until.")
 
 
 def _new(args: argparse.Namespace) -> Silence:
@@ -79,6 +98,7 @@ def _new(args: argparse.Namespace) -> Silence:
         task=args.task,
         project=args.project,
         host=args.host,
+        job=args.job,
         comment=args.comment,
     )
 
@@ -138,7 +158,13 @@ def _print(silence: Silence, args: argparse.Namespace) -> None:
 
 
 def _as_text(silence: Silence, seconds: float) -> str:
-    named = {"rule": silence.rule, "project": silence.project, "run": silence.run, "task": silence.task}
+    named = {
+        "rule": silence.rule,
+        "project": silence.project,
+        "job": silence.job,
+        "run": silence.run,
+        "task": silence.task,
+    }
     text = ", ".join(f"{name} {value}" for name, value in named.items() if value) or "every alert"
     if silence.host:
         text += f" on {silence.host}"

@@ -24,7 +24,7 @@ from crewwatch.core.units import iso
 from crewwatch.usage.ledger import Ledger
 from crewwatch.usage.totals import Period, Row, Totals, period_of
 
-_GROUPS = ("day", "project", "model", "source", "run", "host")
+_GROUPS = ("day", "project", "job", "model", "source", "run", "host")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +78,8 @@ def run(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace, by: list[str], *, fleet: bool) -> None:
     if args.json and args.csv:
         raise UsageError("Give either --json or --csv.")
-    if fleet and (args.root or "run" in by):
-        raise UsageError("Hosts publish their usage by day, project, model and source, and not by root or run.")
+    if fleet and (args.root or "run" in by or "job" in by):
+        raise UsageError("Hosts publish their usage by day, project, model and source, and not by root, job or run.")
     if "host" in by and not fleet:
         raise UsageError("--by host needs --fleet.")
 

@@ -1,5 +1,6 @@
 """Days in the local time zone. Around a change of daylight saving, one may have 23 or 25 hours."""
 
+import re
 from datetime import UTC, date, datetime, time, timedelta
 
 from crewwatch.core.model.timesheet import quarter_of
@@ -14,3 +15,14 @@ def midnight(at: float, days_later: int = 0) -> float:
     """When the day of `at` began, or one that is some days later or earlier."""
     day = date.fromisoformat(day_of(at)) + timedelta(days=days_later)
     return datetime.combine(day, time()).timestamp()
+
+
+def next_time(text: str, after: float) -> float:
+    """When the local clock next shows a time such as `07:00`. Raises ValueError."""
+    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", text.strip())
+    if match is None:
+        raise ValueError("write a time of day such as 07:00")
+    clock = time(int(match[1]), int(match[2]))
+    today = date.fromisoformat(day_of(after))
+    times = (datetime.combine(today + timedelta(days=later), clock).timestamp() for later in range(3))
+    return next(at for at in times if at > after)

@@ -75,7 +75,7 @@ def incoming(prefix: str, message: aiomqtt.Message) -> Incoming:
 def read_run(received: Incoming) -> RunView:
     """Raises BadMessageError."""
     run = decode(received.payload, RunView, _LARGEST_RUN)
-    return replace(run, project=label(run.project) or None)
+    return replace(run, project=label(run.project) or None, job=label(run.job) or None)
 
 
 def read_alert(received: Incoming, wall: float) -> Message:
@@ -110,6 +110,7 @@ def _repaired(message: Message, host: str, wall: float) -> Message:
         at=iso(at),
         started_at=iso(started_at),
         project=label(message.project) or None,
+        job=label(message.job) or None,
         labels=_valid(message.labels),
     )
 

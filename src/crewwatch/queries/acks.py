@@ -9,13 +9,15 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.queries import present, respond
+from crewwatch.queries.respond import AlertFilter
 
 
-def on_host(folder: Path, prefixes: list[str]) -> list[Message]:
-    """With no prefixes, every active alert. If one prefix is wrong, nothing is acknowledged."""
+def on_host(folder: Path, prefixes: list[str], among: AlertFilter) -> list[Message]:
+    """With no prefixes, every active alert that the filter matches. If one prefix is wrong, nothing is acknowledged."""
     active = present.host_status(folder, acknowledged=bool(prefixes)).alerts
     if not prefixes:
-        return respond.acknowledge(folder, active) if active else []
+        matching = list(filter(among.matches, active))
+        return respond.acknowledge(folder, matching) if matching else []
     stored = present.alerts(folder, time.time())
     never_announced = {alert.message.id for alert in stored if alert.told is None}
     known = [*(alert.message for alert in stored), *active]
@@ -31,7 +33,7 @@ def on_host(folder: Path, prefixes: list[str]) -> list[Message]:
 
 
 async def in_fleet(
-    settings: Settings, prefixes: list[str], warn: Callable[[str], None]
+    settings: Settings, prefixes: list[str], warn: Callable[[str], None], among: AlertFilter
 ) -> tuple[list[Message], list[str]]:
     """Returns what is now acknowledged, and why anything else is not."""
     from crewwatch.fleet import remote
@@ -47,13 +49,14 @@ async def in_fleet(
             raise UsageError(f"No alert has the id {prefix}. `crewwatch alerts --fleet` lists them.")
     chosen = list({alert.id: alert for alert in found.values() if alert}.values())
     if not prefixes:
-        chosen = [alert for alert in listed if alert.needs_attention]
+        chosen = [alert for alert in listed if alert.needs_attention and among.matches(alert)]
     for alert in chosen:
         if alert.state == "resolved":
             warn(f"{alert.short_id} has resolved, so it needs no acknowledgement.")
     wanted = [alert for alert in chosen if alert.state == "firing" and not alert.acked_at]
     acked = [alert for alert in chosen if alert.acked_at]
-    if prefixes and not wanted and not unlisted:
+    everything = not prefixes and not any(among)
+    if not everything and not wanted and not unlisted:
         return acked, []
-    answers = await remote.acknowledge(settings, wanted, prefixes=unlisted, everything=not prefixes)
+    answers = await remote.acknowledge(settings, wanted, prefixes=unlisted, everything=everything)
     return acked + answers.acked, answers.problems + remote.shortfalls(answers, wanted, unlisted)

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +17,22 @@ from crewwatch.core.text import label
 from crewwatch.core.units import iso
 from crewwatch.store import marks
 from crewwatch.store.reading import stored
+
+
+class AlertFilter(NamedTuple):
+    """What it does not name, it matches. Any part of a run's name is enough."""
+
+    rule: str | None = None
+    project: str | None = None
+    job: str | None = None
+    run: str | None = None
+
+    def matches(self, message: Message) -> bool:
+        if self.rule not in {None, message.rule} or self.job not in {None, message.job}:
+            return False
+        if self.project not in (None, message.project, message.context.get("folder")):
+            return False
+        return self.run is None or self.run in (message.run or "")
 
 
 def by_prefix(alerts: Iterable[Message], prefix: str) -> Message | None:
@@ -42,6 +59,7 @@ def new_silence(
     task: str | None = None,
     project: str | None = None,
     host: str | None = None,
+    job: str | None = None,
     comment: str | None = None,
 ) -> Silence:
     def text(value: str | None) -> str | None:
@@ -56,6 +74,7 @@ def new_silence(
         comment=text(comment),
         project=text(project),
         host=text(host),
+        job=text(job),
     )
 
 

@@ -9,6 +9,7 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 # crewwatch sets these itself, apart from the last four, which Prometheus does.
 _RESERVED = frozenset(
     {"alertname", "alert_id", "host", "kind", "project", "root", "rule", "run", "service", "severity", "source", "task"}
+    | {"agent_job"}
     | {"instance", "job", "le", "quantile"}
 )
 

@@ -80,6 +80,7 @@ def _alert(message: Message, severity: Severity, wall: float, ends: float) -> di
         "service": "crewwatch",
         "source": message.source,
         "project": message.project,
+        "agent_job": message.job,
         "run": message.run,
         "task": message.task,
     }

@@ -34,6 +34,7 @@ def alert_fields(message: Message) -> dict[str, object]:
         "CREWWATCH_HOST": message.host,
         "CREWWATCH_SOURCE": message.source,
         "CREWWATCH_PROJECT": message.project,
+        "CREWWATCH_JOB": message.job,
         **{f"CREWWATCH_LABEL_{name.upper()}": value for name, value in message.labels.items()},
     }
 

@@ -92,6 +92,9 @@ def _labels(item: Message | RunView, **ours: str) -> dict[str, str]:
     labels = item.labels | ours
     if item.project:
         labels["project"] = item.project
+    if item.job:
+        # Prometheus sets `job` itself.
+        labels["agent_job"] = item.job
     return labels
 
 

@@ -59,7 +59,7 @@ def compose(messages: Iterable[Message], fits: Callable[[Notification], bool]) -
 def without_details(message: Message) -> Message:
     """For a service that refuses an alert's own text."""
     hint = "The service refused the full text. `crewwatch alerts` on that host shows it."
-    return replace(message, summary="details left out", hint=hint, run=None, project=None, labels={})
+    return replace(message, summary="details left out", hint=hint, run=None, project=None, job=None, labels={})
 
 
 def _notification(ranked: list[Message], count: int) -> Notification:
