@@ -15,6 +15,7 @@ from crewwatch.core.alerting.labels import MOST_LABELS, fault_in
 from crewwatch.core.alerting.policy import PARSERS, parse_severity
 from crewwatch.core.errors import UsageError, did_you_mean
 from crewwatch.core.jobs.naming import DeclaredJob
+from crewwatch.core.model.facts import Duties
 from crewwatch.core.text import saved_text
 from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
@@ -27,7 +28,18 @@ SYSTEM_STATE = Path("/var/lib/crewwatch")
 SUBSCRIBERS = "subscribers"
 _SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Settings) if is_dataclass(item.type)}
 _SECRET_KEYS = {"url", "urls", "password", "command"}
-_JOB_KEYS: dict[str, Callable[[object], Any]] = {"folder": values.path, "unit": values.unit, "source": values.source}
+_JOB_KEYS: dict[str, Callable[[object], Any]] = {
+    "folder": values.path,
+    "unit": values.unit,
+    "source": values.source,
+    "every": values.every,
+    "cron": values.cron,
+    "on_calendar": values.on_calendar,
+    "grace": parse_duration,
+    "max_duration": values.seconds,
+    "produces": values.file_pattern,
+    "commits": values.flag,
+}
 
 # What a state folder may hold although no daemon has ever used it.
 _WITHOUT_A_DAEMON = {SUBSCRIBERS, "usage.db"}
@@ -164,7 +176,15 @@ def _job(name: str, table: dict[str, Any], origin: str, folder: Path) -> Declare
         raise UsageError(f'{origin}: {at} selects no runs. Give it a folder, unit or source, as in folder = "~/shop".')
     if "folder" in given:
         given["folder"] = fs.realpath(given["folder"])
-    return DeclaredJob(name, **given)
+    schedules = {key: given.pop(key) for key in ("every", "cron", "on_calendar") if key in given}
+    if len(schedules) > 1:
+        raise UsageError(f'{origin}: {at} has {" and ".join(schedules)}. Keep one schedule, as in every = "24h".')
+    if "grace" in given and not schedules and "unit" not in given:
+        raise UsageError(f'{origin}: {at}.grace needs a schedule. Add one, as in every = "24h".')
+    duties: dict[str, Any] = {key: given.pop(key) for key in ("produces", "commits", "max_duration") if key in given}
+    if duties.get("produces") or duties.get("commits"):
+        duties["folder"] = given.get("folder", "")
+    return DeclaredJob(name, **given, schedule=next(iter(schedules.values()), None), duties=Duties(**duties))
 
 
 def _labels(value: object, origin: str, at: str) -> dict[str, str]:

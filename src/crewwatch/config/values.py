@@ -2,15 +2,20 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit, urlunsplit
 
+from crewwatch.core.jobs.schedules import next_after
+from crewwatch.core.model.facts import Schedule
 from crewwatch.core.units import parse_duration, parse_number, parse_size
 from crewwatch.sources.registry import FRAMEWORKS
 from crewwatch.system import fs
 
 _BROKER_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_LONGEST_EVERY = 366 * 86400
+_LONGEST_SCHEDULE = 500
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -106,6 +111,60 @@ def unit(value: object) -> str:
         raise ValueError('write the name of a systemd service, such as "nightly.service"')
     name = value.removesuffix(".timer")
     return name if name.endswith(".service") else f"{name}.service"
+
+
+def every(value: object) -> Schedule:
+    """A bare number would be seconds, which is seldom meant."""
+    if (
+        not isinstance(value, str)
+        or not value.strip()[-1:].isalpha()
+        or not 1 <= parse_duration(value) <= _LONGEST_EVERY
+    ):
+        raise ValueError('write a duration from "1s" to "366d", such as "24h"')
+    return Schedule(every=parse_duration(value))
+
+
+def cron(value: object) -> Schedule:
+    return _checked(Schedule(cron=_words(value)), 'write a cron line such as "0 3 * * *"')
+
+
+def on_calendar(value: object) -> Schedule:
+    """One calendar, or a list as with several `OnCalendar=` lines."""
+    lines = [_words(line) for line in value] if isinstance(value, list) else [_words(value)]
+    advice = 'write a systemd calendar such as "Mon..Fri 03:00"'
+    return _checked(Schedule(on_calendar="\n".join(lines) if all(lines) else ""), advice)
+
+
+def _words(value: object) -> str:
+    return " ".join(value.split()) if isinstance(value, str) and len(value) <= _LONGEST_SCHEDULE else ""
+
+
+def _checked(schedule: Schedule, advice: str) -> Schedule:
+    if not (schedule.cron or schedule.on_calendar):
+        raise ValueError(advice)
+    try:
+        first = next_after(schedule, time.time())
+    except ValueError as error:
+        raise ValueError(f"{error}; {advice}") from None
+    if first is None:
+        raise ValueError(f"it is never due; {advice}")
+    return schedule
+
+
+def time_of_day(value: object) -> Schedule:
+    """As text, or as TOML's own kind of time."""
+    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(:00)?", str(value).strip())
+    if match is None:
+        raise ValueError('write a time of day such as "07:30"')
+    return Schedule(cron=f"{int(match[2])} {int(match[1])} * * *")
+
+
+def file_pattern(value: object) -> str:
+    """Unlike a `path`, it stays relative."""
+    if not isinstance(value, str) or not value.strip("/ ") or not value.isprintable():
+        raise ValueError('write the name of a file, or a pattern such as "reports/*.md"')
+    pattern = os.path.expanduser(value.strip())
+    return f"{pattern}**" if pattern.endswith("/") else pattern
 
 
 def dollars(value: object) -> float:

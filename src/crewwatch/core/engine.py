@@ -12,7 +12,8 @@ from crewwatch.core.alerting.causes import OUTAGE
 from crewwatch.core.alerting.lifecycle import Lifecycle, SetKey
 from crewwatch.core.alerting.policy import Policy, RuleCheck, RuleSet
 from crewwatch.core.alerting.wording import FoundBreach
-from crewwatch.core.jobs.runs import news_of
+from crewwatch.core.jobs import schedules
+from crewwatch.core.jobs.runs import duties_to_check, news_of
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import LEADER, MAIN, NEVER
 from crewwatch.core.model.facts import JobKey, Now, Place, RunKey
@@ -80,6 +81,8 @@ class Engine:
         self._step_numbers = count()
         self._job_checks: dict[JobKey, float] = {}  # when each job that waits for a time is to be judged
         self.next_job_check_at = math.inf  # the host must take a step by then, even if it is idle
+        self.late_jobs: set[JobKey] = set()  # those that are due and not running, for the daemon to look into
+        self.unchecked_runs: dict[RunKey, f.Duties] = {}  # whose endings wait for the daemon to check their duties
 
     @property
     def runs(self) -> dict[RunKey, Run]:
@@ -110,6 +113,7 @@ class Engine:
     def release(self, key: RunKey) -> tuple[Run, list[Alert]]:
         del self._due[key], self._rules[key]
         self.resting.pop(key, None)
+        self.unchecked_runs.pop(key, None)
         return self.runs.pop(key), self.lifecycle.close(key)
 
     def start(self, name: str, alerts: Iterable[Alert], now: Now) -> None:
@@ -131,7 +135,12 @@ class Engine:
         if kinds <= _WORK:
             return []
         run = self.runs[key]
-        return news_of(run, self._job_of(run), self._place_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
+        news = news_of(run, self._job_of(run), self._place_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
+        self.unchecked_runs.pop(key, None)
+        if f.Closed not in kinds and (duties := duties_to_check(run, news, self.host.jobs)):
+            self.unchecked_runs[key] = duties
+            return []
+        return news
 
     def _job_of(self, run: Run) -> JobKey | None:
         return None if run.info.attended else self.policy.job_at(self._place_of(run))
@@ -210,7 +219,7 @@ class Engine:
         quiet = now.t - run.changes.anything_t
         if run.reading.behind or quiet < _LINGER or _has_own_processes(run):
             return False
-        if self._may_explain_others(run, now):
+        if key in self.unchecked_runs or self._may_explain_others(run, now):
             return False
         if run.reading.vanished_t is not None:
             return True
@@ -274,14 +283,18 @@ class Engine:
         sets = self.lifecycle.alert_sets
         job = self.host.jobs.by_key.get(key)
         judgement = _Judgement(None, self.policy.rules_at(job.place) if job else self.policy.rules(), job=job)
+        self.late_jobs.discard(key)
         if job:
+            job.next_due_at = schedules.due_at(job)
+            if schedules.is_late(job, now.wall):
+                self.late_jobs.add(key)
             self._check(judgement, judgement.rules.job, "", (job,), now)
         if key not in sets:
             self.lifecycle.open(key, (), now)
         changes = self._conclude(key, judgement, now)
         if job:
             changes += self.lifecycle.incidents.after_success(job, now)
-        check_at = job.next_due_at if job and job.next_due_at and job.next_due_at > now.wall else math.inf
+        check_at = schedules.next_check_at(job, now.wall) if job else math.inf
         if sets[key].watched:
             check_at = min(check_at, now.wall + _JOB_WATCH_EVERY)
         elif not judgement.found:
@@ -294,7 +307,7 @@ class Engine:
 
     def _check_waiting_jobs_again(self) -> None:
         """After a start or new settings, the next step of the host judges each job that is due or has an alert."""
-        keys = [key for key, job in self.host.jobs.by_key.items() if job.next_due_at]
+        keys = [key for key, job in self.host.jobs.by_key.items() if job.expected]
         keys += [key for key in self.lifecycle.alert_sets if isinstance(key, JobKey)]
         self._job_checks = dict.fromkeys(keys, 0.0)
         self.next_job_check_at = 0.0 if keys else math.inf

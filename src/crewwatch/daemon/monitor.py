@@ -1,6 +1,7 @@
 """One pass of the daemon: find, read, sample, judge and record. Time comes from the caller."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
@@ -17,6 +18,8 @@ from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.open_runs import MAX_OPEN_RUNS, OpenRuns
 from crewwatch.daemon.recorder import IDLE, LATER, SOON, Recorder
 from crewwatch.daemon.steps import Steps
+from crewwatch.jobs.duties import DutyWatch
+from crewwatch.jobs.expectations import ScheduleWatch
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.memory import MemoryMeter
@@ -32,6 +35,7 @@ from crewwatch.usage.live import LiveLedger
 _AT_REST_AFTER = 30.0
 # Steps in which nothing happened, which need not be stored soon.
 _NO_NEWS = (f.Tick(), f.Sample(leader_alive=True), f.Sample(leader_alive=False), f.Sample())
+_A_SLEEP = 5.0
 _MEMORY_RULES = frozenset({RSS_HIGH.name, RSS_GROWTH.name})
 
 
@@ -70,6 +74,7 @@ class Monitor:
         now: Now,
         kernel: Kernel,
         slept: float = 0.0,
+        uptime: float = math.inf,
     ) -> None:
         self.recorder = recorder
         self.now = now
@@ -99,6 +104,9 @@ class Monitor:
         self.engine.lifecycle.incidents.restore(recorder.incidents())
         self.engine.start(settings.watch.host, recorder.host_alerts(), now)
         self._steps.take(None, [f.Started(settings.watch.host)], now, 0.0)
+        self._schedules = ScheduleWatch(self.engine, self._take_job_facts, now, 0.0 if slept > _A_SLEEP else uptime)
+        self._duties = DutyWatch(self.engine, self._take_job_facts)
+        self._steps.on_job_news = self._schedules.note_news
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -106,6 +114,7 @@ class Monitor:
         self._resting_views: dict[int | None, RunView] = {}
         self.recorder.limits = settings.store
         self.engine.set_policy(settings.policy())
+        self._schedules.configure(self.now)
         self.ledger.configure(settings, self.now)
         self.outbox.set_limit(settings.store.outbox)
         for source in self.sources.values():
@@ -143,6 +152,8 @@ class Monitor:
         self.runs.read(now, self._sampler.exits(now))
         if is_tick:
             self._tick_runs()
+            self._duties.tick(now)
+            self._schedules.tick(now, is_behind=self.busy or bool(self.engine.unchecked_runs))
             self.runs.close_finished(now)
             if spent := self.ledger.tick(now):
                 self.recorder.batch.meta["spent"] = msgspec.json.encode(spent)
@@ -215,6 +226,9 @@ class Monitor:
             self._steps.take(None, facts, self.now, IDLE)
         elif self.now.wall >= self.engine.next_job_check_at:
             self._steps.take(None, [f.Tick()], self.now, IDLE)
+
+    def _take_job_facts(self, key: RunKey | None, facts: Sequence[Fact]) -> None:
+        self._steps.take(key, facts, self.now, SOON)
 
     def _problems(self) -> dict[str, str]:
         """The places that cannot be read. A mount that does not answer stands for everything on it."""

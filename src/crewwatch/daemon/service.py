@@ -137,7 +137,8 @@ class _Service:
         self._inotify = Inotify()
         self._systemd = Notifier()
         host = HostWatch(folder, Headroom(kernel).sample)
-        self._monitor = Monitor(settings, recorder, self._inotify, host, self._now(), kernel, self._clock.slept)
+        uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
+        self._monitor = Monitor(settings, recorder, self._inotify, host, self._now(), kernel, self._clock.slept, uptime)
         self._monitor.ledger.catch_up = CatchUp(folder, self._monitor.now)
         monitor = self._monitor
         self._marks = MarkFiles(folder).current

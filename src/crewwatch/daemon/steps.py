@@ -1,7 +1,7 @@
 """Taking facts through the engine, the store and the outputs' queues, in that order."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import structlog
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ class Steps:
         self.announced: Counter[tuple[str, str]] = Counter()  # by rule and severity
         self._engine = engine
         self._recorder = recorder
+        self.on_job_news: Callable[[Sequence[Fact], Now], None] = lambda _news, _now: None
 
     def take(self, key: RunKey | None, facts: Sequence[Fact], now: Now, store_within: float) -> None:
         """Judge facts about a run, or about the host. Messages wait in the queues until the outbox's `release`."""
@@ -42,6 +43,7 @@ class Steps:
             self._recorder.note_jobs(self._engine.host.jobs)
         elif news := self._engine.job_news(key, facts, now):
             self.take(None, news, now, SOON)
+            self.on_job_news(news, now)
 
     def record(self, change: AlertChange) -> None:
         """Keep an alert about delivery among the host's own."""

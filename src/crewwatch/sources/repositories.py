@@ -58,6 +58,14 @@ def repository_of(key: RunKey, folder: str, *, with_commit: bool = False) -> InR
     return InRepository(encodable(checkout.repository), _commit_of(view, checkout) if with_commit else "")
 
 
+def git_folder_of(root: str, folder: str) -> str | None:
+    """The one that all of a repository's worktrees share, as the owner of a run's root finds it."""
+    moment = int(time.monotonic() // _FRESH_FOR)
+    view = _view_from(root, moment)
+    checkout = _checkout_of(view, folder, moment) if view else None
+    return view.container + checkout.common if view and checkout else None
+
+
 @lru_cache(maxsize=64)
 def _view_from(root: str, _moment: int) -> _OwnersView | None:
     try:

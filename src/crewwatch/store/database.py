@@ -221,7 +221,7 @@ class Store:
         if job is None:
             self._db.execute("DELETE FROM jobs WHERE key = ?", (pack_json(key),))
             return
-        row = (pack_json(key), wall, bool(job.schedule), pack_json(job))
+        row = (pack_json(key), wall, bool(job.expected), pack_json(job))
         self._db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", row)
 
     def _write_run(self, key: RunKey, part: RunBatch, wall: float) -> int:

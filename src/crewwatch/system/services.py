@@ -31,7 +31,11 @@ class Service(NamedTuple):
 def service_in(cgroups: str) -> Service | None:
     """The service that a /proc/PID/cgroup file names. A login session or a container is a scope, and no service."""
     groups = {parts[1]: parts[2] for line in cgroups.splitlines() if len(parts := line.split(":", 2)) == 3}
-    path = groups.get("name=systemd") or groups.get("", "")
+    # With version 1 of cgroups, systemd keeps a hierarchy of its own.
+    return _service_at(groups.get("", "")) or _service_at(groups.get("name=systemd", ""))
+
+
+def _service_at(path: str) -> Service | None:
     # systemd puts an underscore before a name that could be taken for one of the kernel's files.
     units = [name.removeprefix("_") for name in path.split("/") if name and not name.endswith(".slice")]
     manager_uid = None
@@ -76,6 +80,7 @@ def _lines_of(argv: list[str]) -> list[str]:
     # With our NOTIFY_SOCKET, systemd's programs would report their own exit as this daemon's.
     variables = {
         "PATH": os.environ.get("PATH", os.defpath),
+        "TZ": "UTC",
         "XDG_RUNTIME_DIR": os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}"),
     }
     try:

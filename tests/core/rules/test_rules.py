@@ -49,6 +49,12 @@ def test_just_short(night, rule):
     assert rule not in {alert.message.rule for alert in night.stored()}
 
 
+@case("high", "nightly did not run", "every 10s")
+def job_missed(night, over):
+    night.configure(f'[jobs.nightly]\nfolder = "{night.root.parent}"\nevery = "10s"\ngrace = "5s"')
+    night.wait(14 + over)
+
+
 # Is it alive?
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from crewwatch.core.model.facts import JobKey, Place
+from crewwatch.core.model.facts import NO_DUTIES, Duties, JobKey, Place, Schedule
 from crewwatch.core.text import encodable, label
 
 # These services start unrelated work, and some hand it their own environment. `systemd-run` names each run anew.
@@ -25,6 +25,9 @@ class DeclaredJob:
     folder: str = ""
     unit: str = ""
     source: str = ""
+    schedule: Schedule | None = None
+    grace: float | None = None
+    duties: Duties = NO_DUTIES
 
     def selects(self, place: Place) -> bool:
         if self.source not in {"", place.source}:

@@ -1,5 +1,7 @@
 """Telling the host when a job's run begins, and when it ends."""
 
+from collections.abc import Sequence
+
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAIN
 from crewwatch.core.model.facts import JobKey, Now, Place
@@ -7,7 +9,7 @@ from crewwatch.core.model.jobs import Jobs
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ENDED, Stage
-from crewwatch.core.model.turn_endings import RunEnding
+from crewwatch.core.model.turn_endings import RunEnding, may_have_worked
 from crewwatch.core.text import encodable
 
 
@@ -22,13 +24,24 @@ def news_of(run: Run, key: JobKey | None, place: Place, jobs: Jobs, now: Now, *,
     ending = ending_of(run)
     if ending and (is_leaving or _is_final(run, now)):
         job = jobs.by_key.get(key)
-        is_known = job is not None and job.has_counted(encodable(run.name), _ended_at(run))
+        is_known = job is not None and job.has_counted(encodable(run.name), ended_at(run))
         return left if is_known else [_ended(run, key, place, ending)]
     if is_leaving:
         return left
     if key != running_in and run.stage is Stage.ACTIVE and not run.abandoned:
-        return [f.JobRunBegan(key, run.key, encodable(run.name), _began_at(run), place)]
+        return [f.JobRunBegan(key, run.key, encodable(run.name), began_at(run), place)]
     return []
+
+
+def duties_to_check(run: Run, news: Sequence[f.Fact], jobs: Jobs) -> f.Duties | None:
+    """The duties on which the outcome in the news still depends."""
+    for fact in news:
+        if isinstance(fact, f.JobRunEnded) and not fact.is_history and run.duties is None:
+            job = jobs.by_key.get(fact.job)
+            ending = ending_of(run)
+            if job and job.duties != f.NO_DUTIES and ending and may_have_worked(ending):
+                return job.duties
+    return None
 
 
 def _is_final(run: Run, now: Now) -> bool:
@@ -37,13 +50,13 @@ def _is_final(run: Run, now: Now) -> bool:
     return (main is not None and main.dispatch.in_process) or run.settled(now)
 
 
-def _began_at(run: Run) -> float:
+def began_at(run: Run) -> float:
     if run.lives.resumed_at:
         return run.lives.resumed_at[-1]
     return run.info.created_at or run.log.first_at or run.info.at
 
 
-def _ended_at(run: Run) -> float:
+def ended_at(run: Run) -> float:
     return run.info.at if run.status in RUN_ENDED else run.written_at
 
 
@@ -54,14 +67,14 @@ def _ended(run: Run, key: JobKey, place: Place, ending: RunEnding) -> f.JobRunEn
         key,
         run.key,
         encodable(run.name),
-        _ended_at(run),
+        ended_at(run),
         place,
-        _began_at(run),
+        began_at(run),
         ending.outcome,
         str(ending.reason),
         cost=None if cost is None else cost - run.lives.cost_before,
         tokens=run.usage.tokens - run.lives.tokens_before,
-        is_history=_ended_at(run) < run.reading.since,
+        is_history=ended_at(run) < run.reading.since,
         work=last_turn.work if last_turn else f.NO_WORK,
         commit=run.commit,
     )

@@ -736,12 +736,75 @@ class JobRunLeft(StoredRecord, frozen=True, tag=82):
     run: RunKey
 
 
+class Schedule(StoredRecord, frozen=True):
+    """One of the first three is set."""
+
+    every: float = 0.0
+    cron: str = ""
+    on_calendar: str = ""  # one on each line
+    counts_from_end: bool = False  # `every` is from the end of the last run, and not from its start
+
+
+class Duties(StoredRecord, frozen=True):
+    """What each run of a job must do."""
+
+    produces: str = ""
+    commits: bool = False
+    max_duration: float = 0.0
+    folder: str = ""  # the job's own, where products are looked for besides the run's working folder
+
+
+NO_DUTIES = Duties()
+
+
+class JobExpected(StoredRecord, frozen=True, tag=85):
+    """What the settings, or a timer, ask of a job. It takes the place of the last one."""
+
+    job: JobKey
+    at: float  # no run is due before this
+    place: Place
+    schedule: Schedule | None = None
+    grace: float = 0.0
+    duties: Duties = NO_DUTIES
+    unit: str = ""  # the service that starts it
+    timer: str = ""
+    is_withdrawn: bool = False  # nothing is expected any more
+
+
+class ServiceState(StoredRecord, frozen=True):
+    """What systemd says of a job's service."""
+
+    timer: str  # empty if it has none
+    timer_is_active: bool
+    activity: str  # its ActiveState
+    result: str
+    status: int  # an exit status, or a signal's number
+    started_at: float
+    is_users: bool  # a user's own systemd runs it
+
+
+class JobChecked(StoredRecord, frozen=True, tag=86):
+    """The daemon has read all that there is, and a job that is due has still not run."""
+
+    job: JobKey
+    at: float
+    service: ServiceState | None = None
+
+
+class DutiesChecked(StoredRecord, frozen=True, tag=87):
+    """A fact of a run that has ended. Without a reason, it did all that its job must."""
+
+    life: int
+    reason: str = ""
+    evidence: str = ""
+
+
 # Each of these names a job, which is then judged.
-JobFact = JobRunBegan | JobRunEnded | JobRunLeft
+JobFact = JobExpected | JobChecked | JobRunBegan | JobRunEnded | JobRunLeft
 
 Fact = (
     Opened | Behind | Closed | Tick | BlindSpot | Skipped | Gap
-    | InRepository
+    | DutiesChecked | InRepository
     | RunStatus | Resumed | TurnBegan | StopRequested | Leader | LeaderLost | Vanished | Logged | Problem | Mark
     | TaskStatus | Unlisted | TaskStarted | TaskEnded | EmptyResult | RetryPlanned
     | Spawned | Exited | Stopping | SpawnFailed | Asked | WorkerFound | OverLimit | TurnEnded | Excused | FilesEnded

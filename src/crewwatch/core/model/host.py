@@ -78,7 +78,7 @@ class Host:
                 self.inode_trails = _extend(self.inode_trails, inodes, now)
                 self._note_mounts(fact.disks)
                 self.lineage.update(self.runs, now.wall)
-            case f.JobRunBegan() | f.JobRunEnded() | f.JobRunLeft():
+            case f.JobExpected() | f.JobChecked() | f.JobRunBegan() | f.JobRunEnded() | f.JobRunLeft():
                 self.jobs.fold(fact)
             case f.Spent():
                 self.spent = fact

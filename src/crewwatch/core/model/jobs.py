@@ -38,13 +38,17 @@ class Job(Struct, omit_defaults=True):
     last_success_at: float = 0.0
     series: RunSeries | None = None
     rut: Rut | None = None
-    schedule: str = ""  # when it is expected to run; empty if it is not
-    schedule_from: str = ""  # who says so, such as the settings or a timer
+    expected: f.JobExpected | None = None
+    checked: f.JobChecked | None = None
     next_due_at: float | None = None  # the job is judged when this time comes, even on an idle host
 
     @property
     def name(self) -> str:
         return self.key.name
+
+    @property
+    def duties(self) -> f.Duties:
+        return self.expected.duties if self.expected else f.NO_DUTIES
 
     @property
     def last_start_at(self) -> float | None:
@@ -98,10 +102,21 @@ class Jobs:
         job = self.by_key[key] = self.by_key.pop(key, Job(key, place))
         self.changed.add(key)
         if len(self.by_key) > MAX_JOBS:
-            self._forget(next((each for each in self.by_key.values() if not each.running and not each.schedule), job))
+            self._forget(next((each for each in self.by_key.values() if not each.running and not each.expected), job))
         return job
 
     def fold(self, fact: f.JobFact) -> None:
+        if isinstance(fact, f.JobExpected):
+            job = self.edit(fact.job, fact.place)
+            job.expected = None if fact.is_withdrawn else fact
+            self._forget_if_empty(job)
+        elif isinstance(fact, f.JobChecked):
+            if fact.job in self.by_key:
+                self.by_key[fact.job].checked = fact
+        else:
+            self._fold_run(fact)
+
+    def _fold_run(self, fact: f.JobRunBegan | f.JobRunEnded | f.JobRunLeft) -> None:
         name = run_id(fact.run)
         before = self._job_of_running.pop(name, None)
         if before in self.by_key:
@@ -127,7 +142,7 @@ class Jobs:
             del self._services[next(iter(self._services))]
 
     def _forget_if_empty(self, job: Job) -> None:
-        if not (job.running or job.recent or job.schedule):
+        if not (job.running or job.recent or job.expected):
             self._forget(job)
 
     def _forget(self, job: Job) -> None:

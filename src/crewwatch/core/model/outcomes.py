@@ -5,7 +5,15 @@ from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, Outcome, RunState, StopCause, TaskState
 from crewwatch.core.model.task import Task
-from crewwatch.core.model.turn_endings import NO_ENDING, Reason, RunEnding, RunOutcome, ending_of_turn, unfinished
+from crewwatch.core.model.turn_endings import (
+    NO_ENDING,
+    Reason,
+    RunEnding,
+    RunOutcome,
+    ending_of_turn,
+    may_have_worked,
+    unfinished,
+)
 from crewwatch.core.patterns import diagnose
 from crewwatch.core.text import plain_name
 from crewwatch.core.units import plural
@@ -25,6 +33,21 @@ _STOP_REASONS: dict[StopCause, tuple[str, str]] = {
 
 def ending_of(run: Run) -> RunEnding | None:
     """None while the run goes on, and for a conversation that a person had open."""
+    ending = _ending_by_its_records(run)
+    if ending and may_have_worked(ending):
+        return _missed_duty(run) or ending
+    return ending
+
+
+def _missed_duty(run: Run) -> RunEnding | None:
+    """An overdue run has paged while it went on, and its work may be whole."""
+    if run.duties is None or not run.duties.reason:
+        return None
+    reason = Reason(run.duties.reason)
+    return unfinished(reason, run.duties.evidence, is_certain=reason is not Reason.OVERDUE)
+
+
+def _ending_by_its_records(run: Run) -> RunEnding | None:
     if run.info.attended:
         return None
     main = run.tasks.get(MAIN)
@@ -153,7 +176,7 @@ def shortfall_of_run(run: Run) -> RunEnding | None:
         return unfinished(Reason.TASKS_LEFT, f"{plural(len(left), 'task')} never ran ({', '.join(left[:3])})")
     if run.info.goal_met is False and _nobody_edited(run):
         return unfinished(Reason.GOAL_MISSED, "its goal was not achieved: it changed no file")
-    return None
+    return _missed_duty(run)
 
 
 def _nobody_edited(run: Run) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from crewwatch.core.model.constants import GRACE, LEADER, LONG_DEAD, NEVER
 from crewwatch.core.model.facts import (
+    DutiesChecked,
     InUnit,
     Leader,
     Located,
@@ -208,6 +209,7 @@ class Run:
     user: str = ""  # who owns its root, if that is known
     repository: str = ""  # that holds its working folder
     commit: str = ""  # as in InRepository
+    duties: DutiesChecked | None = None  # of this life
 
     @property
     def place(self) -> Place:

@@ -48,6 +48,9 @@ class Reason(StrEnum):
     FALSE_CLAIM = "false_claim"
     TASKS_LEFT = "tasks_left"
     GOAL_MISSED = "goal_missed"
+    NO_FILE = "no_file"
+    NO_COMMIT = "no_commit"
+    OVERDUE = "overdue"
     # Failed
     ERROR = "error"
     KILLED = "killed"
@@ -118,6 +121,13 @@ def ending_of_turn(ended: TurnEnded) -> RunEnding:
         case TurnOutcome.HANDED_IN:
             return _undone_work(ended.work) or _PLAIN_ENDINGS[ended.outcome]
     return _PLAIN_ENDINGS[ended.outcome]
+
+
+def may_have_worked(ending: RunEnding) -> bool:
+    """Whether the outcome still depends on what the run's job must produce."""
+    if ending.outcome is RunOutcome.UNFINISHED:
+        return not ending.is_certain
+    return ending.outcome in {RunOutcome.DONE, RunOutcome.UNKNOWN}
 
 
 def has_failed(ended: TurnEnded) -> bool:

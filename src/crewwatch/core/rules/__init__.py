@@ -1,6 +1,18 @@
 """The rules for any agent: pure functions of state, limits and time, each declared beside its function."""
 
-from crewwatch.core.rules import alive, budget, hostwide, leftovers, loops, notes, outcome, resources, stalls, waste
+from crewwatch.core.rules import (
+    alive,
+    budget,
+    expected,
+    hostwide,
+    leftovers,
+    loops,
+    notes,
+    outcome,
+    resources,
+    stalls,
+    waste,
+)
 
 BY_SUBJECT = {
     "The whole host": (*hostwide.RULES, *budget.RULES),
@@ -9,6 +21,7 @@ BY_SUBJECT = {
     "Stalls and waiting": stalls.RULES,
     "Loops": loops.RULES,
     "Results": outcome.RULES,
+    "Jobs": expected.RULES,
     "Processes, memory and CPU": (*leftovers.RULES, *resources.RULES),
     "Notes for reports": notes.RULES,
 }

@@ -79,6 +79,7 @@ def _false_run_completion(run: Run, _: Limits, now: Now) -> Verdict:
     return Breach(
         f"The run was marked completed, but {shortfall.evidence}",
         "Do not rely on this run.",
+        severity=None if shortfall.is_certain else "medium",
         context={"reason": str(shortfall.reason)},
         at=run.info.at,
         report_shows="shows what each task did",

@@ -12,6 +12,7 @@ from crewwatch.core.model.task import Task
 from crewwatch.core.rules.alive import leader_just_went
 from crewwatch.core.rules.base import PROVIDER_OUTAGE, Limits, Rule, Signal, duration_limit, fault_labels, named
 from crewwatch.core.rules.breach import UNKNOWN, Breach, Label, Measure, Timing, Verdict
+from crewwatch.core.rules.expected import overdue
 from crewwatch.core.text import plain_name
 from crewwatch.core.units import duration
 
@@ -179,7 +180,8 @@ STALLED = Rule(
     "medium",
     "A running task makes no progress. High at twice the limit, unless its command sleeps or polls, or its "
     "conversation's process is unknown. Bytes arriving at the worker and a busy tool are progress, and a failed "
-    "request is not. Waiting for a person, a delegate or a worker slot is not a stall.",
+    "request is not. Waiting for a person, a delegate or a worker slot is not a stall. Also high "
+    "while a run has gone on for longer than its job's `max_duration`.",
     {
         "startup": duration_limit("90s", "from the worker's start to its first record"),
         "model": duration_limit("3m", "waiting for the model, or suspended"),
@@ -191,6 +193,7 @@ STALLED = Rule(
     varieties=(*_LIMIT_FOR, _StallKind.SUSPENDED, _StallKind.OPEN_CALL),
     calm=1,  # a failed request looks like progress until its error has been read
     task=_stalled,
+    job=overdue,
 )
 
 

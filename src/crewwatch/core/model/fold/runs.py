@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.constants import GRACE, MAX_KEPT
+from crewwatch.core.model.constants import GRACE, MAIN, MAX_KEPT
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.fold.tasks import note_waiting, task_named
 from crewwatch.core.model.run import LoggedMark, LoggedProblem, Run, Turn
@@ -105,6 +105,11 @@ def _change_status(run: Run, before: RunState, fact: f.RunStatus, now: Now) -> N
         lives.stopped.add(run.life_of(fact.at))
 
 
+def _duties_checked(run: Run, fact: f.DutiesChecked, _: Now) -> str:
+    run.duties = fact if fact.life == run.life else None
+    return MAIN
+
+
 def _in_repository(run: Run, fact: f.InRepository, _: Now) -> None:
     run.repository = fact.path
     run.commit = fact.commit
@@ -123,6 +128,7 @@ def _resumed(run: Run, fact: f.Resumed, now: Now) -> None:
 
 def _begin_life(run: Run, at: float, now: Now) -> None:
     run.lives.resumed_at.append(at)
+    run.duties = None
     run.lives.cost_before = run.usage.cost
     run.lives.tokens_before = run.usage.tokens
     run.lives.stopped_by_person = None
@@ -219,6 +225,7 @@ HANDLERS: dict[type, Callable[[Run, Any, Now], str | None]] = {
     f.Vanished: _vanished,
     f.RunStatus: _run_status,
     f.InRepository: _in_repository,
+    f.DutiesChecked: _duties_checked,
     f.Resumed: _resumed,
     f.TurnBegan: _turn_began,
     f.StopRequested: _stop_requested,
