@@ -151,6 +151,6 @@ def _legend(total: Row) -> Iterator[str]:
         yield f"~ ${total.estimated_cost:,.2f} is estimated from prices. A subscription is billed differently."
     if total.unpriced_models:
         models = ", ".join(sorted(total.unpriced_models))
-        yield f"≥ No price is known for {models}, or for a tier or tool that it used. Add one under [prices]."
+        yield f"≥ No price is known for {models}, or not for every tier and search. Add one under [prices]."
     if total.incomplete:
         yield "≥ Some model calls were not recorded, or their files could not be read."

@@ -57,7 +57,9 @@ class CatchUp:
                 return ""
             self._child = None
             if code:
-                return self._failed(f"its process ended with code {code}", now)
+                return self._failed(
+                    f"its process ended with code {code}; `crewwatch usage --since all` may say why", now
+                )
             self._pause = _FIRST_RETRY
         if self._terms != (settings.watch, settings.prices):
             self._terms = (settings.watch, settings.prices)

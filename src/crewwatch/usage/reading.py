@@ -147,8 +147,6 @@ def catch_up(settings: Settings, folder: Path, since: float) -> bool:
 
 def _main() -> None:
     request = msgspec.json.decode(sys.stdin.buffer.read(), type=CatchUpRequest)
-    if not request.since:
-        os.nice(10)
     watch = Watch(tuple(map(os.fsdecode, request.roots)), request.discover, request.sources)
     settings = Settings(watch=watch, prices=request.prices)
     sys.exit(0 if catch_up(settings, Path(os.fsdecode(request.folder)), request.since) else 1)
