@@ -287,7 +287,7 @@ class Run:
     def unpriced_models(self) -> list[str]:
         """The models that used tokens, and whose cost nobody knows."""
         used = [each for task in self.tasks.values() for each in task.replies.by_model.items()]
-        priced = {model for model, usage in used if usage.cost}
+        priced = {model for model, usage in used if usage.cost or usage.has_price}
         return sorted({model for model, usage in used if usage.tokens} - priced)
 
     def tree_of(self, owner: str) -> Tree:
