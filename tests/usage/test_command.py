@@ -242,7 +242,7 @@ def test_it_answers_when_it_cannot_keep_totals(fault, night, usage, monkeypatch)
 
 def test_options_that_do_not_go_together(usage):
     assert "either --json or --csv" in usage("--json", "--csv", expect=2).err
-    assert "not by root or run" in usage("--fleet", "--by", "run", expect=2).err
+    assert "not by root, job or run" in usage("--fleet", "--by", "run", expect=2).err
     assert "needs --fleet" in usage("--by", "host", expect=2).err
     assert "No usage was found" in usage().out
 
