@@ -37,7 +37,8 @@ def test_metrics(daemons, python):
         'crewwatch_usage_tokens_total{kind="input",model="acme-large",project="shop",source="pi-crew"} 1000.0',
         'crewwatch_usage_cost_dollars_total{model="acme-large",project="shop",source="pi-crew"} 0.005',
         'crewwatch_alerts_total{rule="api_error_storm",severity="medium"} 1.0',
-        'crewwatch_alerts_firing{project="shop",rule="api_error_storm",severity="medium",team="a \\"b\\""} 1.0',
+        'crewwatch_alerts_firing{agent_job="shop",project="shop",rule="api_error_storm",severity="medium",'
+            'team="a \\"b\\""} 1.0',
         'crewwatch_outbox_depth{output="log"} 0.0',
         "crewwatch_skipped_lines_total 1.0",
     } <= set(text.splitlines())
