@@ -38,7 +38,7 @@ def test_metrics(daemons, python):
         'crewwatch_usage_cost_dollars_total{model="acme-large",project="shop",source="pi-crew"} 0.005',
         'crewwatch_alerts_total{rule="api_error_storm",severity="medium"} 1.0',
         'crewwatch_alerts_firing{agent_job="shop",project="shop",rule="api_error_storm",severity="medium",'
-            'team="a \\"b\\""} 1.0',
+        'team="a \\"b\\""} 1.0',
         'crewwatch_outbox_depth{output="log"} 0.0',
         "crewwatch_skipped_lines_total 1.0",
     } <= set(text.splitlines())
@@ -54,7 +54,7 @@ def test_metrics(daemons, python):
 def test_increase_sees_the_first_alert_of_a_rule_and_findings_are_exported(daemons, tmp_path):
     daemon = daemons(f"[metrics]\nlisten = '127.0.0.1:{(port := free_port())}'").start()
     series = 'crewwatch_alerts_total{rule="worker_died",severity="high"}'
-    active = 'crewwatch_findings_active{project="shop",rule="worker_died",severity="high"}'
+    active = 'crewwatch_findings_active{agent_job="shop",project="shop",rule="worker_died",severity="high"}'
 
     def value(name):
         """`_` is promtool's word for a missing sample."""
