@@ -1,5 +1,6 @@
 """Which folders and files below a root are an agent's."""
 
+import glob
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -39,6 +40,14 @@ class FileLayout:
             elif entry.is_link and lengths - {1}:
                 links.append(entry.name)
         return Inside(folders, files), links
+
+    def may_hide_files(self, link: str, names: Sequence[str], *, is_missing: bool) -> bool:
+        if is_missing:
+            # A whole history may be on a disk that is not mounted. Deeper links outlive projects that were deleted.
+            return len(names) == 1 and fs.lexists(link)
+        # People link other folders that lie among the transcripts too, such as a team's notes.
+        wanted = [pattern[0] for pattern in self.patterns_below(names)]
+        return any(glob.has_magic(name) or fs.lexists(f"{fs.realpath(link)}/{name}") for name in wanted)
 
     def root_of(self, path: str) -> str | None:
         """The root under which this would be one of the agent's files."""

@@ -10,9 +10,9 @@ from crewwatch.sources.base import Memory
 from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.conversations.events import Noted
 from crewwatch.sources.conversations.layout import FileLayout
-from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.storage import HEAD_BYTES
 from crewwatch.sources.io.files import homes, read_part, real_paths
+from crewwatch.sources.io.links import LinkedFolders
 from crewwatch.system import fs
 
 # Most configured roots belong to other frameworks, so only a few are asked again each time.

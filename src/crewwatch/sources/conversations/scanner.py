@@ -15,11 +15,11 @@ from crewwatch.sources.conversations.catalog import Filed, TranscriptCatalog
 from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect, GivenWork
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.layout import FileLayout
-from crewwatch.sources.conversations.links import LinkedFolders
 from crewwatch.sources.conversations.reader import Shared
 from crewwatch.sources.conversations.roots import Roots
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import why
+from crewwatch.sources.io.links import LinkedFolders
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
@@ -232,7 +232,7 @@ class ConversationScanner:
                 del agent.paths[next(iter(agent.paths))]
             agent.paths[transcript] = agent.view.reachable(transcript) or ""
         path = agent.paths[transcript]
-        root = self.roots.files.get(path) or self.links.root_of(path)
+        root = self.roots.files.get(path) or self._layout.root_of(self.links.agents_path(path))
         if root not in self.roots.folders and path not in self.roots.files and self._is_finding_files:
             # It may be behind a link that has yet to be found, so `_tick` asks again.
             if agent not in self._met:

@@ -12,7 +12,7 @@ from crewwatch.core.units import epoch
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
-from crewwatch.sources.io.files import Stamp, expand, homes, read_part, stamp_of, why
+from crewwatch.sources.io.files import RefusedError, Stamp, expand, homes, read_part, stamp_of, why
 from crewwatch.sources.io.loose import table
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sweep import FileChange, Inside, Layout, Sweeper, walk
@@ -43,12 +43,19 @@ _EVENT_TIME = re.compile(rb'"time":\s*"([0-9T:.+Z-]{19,35})"')
 
 def _inside(folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
     """Each run's manifest, oldest first, and a user's registry of runs."""
-    runs = [entry.name for entry in entries if entry.is_folder and ID.fullmatch(entry.name)]
+    runs = [entry.name for entry in entries if ID.fullmatch(entry.name) and _is_a_run(folder, entry)]
     # Run ids hold their time of creation, after the prefix.
     runs.sort(key=lambda run: run.partition("_")[2])
     files = [f"{folder}/{run}/{MANIFEST}" for run in runs]
     files += (f"{folder}/{entry.name}" for entry in entries if entry.name == discovery.REGISTRY)
     return Inside(files=files)
+
+
+def _is_a_run(runs: str, entry: fs.Entry) -> bool:
+    """A link counts, so that reading it is refused aloud, unless it is only another name for a run beside it."""
+    if not entry.is_link:
+        return entry.is_folder
+    return os.path.dirname(fs.realpath(f"{runs}/{entry.name}")) != fs.realpath(runs)
 
 
 _LAYOUT = Layout(
@@ -253,7 +260,7 @@ class PiCrew(Source):
             # A recent run gets a reader once, which says what is wrong or waits for the manifest to be written.
             if _changed_at(run_folder(key)) >= since - LONG_DEAD:
                 return not failed_before
-            if isinstance(error, PermissionError):
+            if isinstance(error, PermissionError | RefusedError):
                 self._hidden[key] = why(error)
             return False
         manifest = cached.manifest

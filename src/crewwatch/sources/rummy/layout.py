@@ -2,7 +2,9 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 from crewwatch.sources.io.files import read_part, read_whole
@@ -16,6 +18,9 @@ _PASSED_OVER = frozenset({"node_modules", "__pycache__", "venv", "site-packages"
 _DATABASE = re.compile(r"rummy.*\.db", re.DOTALL)
 _SUMMARY = re.compile(rb"__RUMMY_RUN_SUMMARY__\s+(\{.*\})\s*$", re.MULTILINE)
 _TRACE_TAIL = 2**20
+# Behind a link that is not followed, so many folders are searched for a database, so often.
+_FOLDERS_SEARCHED = 200
+_SEARCH_EVERY = 600.0
 
 
 def inside(folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
@@ -38,8 +43,49 @@ def inside(folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
     holds_other_runs = "state" in folders and fs.isdir(f"{folder}/state/runs")
     if depth >= _DEPTH or holds_other_runs:
         return Inside(files=files, depends_on=depends_on)
-    below = [name for name in folders if name == ".rummy" or not (name.startswith(".") or name in _PASSED_OVER)]
+    below = [name for name in folders if _may_hold_results(name)]
     return Inside([f"{folder}/{name}" for name in below], files, depends_on)
+
+
+def _may_hold_results(name: str) -> bool:
+    return name == ".rummy" or not (name.startswith(".") or name in _PASSED_OVER)
+
+
+class DatabaseLayout:
+    """For following links. A root may be a whole project, where most links have nothing to do with rummy."""
+
+    depth = main_depth = _DEPTH
+
+    def __init__(self) -> None:
+        self._searched: dict[str, tuple[float, bool]] = {}  # by link: when, and whether a database was found
+
+    def inside(self, folder: str, names: Sequence[str], entries: list[fs.Entry]) -> tuple[Inside, list[str]]:
+        links = [entry.name for entry in entries if entry.is_link and self.patterns_below([*names, entry.name])]
+        # A link to a folder above would bring in all of the root's neighbours.
+        links = [
+            name for name in links if not f"{folder}/".startswith(fs.realpath(f"{folder}/{name}").rstrip("/") + "/")
+        ]
+        return inside(folder, len(names), entries), links
+
+    def patterns_below(self, names: Sequence[str]) -> list[list[str]]:
+        return [["*"]] if len(names) <= _DEPTH and all(map(_may_hold_results, names)) else []
+
+    def may_hide_files(self, link: str, names: Sequence[str], *, is_missing: bool) -> bool:
+        if is_missing:
+            return False
+        now = time.monotonic()
+        if link not in self._searched or now - self._searched[link][0] >= _SEARCH_EVERY:
+            self._searched[link] = (now, _holds_a_database(fs.realpath(link), len(names)))
+        return self._searched[link][1]
+
+
+def _holds_a_database(top: str, depth_of_top: int) -> bool:
+    searched = count()
+
+    def inside_some(folder: str, depth: int, entries: list[fs.Entry]) -> Inside:
+        return inside(folder, depth_of_top + depth, entries) if next(searched) < _FOLDERS_SEARCHED else Inside()
+
+    return next(walk(top, inside_some, {}), None) is not None
 
 
 def linked_databases(root: str) -> Iterator[str]:

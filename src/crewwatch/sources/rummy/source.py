@@ -1,5 +1,6 @@
 """Finding rummy's databases, and the runs in them that need reading."""
 
+import contextlib
 import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,11 @@ from crewwatch.procs.claims import ProcessTraits
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
 from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.io import sqlite
-from crewwatch.sources.io.files import homes, real_paths
+from crewwatch.sources.io.files import RefusedError, homes, real_paths, why
+from crewwatch.sources.io.links import LinkedFolders
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sqlite import BackgroundRead, UnreadableError
-from crewwatch.sources.io.sweep import FileChange, FileLook, Layout, Sweeper, walk
+from crewwatch.sources.io.sweep import FileChange, FileLook, Layout, Sweeper
 from crewwatch.sources.rummy import layout, tables
 from crewwatch.sources.rummy.evidence import read_evidence
 from crewwatch.sources.rummy.reader import NO_RUN, RummyReader, run_stamp
@@ -38,14 +40,6 @@ def _look(database: str) -> FileLook:
     reward = layout.reward_file(database)
     stamps = (*sqlite.stamps(database), sqlite.stamp(reward) if reward else None)
     return FileLook(stamps, max((stamp.written_at for stamp in stamps if stamp), default=0.0))
-
-
-_LAYOUT = Layout(
-    inside=layout.inside,
-    look=_look,
-    folder_pace=Pace(every=1.0, newest=20),
-    file_pace=Pace(every=0.55, newest=20, hot_for=3600.0),
-)
 
 
 class _Dated(NamedTuple):
@@ -74,8 +68,16 @@ class Rummy(Source):
 
     def __init__(self, memory: Memory, _watcher: Watcher) -> None:
         self._memory = memory
+        self._links = LinkedFolders(layout.DatabaseLayout())
+        self._refused: dict[str, str] = {}  # databases behind a link that must not be read, and why
+        swept = Layout(
+            inside=self._links.inside,
+            look=lambda database: _look(self._checked(database)),
+            folder_pace=Pace(every=1.0, newest=20),
+            file_pace=Pace(every=0.55, newest=20, hot_for=3600.0),
+        )
         # A root may be a whole project, where file events would wake the daemon for every edit.
-        self._sweeper = Sweeper(_LAYOUT, NoWatcher())
+        self._sweeper = Sweeper(swept, NoWatcher())
         self._patterns: Sequence[str] = ()
         self._roots: list[str] = []
         self._roots_t = NEVER
@@ -96,11 +98,12 @@ class Rummy(Source):
     def scan(self, now: Now) -> list[RunKey]:
         if now.t - self._roots_t >= _ROOTS_EVERY:
             self._roots_t = now.t
-            roots = self._find_roots()
-            files = set(filter(_is_database, roots))
-            self._sweeper.set_roots(set(roots) - files, files)
+            self._find_roots()
+            self._follow_roots()
         for change in self._sweeper.scan(now):
             self._note(change, now)
+        if self._links.changed:
+            self._follow_roots()
         self._begin_reads()
         return list(self._finish_reads(now))
 
@@ -129,21 +132,30 @@ class Rummy(Source):
         return layout.task_names(key.root)
 
     def problems(self) -> dict[str, str]:
-        return {
-            path: database.problem
-            for path, database in self._databases.items()
-            if database.problem and self._is_recent(database) and layout.reward(path) is None and fs.lexists(path)
-        }
+        return (
+            self._links.problems
+            | self._refused
+            | {
+                path: database.problem
+                for path, database in self._databases.items()
+                if database.problem and self._is_recent(database) and layout.reward(path) is None and fs.lexists(path)
+            }
+        )
 
     def listing(self) -> Iterator[Listed]:
-        for root in self._find_roots():
-            for path in [root] if fs.isfile(root) else walk(root, layout.inside, {}):
-                try:
-                    for run, at in sqlite.read(path, _dated_runs):
-                        yield Listed(RunKey(self.name, path, run.key), run.alias, at or 0.0)
-                except UnreadableError as error:
-                    if path == root or layout.is_named(path):
-                        yield Listed(RunKey(self.name, path, NO_RUN), path, 0.0, str(error))
+        roots = self._find_roots()
+        files = list(filter(fs.isfile, roots))
+        walked = self._links.walk([root for root in roots if root not in files], {})
+        for path in dict.fromkeys([*files, *(path for _, path in walked)]):
+            try:
+                for run, at in sqlite.read(self._checked(path), _dated_runs):
+                    yield Listed(RunKey(self.name, path, run.key), run.alias, at or 0.0)
+            except (UnreadableError, RefusedError) as error:
+                if path in files or layout.is_named(path):
+                    reason = why(error) if isinstance(error, RefusedError) else str(error)
+                    yield Listed(RunKey(self.name, path, NO_RUN), path, 0.0, reason)
+        for link, reason in self._links.problems.items():
+            yield Listed(RunKey(self.name, link, NO_RUN), link, 0.0, reason)
 
     def evidence(self, request: EvidenceRequest) -> Excerpts:
         return read_evidence(request)
@@ -162,7 +174,8 @@ class Rummy(Source):
 
     def _since(self, database: str) -> float:
         """When its root was first watched, however late the database itself was found."""
-        roots = (root for root in self._roots if f"{database}/".startswith(f"{root}/"))
+        named = self._links.agents_path(database)
+        roots = (root for root in self._roots if f"{named}/".startswith(f"{root}/"))
         return min(map(self._memory.since, roots), default=None) or self._memory.since(database)
 
     def _find_roots(self) -> list[str]:
@@ -171,8 +184,22 @@ class Rummy(Source):
             self._memory.since(root)  # watching begins now, even if the first run comes much later
         return self._roots
 
+    def _follow_roots(self) -> None:
+        files = set(filter(_is_database, self._roots))
+        self._links.follow([root for root in self._roots if root not in files])
+        self._sweeper.set_roots(self._links.tops, files)
+
+    def _checked(self, database: str) -> str:
+        """Raises RefusedError for another user's database behind a link. A task's database need not exist yet."""
+        with contextlib.suppress(FileNotFoundError):
+            self._links.checked_path(database)
+        return database
+
     def _note(self, change: FileChange, now: Now) -> None:
         path = change.path
+        self._refused.pop(path, None)
+        if change.problem:
+            self._refused[path] = change.problem
         if change.gone:
             self._databases.pop(path, None)
             self._to_read.pop(path, None)

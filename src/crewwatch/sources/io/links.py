@@ -1,15 +1,13 @@
-"""Folders below an agent's root that are symbolic links, as when people move or share their history.
+"""Folders below a root that are symbolic links, as when people move or share their history.
 
 No file is ever opened through a link. The link's target is checked, and then swept by its real path like a root.
 A folder that several roots lead to is read once, under one of them.
 """
 
-import glob
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.io import sweep
 from crewwatch.sources.io.files import RefusedError, own_folder, why
 from crewwatch.system import fs
@@ -26,8 +24,24 @@ class Location(NamedTuple):
         return self._replace(names=(*self.names, *names))
 
 
+class FolderLayout(Protocol):
+    """What a source keeps below a root. `names` lead from the root to a folder, as the agent sees it."""
+
+    depth: int  # of the deepest folder
+    main_depth: int  # of the folders in which work begins
+
+    def inside(self, folder: str, names: Sequence[str], entries: list[fs.Entry]) -> tuple[sweep.Inside, list[str]]:
+        """What matters in a folder, and the names of the links that stand where a folder would matter."""
+
+    def patterns_below(self, names: Sequence[str]) -> list[list[str]]:
+        """What is looked for in a folder. Empty if no sweep reaches it."""
+
+    def may_hide_files(self, link: str, names: Sequence[str], *, is_missing: bool) -> bool:
+        """Whether a link that cannot be followed is worth an alert. `is_missing` if it leads to no folder."""
+
+
 class LinkedFolders:
-    def __init__(self, layout: FileLayout) -> None:
+    def __init__(self, layout: FolderLayout) -> None:
         self._layout = layout
         # By folder: the top that it was reached from, and its links' paths below that top.
         self._links: dict[str, tuple[str, list[list[str]]]] = {}
@@ -86,10 +100,6 @@ class LinkedFolders:
             self.follow(roots)
         problems |= self.problems
 
-    def root_of(self, path: str) -> str | None:
-        """The root under which a real path would be one of the agent's files."""
-        return self._layout.root_of(self.agents_path(path))
-
     def agents_path(self, path: str) -> str:
         """What the agent calls a real path."""
         location = self._location_of_file(path)
@@ -126,8 +136,9 @@ class LinkedFolders:
                 self.problems[target] = why(error)
                 return
         except OSError as error:
-            if self._may_hide_files(link, location, error):
-                self.problems[link] = "the link's target is missing" if _is_missing(error) else why(error)
+            is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+            if self._layout.may_hide_files(link, location.names, is_missing=is_missing):
+                self.problems[link] = "the link's target is missing" if is_missing else why(error)
             return
         known = self._locate(target)
         if known is None:
@@ -136,18 +147,6 @@ class LinkedFolders:
             self.problems[link] = "it is a link to a folder that is watched for other files"
         elif known.root != location.root:
             self.shared.setdefault(location.root, set()).add(known.root)
-
-    def _may_hide_files(self, link: str, location: Location, error: OSError) -> bool:
-        if _is_missing(error):
-            # A whole history may be on a disk that is not mounted. Deeper links outlive projects that were deleted.
-            return len(location.names) == 1 and fs.lexists(link)
-        # People link other folders that lie among the transcripts too, such as a team's notes.
-        names = [pattern[0] for pattern in self._layout.patterns_below(location.names)]
-        return any(glob.has_magic(name) or fs.lexists(f"{fs.realpath(link)}/{name}") for name in names)
-
-
-def _is_missing(error: OSError) -> bool:
-    return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 def _check_owner(path: str, location: Location) -> None:
