@@ -74,7 +74,14 @@ def _lasts(row: Cause) -> str:
 
 def pages() -> dict[Path, str]:
     rules = DOCS / "rules.md"
-    kinds = [messages.Message, messages.RunView, messages.HostSummary, messages.Status, messages.FleetStatus]
+    kinds = [
+        messages.Message,
+        messages.RunView,
+        messages.HostSummary,
+        messages.Status,
+        messages.FleetStatus,
+        messages.JobList,
+    ]
     kinds += [control.Request, control.Receipt, SubscriberReport, DayUsage]
     references, definitions = msgspec.json.schema_components(kinds)
     schema = {

@@ -10,7 +10,7 @@ from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.alerting.notices import HOST_OFFLINE, NOTICES
 from crewwatch.core.alerting.policy import ConfiguredRule, Policy, parse_severity
 from crewwatch.core.jobs.naming import DeclaredJob
-from crewwatch.core.model.facts import Severity
+from crewwatch.core.model.facts import Schedule, Severity
 from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG, FRAMEWORKS, Choices
@@ -107,6 +107,11 @@ class Heartbeat:
     interval: Annotated[float, v.seconds] = 60.0
 
 
+@dataclass(frozen=True)
+class Summary:
+    at: Annotated[Schedule | None, v.time_of_day] = None
+
+
 class HostOffline(NamedTuple):
     """`[rules.host_offline]`, which a subscriber judges."""
 
@@ -128,6 +133,7 @@ class Settings:
     alert_file: AlertFile = field(default_factory=AlertFile)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     hook: Hook = field(default_factory=Hook)
+    summary: Summary = field(default_factory=Summary)
     host_offline: HostOffline = field(default_factory=HostOffline)
     labels: dict[str, str] = field(default_factory=dict)
     root_labels: dict[str, dict[str, str]] = field(default_factory=dict)

@@ -20,6 +20,7 @@ from crewwatch.daemon.recorder import IDLE, LATER, SOON, Recorder
 from crewwatch.daemon.steps import Steps
 from crewwatch.jobs.duties import DutyWatch
 from crewwatch.jobs.expectations import ScheduleWatch
+from crewwatch.jobs.reporting import JobReporter, SummaryMark
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.memory import MemoryMeter
@@ -106,6 +107,8 @@ class Monitor:
         self._steps.take(None, [f.Started(settings.watch.host)], now, 0.0)
         self._schedules = ScheduleWatch(self.engine, self._take_job_facts, now, 0.0 if slept > _A_SLEEP else uptime)
         self._duties = DutyWatch(self.engine, self._take_job_facts)
+        mark = SummaryMark(recorder.meta("summary_schedule", ""), recorder.meta("summary_at", 0.0))
+        self.reporter = JobReporter(recorder.folder, self.engine.host.jobs, mark, self._save_summary_mark)
         self._steps.on_job_news = self._schedules.note_news
         self.configure(settings)
 
@@ -115,6 +118,7 @@ class Monitor:
         self.recorder.limits = settings.store
         self.engine.set_policy(settings.policy())
         self._schedules.configure(self.now)
+        self.reporter.configure(settings, self.now)
         self.ledger.configure(settings, self.now)
         self.outbox.set_limit(settings.store.outbox)
         for source in self.sources.values():
@@ -154,6 +158,7 @@ class Monitor:
             self._tick_runs()
             self._duties.tick(now)
             self._schedules.tick(now, is_behind=self.busy or bool(self.engine.unchecked_runs))
+            self.reporter.tick(now, has_caught_up=self._schedules.has_caught_up(now))
             self.runs.close_finished(now)
             if spent := self.ledger.tick(now):
                 self.recorder.batch.meta["spent"] = msgspec.json.encode(spent)
@@ -229,6 +234,10 @@ class Monitor:
 
     def _take_job_facts(self, key: RunKey | None, facts: Sequence[Fact]) -> None:
         self._steps.take(key, facts, self.now, SOON)
+
+    def _save_summary_mark(self, mark: SummaryMark) -> None:
+        self.recorder.batch.meta.update(summary_schedule=mark.schedule, summary_at=mark.at)
+        self.recorder.within(0.0)
 
     def _problems(self) -> dict[str, str]:
         """The places that cannot be read. A mount that does not answer stands for everything on it."""

@@ -148,9 +148,12 @@ class _Service:
             run_views=monitor.run_views,
             cost_today=monitor.cost_today,
             usage_by_day=monitor.usage_by_day,
+            job_views=lambda: monitor.reporter.published,
         )
         store = DeliveryStore(recorder.meta("delivery", ""), self._remember_delivery, monitor.record)
         self._delivery = Delivery(monitor.outbox, present, store)
+        monitor.reporter.marks = self._marks
+        monitor.reporter.announce = self._delivery.announce
         self._metrics: MetricsServer | None = None
         self._wake = asyncio.Event()
         self._stopping = False
@@ -295,13 +298,18 @@ class _Service:
             before.close()
 
     def _figures(self) -> "Figures":
-        from crewwatch.delivery.outputs.metrics import Figures
+        from crewwatch.delivery.outputs.metrics import Figures, JobFigures
 
+        engine = self._monitor.engine
+        jobs = engine.host.jobs.by_key
         return Figures(
             status=self._status(),
             usage=copy(self._monitor.engine.host.usage),
             usage_by={spender: copy(usage) for spender, usage in self._monitor.engine.host.usage_by.items()},
             announced=self._monitor.announced.copy(),
             findings=active_findings(self._monitor.outbox.recent()),
+            jobs=[
+                JobFigures(key, engine.origin(key), job.last_success_at, job.next_due_at) for key, job in jobs.items()
+            ],
             rules=[*self._settings.policy().catalog.rules, OUTPUT_FAILING.name, MESSAGE_SET_ASIDE.name],
         )

@@ -33,6 +33,7 @@ class Present:
     run_views: Callable[[], list[RunView]] = list
     cost_today: Callable[[], float] = float
     usage_by_day: Callable[[], Mapping[str, bytes]] = dict  # each recent day's `DayUsage`, as JSON
+    job_views: Callable[[], Mapping[str, bytes]] = dict  # each `JobView` as JSON, by the last level of its topic
 
 
 class Output:
@@ -45,6 +46,7 @@ class Output:
     leaves_host = False  # whether it takes alerts to a person who is elsewhere
     pages_people = False  # if so, it is not sent an alert that is already acknowledged
     takes_reminders = False
+    takes_summary = False  # the daily one, whatever its `min_severity`
     # The pause after a failure doubles from the first to the longest. A new message cuts it back to the first.
     first_pause = 0.25
     longest_pause = 5.0

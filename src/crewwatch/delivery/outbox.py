@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 import structlog
 
 from crewwatch.core.alerting.messages import Message, OutputView, one_line
+from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.model.facts import RANK, Severity
 from crewwatch.core.units import iso
 from crewwatch.delivery.base import RECENT_FOR, Output
@@ -107,7 +108,8 @@ class OutputQueue(StoredMessages):
 
     def stage(self, message: Message) -> None:
         """Leaves out what the output does not take."""
-        if not is_loud_enough(message, self.output.min_severity):
+        is_wanted_summary = message.rule == DAILY_SUMMARY.name and self.output.takes_summary
+        if not (is_wanted_summary or is_loud_enough(message, self.output.min_severity)):
             return
         # Reminders must not pile up behind an output that is down.
         if message.reminder and (not self.output.takes_reminders or message.key in self._per_alert):

@@ -11,7 +11,7 @@ import structlog
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.labels import MOST_LABELS, fault_in
-from crewwatch.core.alerting.messages import Message, RunView
+from crewwatch.core.alerting.messages import JobView, Message, RunView
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.text import flat, label
 from crewwatch.core.units import epoch, iso
@@ -76,6 +76,24 @@ def read_run(received: Incoming) -> RunView:
     """Raises BadMessageError."""
     run = decode(received.payload, RunView, _LARGEST_RUN)
     return replace(run, project=label(run.project) or None, job=label(run.job) or None)
+
+
+def read_job(received: Incoming) -> JobView:
+    """Raises BadMessageError."""
+    job = decode(received.payload, JobView, _LARGEST_ALERT)
+    if not all(
+        abs(figure) < _LARGEST_FIGURE
+        for figure in (
+            job.runs,
+            job.done,
+            job.unfinished,
+            job.failed,
+            job.running,
+            *(run.duration_s for run in job.recent),
+        )
+    ):
+        raise BadMessageError("a figure is out of range")
+    return replace(job, job=label(job.job), host=received.host, alerts=[])
 
 
 def read_alert(received: Incoming, wall: float) -> Message:

@@ -16,12 +16,21 @@ from typing import TypeVar
 import aiomqtt
 
 from crewwatch.config.model import Mqtt
-from crewwatch.core.alerting.messages import Message, RunView, SilenceView
+from crewwatch.core.alerting.messages import JobView, Message, RunView, SilenceView
 from crewwatch.core.units import plural
 from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
 from crewwatch.fleet.control import read_silence
-from crewwatch.fleet.incoming import BadMessageError, Incoming, incoming, read_alert, read_day, read_report, read_run
+from crewwatch.fleet.incoming import (
+    BadMessageError,
+    Incoming,
+    incoming,
+    read_alert,
+    read_day,
+    read_job,
+    read_report,
+    read_run,
+)
 from crewwatch.fleet.link import Link
 from crewwatch.fleet.subscriber_store import SubscriberReport
 from crewwatch.fleet.topics import OFFLINE, ONLINE, TopicKind, topic_filter
@@ -45,6 +54,7 @@ class RetainedHost:
 
     online: bool | None = None
     runs: dict[str, RunView] = field(default_factory=dict)
+    jobs: dict[str, JobView] = field(default_factory=dict)
     alerts: dict[tuple[TopicKind, str], Message] = field(default_factory=dict)
     silences: dict[str, SilenceView] = field(default_factory=dict)
     days: dict[str, DayUsage] = field(default_factory=dict)
@@ -176,6 +186,8 @@ class FleetMirror:
             host.online = {ONLINE: True, OFFLINE: False}.get(received.payload)
         elif received.kind is TopicKind.RUNS:
             _update(host.runs, received.item, received, read_run)
+        elif received.kind is TopicKind.JOBS:
+            _update(host.jobs, received.item, received, read_job)
         elif received.kind is TopicKind.SILENCES:
             _update(host.silences, received.item, received, read_silence)
         elif received.kind is TopicKind.USAGE:

@@ -34,7 +34,7 @@ from crewwatch.fleet.topics import (
 # The broker replays our own retained topics right after we subscribe. After that it would only echo what we publish.
 _LISTEN_FOR = 3.0
 _SUBSCRIBE_AGAIN = 600.0
-_OWN_KINDS = (TopicKind.ACTIVE, *PAST_ALERTS, TopicKind.RUNS, TopicKind.USAGE, TopicKind.SILENCES)
+_OWN_KINDS = (TopicKind.ACTIVE, *PAST_ALERTS, TopicKind.RUNS, TopicKind.JOBS, TopicKind.USAGE, TopicKind.SILENCES)
 # A subscriber that was away for longer should get a fresh reminder, or none.
 _REMINDER_LASTS = 600
 _RECONNECT_AFTER_REFUSAL = 0.1
@@ -63,6 +63,7 @@ class MqttOutput(Output):
     leaves_host = True
     pages_people = True
     takes_reminders = True
+    takes_summary = True
 
     def __init__(self, settings: Mqtt, host: str, instance: str, handler: RequestHandler | None = None) -> None:
         """With no `handler` it does not even listen for requests."""

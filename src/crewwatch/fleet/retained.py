@@ -53,6 +53,7 @@ class RetainedState:
             self._update_runs(live.run_views())
         wanted = self._alert_payloads | self.silences(marks) | self._runs
         wanted |= {f"{self._base}/{TopicKind.USAGE}/{day}": payload for day, payload in live.usage_by_day().items()}
+        wanted |= {f"{self._base}/{TopicKind.JOBS}/{level}": payload for level, payload in live.job_views().items()}
         if self._discovery:
             summary = HostSummary(
                 live_runs=len(self._runs),

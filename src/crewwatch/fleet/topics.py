@@ -21,6 +21,7 @@ class TopicKind(StrEnum):
     RESOLVED = "resolved"
     ACKED = "acked"
     RUNS = "runs"
+    JOBS = "jobs"
     USAGE = "usage"
     SILENCES = "silences"
     SUBSCRIBERS = "subscribers"

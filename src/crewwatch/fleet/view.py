@@ -5,8 +5,10 @@ import contextlib
 import time
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from crewwatch.config.model import Mqtt
-from crewwatch.core.alerting.messages import FleetStatus, HostView, Message
+from crewwatch.core.alerting.messages import FleetStatus, HostView, JobView, Message
 from crewwatch.core.units import iso, plural
 from crewwatch.delivery.base import RECENT_FOR
 from crewwatch.fleet.mirror import FleetMirror, RetainedHost, mirrored
@@ -79,3 +81,23 @@ async def fleet_usage(settings: Mqtt) -> tuple[list[tuple[str, DayUsage]], list[
     if silent := [name for name, host in hosts if host.online is not None and not host.days]:
         doubts.append(f"no usage is published by {', '.join(silent)}: it has had none, or has only just started.")
     return [(name, host.days[day]) for name, host in hosts for day in sorted(host.days)], doubts
+
+
+async def fleet_jobs(settings: Mqtt) -> tuple[list[JobView], list[str]]:
+    """Every host's jobs with their alerts, and why some may be missing or stale. Raises OutputError."""
+    async with mirrored(settings, [TopicKind.JOBS, TopicKind.ACTIVE, *PAST_ALERTS]) as (mirror, _):
+        hosts = sorted(mirror.hosts.items())
+    doubts = [f"{problem}." for problem in (mirror.replay_problem(), mirror.reading_problem()) if problem]
+    if offline := [name for name, host in hosts if host.jobs and not host.online]:
+        doubts.append(f"the jobs of {', '.join(offline)} are as last published, since it is offline.")
+    jobs = []
+    for _name, host in hosts:
+        alerts = [alert for alert in _listed(list(host.alerts.values()), "", everything=True) if alert.is_loud]
+        jobs += [replace(job, alerts=[each for each in alerts if _is_about(each, job)]) for job in host.jobs.values()]
+    return jobs, doubts
+
+
+def _is_about(alert: Message, job: JobView) -> bool:
+    """Jobs that nobody declared may share a name."""
+    is_namesakes = alert.source not in {None, job.source} or alert.user not in {None, job.user}
+    return alert.job == job.job and (job.declared or not is_namesakes)

@@ -1,6 +1,5 @@
 """The present state of this host or of the fleet, for `status`, `top` and `alerts`."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -11,12 +10,12 @@ from msgspec.structs import replace
 from crewwatch.config import Settings
 from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.alert import Alert
-from crewwatch.core.alerting.marks import Ack, Marks, silence_view
+from crewwatch.core.alerting.marks import silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
-from crewwatch.core.model.facts import Now, Silence
+from crewwatch.core.model.facts import Now
 from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
 from crewwatch.core.units import iso
@@ -24,7 +23,7 @@ from crewwatch.daemon import control
 from crewwatch.delivery.base import OutputError
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
-from crewwatch.store.marks import ACKS, SILENCES
+from crewwatch.store.marks import readable_marks
 from crewwatch.store.reading import stored
 from crewwatch.store.records import StoredRun
 
@@ -37,7 +36,7 @@ def alerts(folder: Path, seconds: float) -> list[Alert]:
     with stored(folder) as store:
         found = store.alerts(wall - seconds) if store else []
     found += subscribers_alerts(folder, wall, seconds)
-    current = _marks(folder, wall)
+    current = readable_marks(folder, wall)
     return [replace(alert, message=current.mark(_with_project(alert.message), wall)) for alert in found]
 
 
@@ -57,7 +56,7 @@ def host_status(folder: Path, since: float = DAY, *, finished: bool = False, ack
     stored_alerts += subscribers_alerts(folder, wall, since)
     newest = {alert.message.id: alert.message for alert in stored_alerts if alert.is_active}
     newest.update((message.id, message) for message in status.alerts if message.needs_attention)
-    current = _marks(folder, wall)
+    current = readable_marks(folder, wall)
     marked = [current.mark(_with_project(message), wall) for message in newest.values()]
     status.alerts = [message for message in marked if acknowledged or not message.acked_at]
     status.silences = [silence_view(silence) for silence in current.in_force(wall)]
@@ -72,17 +71,6 @@ def subscribers_alerts(folder: Path, wall: float, seconds: float) -> list[Alert]
 
     since = iso(max(0.0, wall - seconds))
     return [alert for alert in reported_alerts(folder, wall) if alert.firing or alert.message.at >= since]
-
-
-def _marks(folder: Path, wall: float) -> Marks:
-    """A damaged file must not hide alerts. The daemon logs it, and `ack` and `silence` refuse it."""
-    acks: list[Ack] = []
-    silences: list[Silence] = []
-    with contextlib.suppress(UsageError):
-        acks = ACKS.read(folder, wall)
-    with contextlib.suppress(UsageError):
-        silences = SILENCES.read(folder, wall)
-    return Marks(acks, silences)
 
 
 def _with_project(message: Message) -> Message:

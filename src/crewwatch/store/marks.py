@@ -4,7 +4,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -89,3 +89,14 @@ def add_acks(folder: Path, new: list[Ack], wall: float) -> None:
     """An alert that is acknowledged again at the same revision keeps its first time."""
     with ACKS.editing(folder, wall) as acks:
         acks[:] = Marks([*new, *acks]).acks.values()
+
+
+def readable_marks(folder: Path, wall: float) -> Marks:
+    """A damaged file must not hide alerts. The daemon logs it, and `ack` and `silence` refuse it."""
+    acks: list[Ack] = []
+    silences: list[Silence] = []
+    with suppress(UsageError):
+        acks = ACKS.read(folder, wall)
+    with suppress(UsageError):
+        silences = SILENCES.read(folder, wall)
+    return Marks(acks, silences)

@@ -61,7 +61,7 @@ class Top(App[None]):
         self._picture = Picture([], [])
         self._heading = Static()
         self._board = Board(self._choices)
-        self._filter = Input(placeholder="Filter by project, host, agent, rule or task", id="filter", compact=True)
+        self._filter = Input(placeholder="Filter by job, project, host, agent, rule or task", id="filter", compact=True)
 
     def compose(self) -> ComposeResult:
         yield self._heading

@@ -59,7 +59,7 @@ def alert_lines(row: ListedRow, width: int, wall: float, *, whole: bool) -> list
         text.append("(acked) ", "cyan")
     elif alert.silenced_by:
         text.append("(silenced) ", "cyan")
-    if place := _place(alert.project, row.subject.host.host):
+    if place := _place(alert.job or alert.project, row.subject.host.host):
         text.append(place).append(" ")
     text.append(flat(alert.rule), style).append(f" {flat(alert.summary, 600)} ").append(alert.short_id, "dim")
     start = Text.assemble((_SIGNS[alert.severity], style), " ", (figures.clock(alert.at, wall), "dim"), " ")
@@ -99,7 +99,7 @@ def _place(project: str | None, host: str) -> Text:
 
 
 def _run_name(run: RunView, host: str) -> Text:
-    parts = [_place(run.project, host), Text(flat(run.source)), Text(flat(run.run), "dim")]
+    parts = [_place(run.job or run.project, host), Text(flat(run.source)), Text(flat(run.run), "dim")]
     return Text(" ").join(part for part in parts if part)
 
 

@@ -75,12 +75,23 @@ def listing(hosts: Sequence[HostView], choices: ViewChoices) -> Listing:
     shown_alerts.sort(key=lambda row: _urgency(row.alerts[0]), reverse=True)
     shown_blocks = [block for block in blocks if choices.unfolded or not _is_idle(block[0])]
     shown_blocks.sort(key=lambda block: _place(block[0], choices.order))
+    shown_blocks = _by_job(shown_blocks)
     return Listing(
         alerts=shown_alerts,
         runs=[row for block in shown_blocks for row in block],
         idle=len(blocks) - len(shown_blocks),
         acknowledged=len(alerts) - len(shown_alerts),
     )
+
+
+def _by_job(blocks: list[list[ListedRow]]) -> list[list[ListedRow]]:
+    """A job's other runs follow its first."""
+    groups: dict[Hashable, list[list[ListedRow]]] = defaultdict(list)
+    for block in blocks:
+        subject = block[0].subject
+        job = subject.run.job if subject.run else None
+        groups[(subject.host.host, job) if job else block[0].key].append(block)
+    return [block for group in groups.values() for block in group]
 
 
 def _urgency(alert: Message) -> tuple[bool, int, str]:
@@ -93,12 +104,12 @@ def _has(words: Iterable[str], fields: Iterable[str | None]) -> bool:
 
 
 def _words_of_alert(host: HostView, alert: Message) -> list[str | None]:
-    names = [host.host, alert.project, alert.source, alert.run, alert.task, alert.rule, alert.severity]
+    names = [host.host, alert.job, alert.project, alert.source, alert.run, alert.task, alert.rule, alert.severity]
     return [*names, alert.short_id, alert.summary, *alert.labels.values()]
 
 
 def _words_of_run(row: ListedRow, run: RunView) -> list[str | None]:
-    names = [row.subject.host.host, run.project, run.source, run.run, run.status, *run.labels.values()]
+    names = [row.subject.host.host, run.job, run.project, run.source, run.run, run.status, *run.labels.values()]
     return [*names, *(task.id for task in run.tasks), *(alert.rule for alert in row.alerts)]
 
 

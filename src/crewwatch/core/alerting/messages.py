@@ -153,6 +153,55 @@ class RunView(Struct, frozen=True, kw_only=True):
     tasks: list[TaskView] = []
 
 
+class JobRunView(Struct, frozen=True, kw_only=True):
+    """One run of a job."""
+
+    run: str
+    started_at: str
+    duration_s: float
+    outcome: str | None  # null while it goes on
+    reason: str | None
+    cost: float | None
+
+
+class JobView(Struct, frozen=True, kw_only=True):
+    """A job. Its counts and cost are of one period. With `lower_bounds`, some of the cost is not known."""
+
+    job: str
+    project: str | None = None
+    source: str | None = None
+    user: str | None = None
+    unit: str | None = None
+    host: str | None = None  # only in the fleet
+    declared: bool = False
+    runs: int = 0
+    done: int = 0
+    unfinished: int = 0
+    failed: int = 0
+    running: int = 0
+    cost: float | None = None
+    cost_is_estimated: bool = False
+    lower_bounds: bool = False
+    last_outcome: str | None = None
+    last_reason: str | None = None
+    last_run_at: str | None = None  # when its latest run began
+    last_success_at: str | None = None
+    schedule: str | None = None
+    next_due_at: str | None = None  # in the past while it is late
+    is_missed: bool = False  # its grace time has passed too
+    needs_you: bool = False
+    suggested_settings: str | None = None  # if it looks periodic, and has no schedule
+    recent: list[JobRunView] = []  # oldest first; it may reach back before the period
+    alerts: list[Message] = []  # the worst first
+
+
+class JobList(Struct, kw_only=True):
+    """The output of `crewwatch jobs --json`."""
+
+    schema: int = SCHEMA
+    jobs: list[JobView]
+
+
 class OutputView(Struct):
     """How one output is doing since the daemon started."""
 

@@ -30,5 +30,12 @@ BROKER_OFFLINE = Rule(
     "high",
     "A subscriber cannot reach the broker, so it gets no host's alerts.",
 )
+DAILY_SUMMARY = Rule(
+    "daily_summary",
+    "finding",
+    "low",
+    "How the jobs did, with the medium alerts, at `summary.at`. Notifications and MQTT get it whatever their "
+    "`min_severity`.",
+)
 
-NOTICES = {rule.name: rule for rule in (OUTPUT_FAILING, MESSAGE_SET_ASIDE, HOST_OFFLINE, BROKER_OFFLINE)}
+NOTICES = {rule.name: rule for rule in (OUTPUT_FAILING, MESSAGE_SET_ASIDE, HOST_OFFLINE, BROKER_OFFLINE, DAILY_SUMMARY)}

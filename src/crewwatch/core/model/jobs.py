@@ -82,6 +82,7 @@ class Job(Struct, omit_defaults=True):
 class Jobs:
     by_key: dict[JobKey, Job] = field(default_factory=dict)  # the one that changed longest ago first
     changed: set[JobKey] = field(default_factory=set)  # since they were stored; one that is gone is to be deleted
+    changes: int = 0  # goes up with each
     _job_of_running: dict[str, JobKey] = field(default_factory=dict)
     _services: dict[Place, Place] = field(default_factory=dict)  # of the latest runs, by their places without it
 
@@ -106,6 +107,7 @@ class Jobs:
         return job
 
     def fold(self, fact: f.JobFact) -> None:
+        self.changes += 1
         if isinstance(fact, f.JobExpected):
             job = self.edit(fact.job, fact.place)
             job.expected = None if fact.is_withdrawn else fact

@@ -10,13 +10,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from crewwatch.core.alerting.messages import DaemonView, Message, RunView, Status
-from crewwatch.core.model.facts import RANK
+from crewwatch.core.model.facts import RANK, JobKey
 from crewwatch.core.model.host import Spender
 from crewwatch.core.model.statuses import TASK_ACTIVE
 from crewwatch.core.model.usage import Usage
+from crewwatch.core.model.views import Attribution
 
+_MAX_JOBS = 200
 _TOKEN_KINDS = ("input", "output", "cache_read", "cache_write")
 _ALERT_LABELS = ["rule", "severity"]
+
+
+class JobFigures(NamedTuple):
+    key: JobKey
+    origin: Attribution
+    last_success_at: float
+    next_due_at: float | None
 
 
 class Figures(NamedTuple):
@@ -26,6 +35,7 @@ class Figures(NamedTuple):
     announced: Counter[tuple[str, str]]  # by rule and severity
     findings: list[Message]  # the active ones
     rules: Sequence[str]  # every rule's name
+    jobs: Sequence[JobFigures] = ()  # the one that changed longest ago first
 
 
 def registry(figures: Figures) -> CollectorRegistry:
@@ -44,6 +54,7 @@ class _Collector(Collector):
         yield from _split_totals(self._figures.usage_by)
         yield from _alerts(self._figures)
         yield from _tasks(self._figures.status.runs)
+        yield from _jobs(self._figures.jobs)
         yield from _health(self._figures.status.daemon)
 
 
@@ -122,6 +133,23 @@ def _tasks(runs: list[RunView]) -> Iterator[Metric]:
 
 def _add(family: Metric, labels: dict[str, str], value: float) -> None:
     family.add_sample(f"{family.name}_total" if family.type == "counter" else family.name, labels, value)
+
+
+def _jobs(jobs: Sequence[JobFigures]) -> Iterator[Metric]:
+    success = GaugeMetricFamily("crewwatch_job_last_success_timestamp_seconds", "When its last good run ended, or 0.")
+    due = GaugeMetricFamily("crewwatch_job_next_due_timestamp_seconds", "When its next run should start.")
+    # Two folders may have one name, and Prometheus takes each series only once.
+    series = {}
+    for job in sorted(jobs, key=lambda job: job.next_due_at is not None)[-_MAX_JOBS:]:
+        key = job.key
+        ours = {"agent_job": key.name, "project": job.origin.project or "", "source": key.source, "user": key.user}
+        labels = dict(job.origin.labels) | {name: value for name, value in ours.items() if value}
+        series[frozenset(labels.items())] = (labels, job)
+    for labels, job in series.values():
+        _add(success, labels, job.last_success_at)
+        if job.next_due_at:
+            _add(due, labels, job.next_due_at)
+    yield from (success, due)
 
 
 def _health(daemon: DaemonView) -> Iterator[Metric]:

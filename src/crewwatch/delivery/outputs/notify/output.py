@@ -5,6 +5,7 @@ from functools import partial
 
 from crewwatch.config.model import Notify
 from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.delivery.base import OutputError
 from crewwatch.delivery.outputs.http import PERHAPS_THE_MESSAGE, TimedRequests
 from crewwatch.delivery.outputs.notify.targets import Target
@@ -32,10 +33,19 @@ class NotifyOutput(BatchOutput):
             self.gather = settings.group_wait
             self.interval = settings.interval
             self.takes_reminders = True
+            self.takes_summary = True
         self._target = target
         self._requests = TimedRequests(target.description, _DEADLINE)
 
     async def send(self, batch: Sequence[Message]) -> None:
+        """A daily summary is a notification of its own, after the alerts."""
+        if alerts := [message for message in batch if message.rule != DAILY_SUMMARY.name]:
+            await self._notify(alerts)
+        for message in batch:
+            if message.rule == DAILY_SUMMARY.name:
+                await self._notify([message])
+
+    async def _notify(self, batch: Sequence[Message]) -> None:
         failure = await self._requests.run(partial(self._target.send, batch))
         if failure is None:
             return

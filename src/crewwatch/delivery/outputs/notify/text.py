@@ -7,12 +7,14 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import Message, advice, one_line
+from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.model.facts import RANK, Severity
 from crewwatch.core.text import flat
 
 Grade = Severity | Literal["resolved"]
 
 _MAX_LINES = 10
+_MAX_SUMMARY_LINES = 50
 _LINE_CHARS = 800
 _HINT_CHARS = 450
 _ZERO_WIDTH_SPACE = "\u200b"
@@ -42,6 +44,8 @@ def compose(messages: Iterable[Message], fits: Callable[[Notification], bool]) -
     """The longest text that fits. The worst alert comes first, and is the last to be shortened."""
     newest = {message.key: message for message in messages}
     ranked = sorted(newest.values(), key=lambda message: (message.state == "resolved", -RANK[message.severity]))
+    if ranked[0].rule == DAILY_SUMMARY.name:
+        return _daily_summary(ranked[0], fits)
     for count in range(min(len(ranked), _MAX_LINES), 0, -1):
         notification = _notification(ranked, count)
         if fits(notification):
@@ -56,10 +60,25 @@ def compose(messages: Iterable[Message], fits: Callable[[Notification], bool]) -
     return notification
 
 
+def _daily_summary(message: Message, fits: Callable[[Notification], bool]) -> Notification:
+    """Its last lines matter least."""
+    verdict, _, totals = flat(message.summary, _LINE_CHARS).partition(". ")
+    title = _MARKUP.sub(_ZERO_WIDTH_SPACE, flat(f"{message.host}: {verdict}"))
+    details = str(message.context.get("details", "")).splitlines()[:_MAX_SUMMARY_LINES]
+    lines = [_harmless(flat(line, _LINE_CHARS)) for line in (totals, *details)]
+    notification = Notification(title, "\n".join(lines), "low")
+    while len(lines) > 1 and not fits(notification):
+        del lines[-1]
+        notification = notification._replace(body="\n".join([*lines, "…"]))
+    return notification
+
+
 def without_details(message: Message) -> Message:
     """For a service that refuses an alert's own text."""
     hint = "The service refused the full text. `crewwatch alerts` on that host shows it."
-    return replace(message, summary="details left out", hint=hint, run=None, project=None, job=None, labels={})
+    return replace(
+        message, summary="details left out", hint=hint, run=None, project=None, job=None, labels={}, context={}
+    )
 
 
 def _notification(ranked: list[Message], count: int) -> Notification:

@@ -1,0 +1,83 @@
+"""`crewwatch jobs`, and the daily summary."""
+
+import time
+import tomllib
+from datetime import datetime
+
+import pytest
+
+from crewwatch.delivery.outputs.notify.text import compose
+from crewwatch.system import threads
+from tests.jobs.test_schedules import run_once
+from tests.support.conversations import SECRET, TALKS, ClaudeTalk, watch
+
+
+def fail_once(night, agent=ClaudeTalk):
+    job = agent(night).work()
+    job.fail("overloaded")
+    job.exit(1)
+
+
+@pytest.mark.parametrize("agent", TALKS)
+def test_files_alone_tell_how_a_job_did_and_suggest_its_schedule(night, command, agent):
+    night.configure("", [night.folder / "dev" / agent.home_folder])
+    night.wall -= 7 * 3600
+    for _ in range(5):
+        job = agent(night).work()
+        job.answer()
+        job.exit()
+        night.wall += 3600
+    fail_once(night, agent)
+    agent(night, attended=True).work()
+    (job,) = command("jobs", "--json").json["jobs"]
+    assert (job["job"], job["source"], job["done"]) == ("shop", agent.source, 5)
+    assert job["recent"][5]["outcome"] == "failed"
+    declared = tomllib.loads(job["suggested_settings"])["jobs"]["shop"]
+    assert declared == {"folder": str(night.folder / "shop"), "source": agent.source, "every": "1h"}
+    assert "✓✓✓✓✓✗" in command("jobs").out
+    assert command("jobs", "shop").out.count(" done ") == 5
+    assert "Did you mean shop?" in command("jobs", "shpo", expect=2).err
+
+
+def test_a_job_that_needs_you_comes_first_with_its_alert_and_the_ledgers_cost(night, command):
+    night.wall -= 60
+    watch(night, f'[jobs.audit]\nfolder = "{night.folder}/other"\nevery = "1d"', [ClaudeTalk])
+    run_once(night)
+    fail_once(night)
+    night.wait(6)
+    shop, audit = command("jobs", "--json").json["jobs"]
+    assert (shop["runs"], shop["done"], shop["failed"], shop["needs_you"]) == (2, 1, 1, True)
+    assert [alert["severity"] for alert in shop["alerts"]] == ["high"]
+    assert shop["cost"] == pytest.approx(command("usage", "--json").json["total"]["cost"])
+    assert (audit["job"], audit["runs"], audit["needs_you"], audit["schedule"]) == ("audit", 0, False, "every 1d")
+    command("ack", shop["alerts"][0]["id"])
+    assert "none needs you" in command("jobs").out
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_the_summary_comes_once_a_day_and_after_downtime(night, monkeypatch, is_down):
+    monkeypatch.setattr(threads, "start", threads.run_here)
+    sent = []
+
+    def wait(seconds):
+        night.start()
+        night.monitor.reporter.announce = lambda messages, _wall: sent.extend(messages)
+        night.wait(seconds)
+
+    watch(night, f'[summary]\nat = "{datetime.fromtimestamp(time.time() + 3600).astimezone():%H:%M}"', [ClaudeTalk])
+    run_once(night)
+    fail_once(night)
+    wait(8)
+    assert sent == []
+    if is_down:
+        night.stop()
+    night.pass_time(3 * 86400 if is_down else 3600)
+    wait(8)
+    night.stop()
+    wait(8)
+    (summary,) = sent
+    title, body, _ = compose([summary], lambda _: True)
+    assert title == "devbox: 1 of 1 job needs you"
+    assert "2 runs (1 done, 1 failed)" in body
+    assert "✗ shop: failed" in body
+    assert SECRET not in repr(summary)
