@@ -111,14 +111,19 @@ def _ending_by_status(run: Run) -> RunEnding:
         return RunEnding(RunOutcome.CANCELLED, Reason.INTERRUPTED, "a person cancelled it")
     if run.status is not RunState.COMPLETED:
         return _failure(run)
-    for task in run.tasks.values():
+    for task in _by_id(run):
         if shortfall := missing_output(run, task) or shortfall_of_task(run, task):
             return shortfall._replace(evidence=f"{task.id} was marked completed, but {shortfall.evidence}")
     return shortfall_of_run(run) or RunEnding(RunOutcome.DONE, Reason.COMPLETED, "it was marked completed")
 
 
+def _by_id(run: Run) -> list[Task]:
+    """The order in which tasks became known depends on which file was read first, and the reason must not."""
+    return [run.tasks[name] for name in sorted(run.tasks)]
+
+
 def _failure(run: Run) -> RunEnding:
-    failed = [task for task in run.tasks.values() if task.status == TaskState.FAILED and not run.is_bystander(task)]
+    failed = [task for task in _by_id(run) if task.status == TaskState.FAILED and not run.is_bystander(task)]
     kinds = [diagnose(task.listing.error, task.listing.cause).kind for task in failed]
     error = why_it_ended(run)
     kinds.append(diagnose(error, run.info.cause if error == run.info.detail else ErrorKind.UNKNOWN).kind)
