@@ -7,6 +7,7 @@ import msgspec
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, RunView
+from crewwatch.core.encoding import encode
 from crewwatch.core.engine import Engine
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Fact, Now, RunKey
@@ -116,6 +117,8 @@ class Monitor:
         self._settings = settings
         self._resting_views: dict[int | None, RunView] = {}
         self.recorder.limits = settings.store
+        selectors = [(job.name, job.folder, job.unit, job.source) for job in settings.jobs]
+        self.recorder.batch.meta["declared_jobs"] = encode(msgspec.json.encode, selectors)
         self.engine.set_policy(settings.policy())
         self._schedules.configure(self.now)
         self.reporter.configure(settings, self.now)

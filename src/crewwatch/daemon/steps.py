@@ -37,6 +37,8 @@ class Steps:
                 self.outbox.stage(alert.message)
                 if alert.message.state == "firing" and alert.message.severity == "high":
                     self.ledger.record_page(key, alert.message.id, now)
+            elif alert.incident and alert.told:
+                self.outbox.update_recent(alert.message)
         while self._engine.faults:
             log.error("internal_error", run=key.run if key else None, exc_info=self._engine.faults.pop())
         if key is None:

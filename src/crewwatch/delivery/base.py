@@ -57,7 +57,8 @@ class Output:
 
 
 def finding_ends(message: Message) -> float:
-    return (epoch(message.at) or 0.0) + FINDING_LASTS
+    """A job's repeats do not renew it, or Alertmanager would page for them."""
+    return (epoch(str(message.context.get("first_at", message.at))) or 0.0) + FINDING_LASTS
 
 
 def active_findings(recent: Iterable[Message]) -> list[Message]:

@@ -65,6 +65,11 @@ class StoredMessages:
         self._mirror(self.name, number, None)
         return message
 
+    def remove_alert(self, key: tuple[str, str]) -> None:
+        if key in self._per_alert:
+            for number in [number for number, message in self.waiting.items() if message.key == key]:
+                self.remove(number)
+
     def take_all(self) -> list[Message]:
         self.release()
         messages = list(self.waiting.values())
@@ -206,6 +211,12 @@ class Outbox:
         is_past = message.kind == "finding" or message.state == "resolved"
         if is_past and not message.reminder and is_loud_enough(message, self.recent_severity):
             self._recent.stage(message)
+
+    def update_recent(self, message: Message) -> None:
+        """Bring a finding up to date where it is retained or reminded of, without announcing it."""
+        if is_loud_enough(message, self.recent_severity):
+            self._recent.remove_alert(message.key)
+            self._recent.stage(self._edit(message) if self._edit else message)
 
     def release(self) -> None:
         self._recent.release()

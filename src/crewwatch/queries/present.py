@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
@@ -15,6 +16,7 @@ from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, R
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
+from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
@@ -88,7 +90,9 @@ def _finished_runs(store: Store, live: list[RunView], since: float) -> list[RunV
 
 def _stored_view(store: Store, stored_run: StoredRun) -> RunView:
     run = refold(*store.latest_state(stored_run, stored_run.key))
-    return run_view(run, Now(store.meta("t", 0.0), stored_run.updated), Policy(CATALOG).origin_of(run))
+    # The daemon's settings count, and this user may have others.
+    declared = [DeclaredJob(*selectors) for selectors in msgspec.json.decode(store.meta("declared_jobs", b"[]"))]
+    return run_view(run, Now(store.meta("t", 0.0), stored_run.updated), Policy(CATALOG, jobs=declared).origin_of(run))
 
 
 async def fleet_status(settings: Settings, since: float = DAY, *, everything: bool = False) -> FleetStatus:

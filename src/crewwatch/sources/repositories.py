@@ -43,7 +43,8 @@ class _OwnersView(NamedTuple):
         return os.fsdecode(read_whole(self.container + path, limit)).strip()
 
     def check(self, path: str) -> None:
-        if "\0" in path or not may_read(self.uid, path, self.container):
+        # For the daemon's own user the kernel decides, which also knows of ACLs.
+        if "\0" in path or not (self.uid == os.geteuid() or may_read(self.uid, path, self.container)):
             raise RefusedError("its owner may not read it")
 
 

@@ -147,7 +147,7 @@ class Incidents:
             incident = replace(incident, last_run=repeat.labels[Label.RUN], last_name=name, last_at=repeat.began_at)
         message = earlier.message
         first = message.summary.removeprefix(f"{runs - 1:,}{_COUNTED}")
-        context = message.context | {"runs": runs, "last_run": incident.last_name}
+        context = {"first_at": message.at} | message.context | {"runs": runs, "last_run": incident.last_name}
         message = replace(message, summary=f"{runs:,}{_COUNTED}{first}", context=context, at=iso(now.wall))
         counted = replace(earlier, message=message, incident=incident)
         self._keep(counted)

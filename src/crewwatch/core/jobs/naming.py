@@ -12,7 +12,8 @@ from crewwatch.core.text import encodable, label
 _NOT_ONE_JOB = re.compile(
     r"(ana|f|d)?crond?|cronie|atd|sshd?|dropbear|tailscaled|user|(\w+-)?getty|autovt|tmux|screen|code-server"
     r"|docker|containerd|podman|k3s(-agent)?|kubelet|supervisord?|pm2-.*|nomad|slurmd|rc-local|cloud-final"
-    r"|actions\.runner\..*|.*[-_]runner|(buildkite|woodpecker|teamcity|hosted-compute)-agent|jenkins|vsts\.agent\..*"
+    r"|actions\.runner\..*|(gitlab|github|gitea|forgejo|act|drone|circleci)[-_]runner.*|jenkins.*|vsts\.agent\..*"
+    r"|(buildkite|woodpecker|teamcity|hosted-compute)-agent"
     r"|app-.*|dbus.*|gnome-terminal-server|run-[a-z][0-9a-f]+(-i\d+)?"
 )
 

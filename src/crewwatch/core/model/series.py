@@ -5,8 +5,8 @@ from msgspec import Struct
 from crewwatch.core.model.facts import JobRunEnded, TurnWork
 from crewwatch.core.model.turn_endings import RunOutcome
 
-# A longer pause between two runs ends a series.
-SERIES_PAUSE = 300.0
+# A check that runs each minute would pass any limit in the end, so a series begins anew after this long.
+_LONGEST_SERIES = 86400.0
 # Runs further apart than this are on a schedule, and a scheduled check may rightly find the same each time.
 _LOOP_PAUSE = 120.0
 # A run that calls no tool may be a check that the model answers, which a timer can make each minute.
@@ -17,7 +17,7 @@ _STALE_RUNS = 5
 
 
 class RunSeries(Struct):
-    """Runs with no long pause between them."""
+    """Runs with pauses that are short, or shorter than the runs."""
 
     began_at: float
     ended_at: float = 0.0
@@ -68,9 +68,10 @@ class Rut(Struct):
 
 def series_after(series: RunSeries | None, run: JobRunEnded) -> RunSeries:
     """Runs that overlap end in any order, and so may those that are read late."""
-    if series is None or run.began_at > series.ended_at + SERIES_PAUSE:
+    pause = max(_LOOP_PAUSE, run.at - run.began_at)
+    if series is None or run.began_at > min(series.ended_at + pause, series.began_at + _LONGEST_SERIES):
         series = RunSeries(run.began_at)
-    if run.at >= series.began_at - SERIES_PAUSE:
+    if run.at >= series.began_at - pause:
         series.add(run)
     return series
 
