@@ -35,6 +35,19 @@ def test_a_sigkill_is_put_down_to_the_oom_killer_only_if_its_counter_rose(night,
     assert ("probably by the OOM killer" in alert.summary, "journalctl -k" in alert.hint) == (blamed, kernel_log)
 
 
+def test_timeout_is_named_for_a_leader(night):
+    timer = night.proc.spawn("timeout", rss=1e6)
+    (night.proc.path / f"{timer.pid}/cmdline").write_text("timeout\0" + "5\0pi\0")
+    run = night.run(watched=False)
+    run.leader.ppid = timer.pid
+    night.proc.advance(0)
+    run.begin("build")
+    night.wait(5)
+    night.proc.kill(run.leader)
+    night.wait(6)
+    assert "stopped by `timeout` at its limit of 5s" in night.first("leader_died").message.summary
+
+
 def test_a_leaders_exit_code_is_told(daemons, python):
     daemon = daemons("[rules.leader_died]\nafter = '0s'").start()
     leader = python("import os; os._exit(int(input()))")

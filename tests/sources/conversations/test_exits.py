@@ -85,7 +85,7 @@ def test_a_reboot_is_named(night, was_seen):
     assert reason(night) == "reboot"
 
 
-# `timeout`
+# `timeout` and memory limits
 
 
 @THREE
@@ -116,6 +116,27 @@ def test_timeout_is_suspected_if_its_time_ran_out_while_no_daemon_ran(night):
     job.vanish()
     night.wait(3)
     assert "probably stopped by `timeout`" in night.first("worker_died").message.summary
+
+
+def test_the_memory_limit_of_a_cgroup_is_named(night):
+    def count(kills):
+        (night.proc.path / "vmstat").write_text(f"oom_kill {kills}\n")
+        (group / "memory.events").write_text(f"oom_kill {kills}\n")
+
+    (group := night.proc.path / "cgroups/jobs.slice/nightly.service").mkdir(parents=True)
+    (group.parent / "memory.max").write_text("2000000000\n")
+    count(0)
+    job = ClaudeTalk(night)
+    (job.proc_folder / "cgroup").write_text("0::/jobs.slice/nightly.service\n")
+    job.work()
+    night.wait(4)
+    count(1)
+    job.vanish()
+    night.wait(2)
+    summary = night.first("worker_died").message.summary
+    assert "in nightly.service" in summary
+    assert summary.endswith("OOM killer, in a cgroup whose memory is limited to 2GB")
+    assert reason(night) == "memory"
 
 
 # Never
@@ -172,6 +193,15 @@ def test_a_job_that_writes_its_failure_between_two_looks_is_one_page(night, star
     night.proc.end(job.process, 1 << 8)
     night.wait(8)
     assert night.told() == [("high", "provider_refused", "agent")]
+
+
+def test_a_job_with_no_transcript_that_leaves_its_state_behind_pages_with_no_exit_status(night):
+    job = ClaudeTalk(night, flags=["--no-session-persistence"])
+    job.say("busy")
+    night.wait(8)
+    job.vanish()
+    night.wait(3)
+    assert night.pages() == [("worker_died", "agent")]
 
 
 def test_a_pi_whose_process_was_never_seen_had_no_person(night):

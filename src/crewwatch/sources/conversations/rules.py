@@ -82,8 +82,8 @@ def _death(go_on: str, run: Run, task: Task, ended: TurnEnded) -> Breach:
         advice = "Look for a time limit, or a script that ends it."
     elif death.stop is None and not signal and task.activity.recorded_at is None:
         advice = "Its own output should say why."
-        # With no exit status, it may also have worked, and kept its transcript in a place that is not watched.
-        severity = "medium" if ended.code is None else None
+        # If a missing transcript is the only evidence, it may have worked and kept that where nothing is watched.
+        severity = "medium" if ended.code is None and not task.opaque else None
     labels = {Label.SYMPTOM: signal}
     if ended.pid:
         labels[Label.PID] = str(ended.pid)
