@@ -76,7 +76,12 @@ def _install_catalog(args: argparse.Namespace) -> None:
 
 def _next_commands(name: str, *, system: bool) -> list[str]:
     if system:
+        # dbus-daemon refuses a dynamic user. systemd runs the unit as a real one of its name, if there is one.
+        add_user = [
+            "sudo useradd --system --user-group --shell /bin/false crewwatch   # lets it ask systemd about timers"
+        ]
         return [
+            *(add_user if name.removesuffix(".service") == "crewwatch" else []),
             "sudo systemctl daemon-reload",
             f"sudo systemctl enable --now {name}",
             "sudo journalctl -t crewwatch -f",

@@ -3,6 +3,7 @@
 import argparse
 import math
 import time
+from collections.abc import Iterable, Sequence
 
 from crewwatch.cli.common import (
     add_json,
@@ -20,9 +21,11 @@ from crewwatch.core.alerting.messages import JobList, JobView
 from crewwatch.core.errors import UsageError, did_you_mean
 from crewwatch.core.units import duration
 from crewwatch.queries import jobs as queries
+from crewwatch.sources.base import Listed
 from crewwatch.usage.ledger import Ledger
 
 _DAY = 86400
+_FEW_RUNS = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +56,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _on_host(args: argparse.Namespace) -> tuple[list[JobView], list[str]]:
     settings = settings_of(args)
-    ledger = Ledger(settings=settings, state=state_of(args), only_given=bool(args.root), progress=progress, warn=warn)
+    ledger = Ledger(settings=settings, state=state_of(args), only_given=bool(args.root), progress=_progress, warn=warn)
     return queries.on_host(ledger, args.since, args.name)
+
+
+def _progress(runs: Sequence[Listed]) -> Iterable[Listed]:
+    """For a few runs, a bar would only flicker."""
+    return progress(runs) if len(runs) > _FEW_RUNS else runs
 
 
 def _in_fleet(args: argparse.Namespace) -> tuple[list[JobView], list[str]]:

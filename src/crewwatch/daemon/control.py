@@ -4,7 +4,6 @@ Commands ask the daemon instead of reading a file that it keeps fresh, so an idl
 Connecting is the whole request: the daemon answers and hangs up.
 """
 
-import asyncio
 import contextlib
 import fcntl
 import os
@@ -12,12 +11,15 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from crewwatch.core.alerting.messages import Status
 from crewwatch.core.errors import UsageError
-from crewwatch.system.clients import Clients
+
+if TYPE_CHECKING:
+    import asyncio
 
 _STATUS_SOCKET = "status.sock"
 _RELOAD_SOCKET = "reload.sock"
@@ -74,6 +76,11 @@ class Server:
         self._remove_sockets()
 
     async def _listen(self, name: str, answer: Callable[[], msgspec.Struct]) -> None:
+        # Commands import this module too, and asyncio is slow to import.
+        import asyncio
+
+        from crewwatch.system.clients import Clients
+
         async def reply(_: asyncio.StreamReader) -> bytes:
             return msgspec.json.encode(answer())
 

@@ -26,7 +26,7 @@ _LONGEST_CATCH_UP = 120.0
 _AFTER_WAKING = 300.0
 _SOONEST_LOOK = 2.0
 _LATEST_LOOK = 300.0
-_ASK_AFTER_RUNS_EVERY = 600.0
+_ASK_AGAIN_AFTER = 600.0
 _MOST_QUESTIONS = 4
 log = structlog.get_logger()
 
@@ -51,6 +51,7 @@ class ScheduleWatch:
         self._wanted: dict[JobKey, None] = {}  # those that systemd is to be asked about, in order
         self._questions: dict[JobKey, _Question] = {}
         self._next_look_at: dict[tuple[JobKey, float], float] = {}  # for late jobs, with their due times
+        self._without_timer_t: dict[JobKey, float] = {}  # when each was last asked about
         self._asked_after_run_t: dict[JobKey, float] = {}
 
     def configure(self, now: Now) -> None:
@@ -80,7 +81,7 @@ class ScheduleWatch:
             if not isinstance(fact, f.JobRunBegan | f.JobRunEnded) or fact.job not in self._jobs.by_key:
                 continue
             job = self._jobs.by_key[fact.job]
-            if _unit_of(job) and now.t - self._asked_after_run_t.get(job.key, NEVER) >= _ASK_AFTER_RUNS_EVERY:
+            if _unit_of(job) and now.t - self._asked_after_run_t.get(job.key, NEVER) >= _ASK_AGAIN_AFTER:
                 self._asked_after_run_t[job.key] = now.t
                 self._wanted[job.key] = None
 
@@ -97,6 +98,7 @@ class ScheduleWatch:
                     self._hear(job, question, now)
         if self.has_caught_up(now):
             self._look_at_late_jobs(now)
+        self._ask_again_for_timers(now)
         for key in list(self._wanted)[: _MOST_QUESTIONS - len(self._questions)]:
             del self._wanted[key]
             if job := self._jobs.by_key.get(key):
@@ -135,7 +137,7 @@ class ScheduleWatch:
         if answer and answer.schedule and (declared or answer.state.timer_is_active):
             self._expect(_with_timer(job, declared, answer, now))
         elif declared and declared.unit and job.expected and job.expected.schedule is None:
-            log.warning("job_has_no_schedule", job=job.name, fix="no timer was found: give every, cron or on_calendar")
+            self._note_no_timer(job, now, has_answered=answer is not None)
         expected = job.expected
         due = job.next_due_at or math.inf
         if not (expected and (job.key, due) in self._next_look_at and self._has_been_awake(expected, now)):
@@ -157,6 +159,22 @@ class ScheduleWatch:
         if declared is None and not service.timer_is_active and question.at >= due + expected.grace:
             self._take(None, [replace(expected, is_withdrawn=True)])
             self._asked_after_run_t.pop(job.key, None)
+
+    def _note_no_timer(self, job: Job, now: Now, *, has_answered: bool) -> None:
+        """The timer may be installed later, and early in a boot systemd may not answer yet."""
+        if job.key not in self._without_timer_t:
+            reason = "its service has no timer" if has_answered else "no systemd that answers knows its service"
+            log.warning("job_has_no_schedule", job=job.name, reason=reason, fix="give it every, cron or on_calendar")
+        self._without_timer_t[job.key] = now.t
+
+    def _ask_again_for_timers(self, now: Now) -> None:
+        for key, asked_t in list(self._without_timer_t.items()):
+            job = self._jobs.by_key.get(key)
+            if job is None or job.expected is None or job.expected.schedule:
+                del self._without_timer_t[key]
+            elif now.t - asked_t >= _ASK_AGAIN_AFTER:
+                self._without_timer_t[key] = now.t
+                self._wanted[key] = None
 
     def _expect(self, wanted: f.JobExpected) -> None:
         """Runs are expected from when the schedule was first known, however often it is told again."""

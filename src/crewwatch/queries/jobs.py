@@ -14,7 +14,7 @@ from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.core.model.turn_endings import NO_ENDING
 from crewwatch.daemon import control
-from crewwatch.history import reading, runs
+from crewwatch.history import runs
 from crewwatch.jobs import overview
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.registry import identity_of
@@ -80,7 +80,9 @@ def _read_outcomes(
 
 
 def _read_outcome(source: Source, listed: Listed, usage: RunUsage, wall: float) -> None:
-    read = reading.from_files(source, listed.key, wall)
+    from crewwatch.history.reading import from_files
+
+    read = from_files(source, listed.key, wall)
     ending = ending_of(read.run)
     if ending in {None, NO_ENDING} and (read.leader_alive or wall - read.run.written_at < _MAY_GO_ON):
         usage.outcome, usage.ended_at = overview.RUNNING, wall

@@ -26,7 +26,7 @@ def all_jobs(jobs: Sequence[JobView], period: str, wall: float, width: int) -> I
     names = [f"{job.host}/{name}" if job.host else name for name, job in zip(words.names(jobs), jobs, strict=True)]
     yield _table(jobs, names, wall, width)
     if any(job.recent for job in jobs):
-        yield plain(_KEY, "dim")
+        yield Text(_KEY, "dim")
     if troubled := [(name, job) for name, job in zip(names, jobs, strict=True) if job.needs_you and job.alerts]:
         yield Text()
         yield _alerts(troubled)
@@ -64,11 +64,12 @@ def _table(jobs: Sequence[JobView], names: Sequence[str], wall: float, width: in
     room = width - (sum(widths) - name_width - strip_width) - len(headers)
     strip_width = min(strip_width, max(_SHORTEST_STRIP, room - name_width))
     name_width = max(room - strip_width, _SHORTEST_NAME)
-    table = columns(*headers, right=["AT", "DONE", "COST"])
+    filled = [column for column in range(len(headers)) if any(row[column] for row in rows)]
+    table = columns(*(headers[column] for column in filled), right=["AT", "DONE", "COST"])
     for row in rows:
         row[0].truncate(name_width, overflow="ellipsis")
         row[3] = row[3][max(0, len(row[3]) - strip_width) :]
-        table.add_row(*row)
+        table.add_row(*(row[column] for column in filled))
     return table
 
 

@@ -7,7 +7,7 @@ daemon, and an answer is empty where it is not:
 |---|---|---|---|
 | A user's | That user's | Yes | If the journal is kept on disk |
 | A user's | The system's | Yes | In the group `adm` or `systemd-journal` |
-| The system unit | The system's | Yes | Yes |
+| The system unit | The system's | Unless its user is dynamic, and the bus is dbus-daemon | Yes |
 | The system unit | A user's | No | Yes |
 """
 

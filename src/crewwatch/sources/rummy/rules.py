@@ -11,7 +11,7 @@ from crewwatch.core.model.run import Run
 from crewwatch.core.rules.base import CauseRole, Limits, Rule, Signal, number_limit
 from crewwatch.core.rules.breach import Breach, Identity, Measure, Timing, Verdict
 from crewwatch.core.rules.loops import TOOL_LOOP
-from crewwatch.core.rules.outcome import RUN_NOT_COMPLETED, run_not_completed
+from crewwatch.core.rules.outcome import FALSE_COMPLETION, RUN_NOT_COMPLETED, run_not_completed
 
 USUAL_TURN_CAP = 99
 _LOST_DATABASE = ("exfil_fail", "digest_failed")
@@ -77,6 +77,7 @@ def _not_completed(run: Run, limits: Limits, now: Now) -> Verdict:
 
 
 _RULES = (
+    replace(FALSE_COMPLETION, description="A run fell short of what its job must do.", needs=(), ended=None),
     _finding(
         "context_overflow",
         "high",
