@@ -4,13 +4,14 @@ import argparse
 import importlib
 import json
 import re
-from dataclasses import fields, is_dataclass
 
 import msgspec
 import pytest
+from msgspec.structs import fields
 
 from crewwatch import config
 from crewwatch.cli import COMMANDS
+from crewwatch.config.model import Section
 from crewwatch.core.alerting.messages import Message
 from scripts.generate_docs import pages
 from tests.support.programs import REPOSITORY
@@ -52,7 +53,7 @@ def test_the_example_message_has_every_field():
 
 
 def test_every_setting_and_command_is_documented():
-    sections = (section for section in fields(config.Settings) if is_dataclass(section.type))
+    sections = (section for section in fields(config.Settings) if section.type in Section.__subclasses__())
     keys = [f"`{section.name}.{key.name}`" for section in sections for key in fields(section.type)]
     assert [key for key in keys if key not in PAGES[REPOSITORY / "docs/settings.md"]] == []
     assert [name for name in COMMANDS if f"`{name}" not in PAGES[REPOSITORY / "docs/commands.md"]] == []

@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from crewwatch.config import loader
+from crewwatch.system import folders
 
 # Runs each command in one process, and prints its exit status. Root gives up the capabilities that open every folder.
 COMMANDS = """
 import pathlib, sys
 from crewwatch.cli import main
-from crewwatch.config import loader
-loader.SYSTEM_STATE = pathlib.Path(sys.argv[1])
+from crewwatch.system import folders
+folders.SYSTEM_STATE = pathlib.Path(sys.argv[1])
 for words in sys.argv[2:]:
     print("exit", main(words.split()), words, file=sys.stderr)
 """
@@ -26,16 +26,16 @@ def system_state(tmp_path, monkeypatch):
     (tmp_path / "private/crewwatch").mkdir(parents=True)
     link = tmp_path / "crewwatch"
     link.symlink_to("private/crewwatch")
-    monkeypatch.setattr(loader, "SYSTEM_STATE", link)
+    monkeypatch.setattr(folders, "SYSTEM_STATE", link)
     yield link
     (tmp_path / "private").chmod(0o700)
 
 
 def test_a_readable_system_state_is_used_until_the_user_has_had_a_daemon(system_state, home):
-    assert loader.state_dir(reading=True) == system_state
-    own = loader.state_dir()
+    assert folders.state_dir(reading=True) == system_state
+    own = folders.state_dir()
     (own / "crewwatch.db").touch()
-    assert loader.state_dir(reading=True) == own
+    assert folders.state_dir(reading=True) == own
 
 
 def test_a_closed_system_state_breaks_no_command_and_is_pointed_out(system_state, night, tmp_path):

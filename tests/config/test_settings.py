@@ -4,6 +4,7 @@ import pytest
 
 from crewwatch import config
 from crewwatch.config.model import Settings
+from crewwatch.system.folders import state_dir
 from tests.support.programs import REPOSITORY
 
 CLEAN = '[watch]\nroots = ["/srv/café"]\n\n[rules.stalled]\nmodel = "1m30s"\n[rules.rss_high]\nlimit = "2GiB"\n'
@@ -77,9 +78,9 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
 
 def test_where_settings_and_state_live(tmp_path, monkeypatch, home):
     assert config.config_path() == home / ".config/crewwatch/config.toml"
-    assert config.state_dir() == home / ".local/state/crewwatch"
+    assert state_dir() == home / ".local/state/crewwatch"
     monkeypatch.setenv("STATE_DIRECTORY", "/var/lib/a:/var/lib/b")
-    assert str(config.state_dir()) == "/var/lib/a"
+    assert str(state_dir()) == "/var/lib/a"
     assert loaded(tmp_path, "[watch]\nroots = ['~/a', 'b']").watch.roots == (f"{home}/a", f"{tmp_path}/b")
 
 

@@ -1,7 +1,6 @@
 """What happens around the outputs: failures, messages set aside, and outputs that come and go."""
 
 import asyncio
-import dataclasses
 import time
 from collections import defaultdict
 
@@ -9,6 +8,7 @@ import msgspec
 import pytest
 
 from crewwatch.config import Settings
+from crewwatch.config.model import Notify, Outputs
 from crewwatch.core.alerting.marks import Marks, ack_of
 from crewwatch.core.model.facts import Silence
 from crewwatch.delivery.base import Output, Present
@@ -180,7 +180,7 @@ async def test_a_failure_that_ends_under_a_silence_is_stored_and_never_announced
 
 @in_a_loop
 async def test_a_failure_is_reminded_of_on_the_others_until_it_is_acknowledged(host):
-    host.settings = Settings(notify=dataclasses.replace(Settings().notify, repeat=30.0))
+    host.settings = Settings(notify=Notify(repeat=30.0))
     host.start("mqtt", "notify-phone")
     host.queues["mqtt"].report("down")
     host.check_after(61)
@@ -206,7 +206,7 @@ async def test_a_new_output_is_not_shown_the_findings_from_before_it(host):
 
 @in_a_loop
 async def test_what_the_last_release_stored_is_kept(host):
-    host.settings = Settings(outputs=dataclasses.replace(Settings().outputs, excerpts=True))
+    host.settings = Settings(outputs=Outputs(excerpts=True))
     page, other = an_alert(id="1"), an_alert(id="2")
     failure = an_alert(id="3", rule="output_failing", kind="condition", context={"output": "mqtt"})
     host.stored |= {

@@ -10,10 +10,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from crewwatch.config import loader
 from crewwatch.core.alerting.messages import notice
 from crewwatch.core.errors import UsageError
 from crewwatch.fleet.subscriber_store import SubscriberState
+from crewwatch.system import folders
 from tests.support.crew import started
 from tests.support.programs import REPOSITORY, SCRIPT, program, until
 from tests.support.systemd import booted
@@ -187,9 +187,9 @@ def test_changes_that_cannot_be_written_are_written_later(tmp_path):
 
 
 def test_a_subscribers_store_does_not_hide_the_system_daemon_from_commands(tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "SYSTEM_STATE", tmp_path)
-    SubscriberState(loader.state_dir(), None).close()
-    assert loader.state_dir(reading=True) == tmp_path
+    monkeypatch.setattr(folders, "SYSTEM_STATE", tmp_path)
+    SubscriberState(folders.state_dir(), None).close()
+    assert folders.state_dir(reading=True) == tmp_path
 
 
 @pytest.mark.parametrize(("kind", "flags"), [("user", []), ("system", ["--system"])])

@@ -1,6 +1,8 @@
 """The `crewwatch` command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sqlite3
@@ -43,6 +45,7 @@ COMMANDS = {
     "install": ("Write the systemd unit and a starter settings file", "install --system"),
     "completion": ("Print a script that completes commands and options in a shell", "completion bash"),
 }
+_KEEP_RUNNING = {"watch", "subscribe", "top", "demo"}
 
 
 def build_parser(with_options: Container[str]) -> argparse.ArgumentParser:
@@ -73,6 +76,8 @@ def build_parser(with_options: Container[str]) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and _KEEP_RUNNING.isdisjoint(words[:1]):
+        _collect_less_garbage()
     parser = build_parser(with_options=words[:1])
     if words and words[0].startswith(("--config", "--state-dir")):
         parser.error("--config and --state-dir go after the command, as in: crewwatch status --config FILE")
@@ -94,6 +99,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except sqlite3.Error as error:
         return _fail(f"The store cannot be read: {error}. `crewwatch doctor` says more.")
     return status
+
+
+def _collect_less_garbage() -> None:
+    """Importing and reading make very many objects and few reference cycles, and none is worth finding at exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _fail(message: str) -> int:

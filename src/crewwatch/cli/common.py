@@ -5,17 +5,18 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from crewwatch import config
-from crewwatch.config import Settings
-from crewwatch.config.loader import Flag, system_state_is_closed
 from crewwatch.core.encoding import encode
 from crewwatch.core.text import flat
 from crewwatch.core.units import parse_duration
-from crewwatch.sources.registry import PLACES
+from crewwatch.system.folders import state_dir, system_state_is_closed
+
+# The settings and the registry bring in every rule and dialect, which `status` and `alerts` do not need.
+if TYPE_CHECKING:
+    from crewwatch.config import Settings
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ def add_mqtt(parser: argparse.ArgumentParser) -> None:
 
 
 def add_roots(parser: argparse.ArgumentParser, *aliases: str) -> None:
+    from crewwatch.sources.registry import PLACES
+
     parser.add_argument(
         "--root",
         *aliases,
@@ -59,13 +62,15 @@ def add_period(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--since", metavar="TIME", type=period, default=default, help=words)
 
 
-def settings_of(args: argparse.Namespace) -> Settings:
+def settings_of(args: argparse.Namespace) -> "Settings":
+    from crewwatch.config.loader import Flag, config_path, load
+
     flags = {}
     if roots := getattr(args, "root", None):
         flags["watch.roots"] = Flag("--root", roots)
     if url := getattr(args, "mqtt", None):
         flags["mqtt.url"] = Flag("--mqtt", url)
-    return config.load(config.config_path(args.config), flags)
+    return load(config_path(args.config), flags)
 
 
 def check_named_settings(args: argparse.Namespace) -> None:
@@ -99,7 +104,7 @@ def warn_if_down(folder: Path, effect: str) -> None:
 
 
 def state_of(args: argparse.Namespace) -> Path:
-    return config.state_dir(args.state_dir, reading=True)
+    return state_dir(args.state_dir, reading=True)
 
 
 def daemon_state_of(args: argparse.Namespace) -> Path:

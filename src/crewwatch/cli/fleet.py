@@ -1,10 +1,13 @@
 """What the commands that take `--fleet` share."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from crewwatch.cli.common import add_mqtt, check_named_settings, settings_of, warn, warn_if_given
-from crewwatch.config import Settings
 from crewwatch.queries.present import DAY
+
+if TYPE_CHECKING:
+    from crewwatch.config import Settings
 
 
 def add_fleet(parser: argparse.ArgumentParser, effect: str) -> None:
@@ -12,7 +15,7 @@ def add_fleet(parser: argparse.ArgumentParser, effect: str) -> None:
     add_mqtt(parser)
 
 
-def fleet_settings(args: argparse.Namespace) -> Settings | None:
+def fleet_settings(args: argparse.Namespace) -> "Settings | None":
     """None if the command is about this host. Naming a broker means the fleet."""
     if args.fleet or args.mqtt:
         warn_if_given("--state-dir", args.state_dir, "the fleet is read from the broker")

@@ -1,7 +1,6 @@
 """`crewwatch report`."""
 
 import argparse
-import gc
 import os
 
 from crewwatch.cli.common import add_json, add_roots, print_json, settings_of, state_of, warn
@@ -48,13 +47,8 @@ def run(args: argparse.Namespace) -> None:
         resources=args.resources,
         profile=args.profile,
     )
-    # Reading makes no reference cycles, and looking for them would take a tenth of the time.
-    gc.disable()
-    try:
-        with stored_if_readable(state_of(args), warn) as store:
-            inputs = gather(request, settings, store, warn)
-    finally:
-        gc.enable()
+    with stored_if_readable(state_of(args), warn) as store:
+        inputs = gather(request, settings, store, warn)
     report, names = run_report.write(OutputFolder(args.out), inputs, events=args.events, agents=args.agents)
     if args.json:
         print_json(report)

@@ -8,7 +8,6 @@ from crewwatch.cli.common import add_json, daemon_state_of, duration_option, pri
 from crewwatch.cli.filters import check_filters
 from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.config import Settings
-from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.marks import silence_from, silence_view
 from crewwatch.core.days import next_time
 from crewwatch.core.errors import UsageError
@@ -17,6 +16,7 @@ from crewwatch.core.text import flat
 from crewwatch.core.units import duration
 from crewwatch.queries import present, respond
 from crewwatch.store.marks import SILENCES
+from crewwatch.system.folders import SUBSCRIBERS
 
 _LONGEST = 3650 * 86400
 

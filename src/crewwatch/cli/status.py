@@ -1,7 +1,6 @@
 """`crewwatch status`."""
 
 import argparse
-import asyncio
 import time
 
 from crewwatch.cli.common import add_json, add_since, daemon_state_of, print_json, settings_of, state_of, warn
@@ -21,6 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     status: Status | FleetStatus
     if settings := fleet_settings(args):
+        import asyncio
+
         if args.all:
             warn("the broker holds no finished runs, so --all adds only acknowledged, resolved and low alerts.")
         status = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))

@@ -2,11 +2,11 @@
 
 import argparse
 
-from crewwatch import config
 from crewwatch.cli.common import add_json, add_mqtt, settings_of
 from crewwatch.core.model.facts import RANK
 from crewwatch.delivery.outputs.log import Format, LogOutput, choose_format
 from crewwatch.fleet import subscriber
+from crewwatch.system.folders import state_dir
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
         subscriber.prepare(settings_of(args))
         return
     own_log = LogOutput(_log_format(args), args.min_severity, hosts=True)
-    subscriber.run(lambda: settings_of(args), config.state_dir(args.state_dir), own_log, args.session or None)
+    subscriber.run(lambda: settings_of(args), state_dir(args.state_dir), own_log, args.session or None)
 
 
 def _log_format(args: argparse.Namespace) -> Format:

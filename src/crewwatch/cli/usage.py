@@ -1,7 +1,6 @@
 """`crewwatch usage`."""
 
 import argparse
-import gc
 import sys
 import time
 from typing import Any
@@ -42,8 +41,6 @@ def run(args: argparse.Namespace) -> None:
     by = list(dict.fromkeys(args.by or ["day"]))
     fleet = args.fleet or bool(args.mqtt)
     _check(args, by, fleet=fleet)
-    # Reading makes very many objects and hardly any reference cycles.
-    gc.set_threshold(50_000)
     settings = settings_of(args)
     wall = time.time()
     period = period_of(args.since, wall, whole_days=fleet)

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from crewwatch import config
 from crewwatch.cli.common import add_mqtt, add_roots, settings_of
+from crewwatch.system.folders import state_dir
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,4 +24,4 @@ def run(args: argparse.Namespace) -> None:
     from crewwatch.daemon import service
     from crewwatch.delivery.outputs.log import choose_format
 
-    service.run(lambda: settings_of(args), config.state_dir(args.state_dir), choose_format(args.log_format))
+    service.run(lambda: settings_of(args), state_dir(args.state_dir), choose_format(args.log_format))

@@ -2,14 +2,12 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 from crewwatch.config import values
-from crewwatch.config.model import HostOffline, Settings
+from crewwatch.config.model import SECRET_KEYS, HostOffline, Section, Settings
 from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.alerting.labels import MOST_LABELS, fault_in
 from crewwatch.core.alerting.policy import PARSERS, parse_severity
@@ -21,13 +19,12 @@ from crewwatch.core.units import parse_duration
 from crewwatch.sources.prices import Price
 from crewwatch.sources.registry import CATALOG
 from crewwatch.system import fs
+from crewwatch.system.folders import home_folder
 
 SYSTEM_CONFIG = Path("/etc/crewwatch/config.toml")
-SYSTEM_STATE = Path("/var/lib/crewwatch")
-# Subscribers keep their stores in this folder of the state folder.
-SUBSCRIBERS = "subscribers"
-_SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Settings) if is_dataclass(item.type)}
-_SECRET_KEYS = {"url", "urls", "password", "command"}
+_SECTIONS: dict[str, Any] = {
+    name: kind for name, kind in Settings.__annotations__.items() if kind in Section.__subclasses__()
+}
 _JOB_KEYS: dict[str, Callable[[object], Any]] = {
     "folder": values.path,
     "unit": values.unit,
@@ -41,9 +38,6 @@ _JOB_KEYS: dict[str, Callable[[object], Any]] = {
     "commits": values.flag,
 }
 
-# What a state folder may hold although no daemon has ever used it.
-_WITHOUT_A_DAEMON = {SUBSCRIBERS, "usage.db"}
-
 
 class Flag(NamedTuple):
     """An option on the command line that stands for a setting."""
@@ -52,14 +46,8 @@ class Flag(NamedTuple):
     value: object
 
 
-def _home() -> Path:
-    """A service's user may have none."""
-    home = Path(os.path.expanduser("~"))
-    return home if home.is_absolute() else Path("/nonexistent")
-
-
 def user_config() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or _home() / ".config", "crewwatch/config.toml")
+    return Path(os.environ.get("XDG_CONFIG_HOME") or home_folder() / ".config", "crewwatch/config.toml")
 
 
 def config_path(given: str | None = None) -> Path | None:
@@ -78,30 +66,6 @@ def _opens(path: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
-    """Where the store lives. A reader with no state of its own gets the system daemon's, if it may read that."""
-    env = os.environ
-    if named := given or env.get("CREWWATCH_STATE_DIR") or env.get("STATE_DIRECTORY", "").partition(":")[0]:
-        return Path(os.path.expanduser(named)).absolute()
-    own = Path(env.get("XDG_STATE_HOME") or _home() / ".local/state", "crewwatch")
-    if reading and _can_enter(SYSTEM_STATE) and not _has_had_a_daemon(own):
-        return SYSTEM_STATE
-    return own
-
-
-def system_state_is_closed() -> bool:
-    """Whether the system unit has run here, and left a state folder that this user may not read."""
-    return os.path.lexists(SYSTEM_STATE) and not _can_enter(SYSTEM_STATE)
-
-
-def _can_enter(folder: Path) -> bool:
-    return os.access(folder, os.R_OK | os.X_OK)
-
-
-def _has_had_a_daemon(folder: Path) -> bool:
-    return _can_enter(folder) and not set(os.listdir(folder)) <= _WITHOUT_A_DAEMON
 
 
 def load(path: Path | None, flags: Mapping[str, Flag] | None = None) -> Settings:
@@ -224,6 +188,8 @@ def _prices(value: object, origin: str) -> dict[str, Price]:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    import tomllib
+
     try:
         data = path.read_bytes()
         return tomllib.loads(saved_text(data).replace("\r\n", "\n").replace("\r", "\n"))
@@ -259,7 +225,7 @@ def _parse(parse: Callable[[object], Any], value: object, origin: str, key: str,
     try:
         parsed = parse(value)
     except ValueError as error:
-        shown = "" if key.rpartition(".")[2] in _SECRET_KEYS else f" {value!r}"
+        shown = "" if key.rpartition(".")[2] in SECRET_KEYS else f" {value!r}"
         raise UsageError(f"{origin}: bad value{shown} for {key}: {error}.") from None
     if parse is values.path:
         return os.path.abspath(os.path.join(folder or "", parsed))

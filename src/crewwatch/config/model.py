@@ -1,9 +1,11 @@
 """Every setting, with its parser and default."""
 
+import os
 import re
-import socket
-from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from crewwatch.config import values as v
 from crewwatch.core.alerting.catalog import Overrides
@@ -17,44 +19,49 @@ from crewwatch.sources.registry import CATALOG, FRAMEWORKS, Choices
 
 File = Annotated[str | None, v.path]
 Grade = Annotated[Severity, parse_severity]
+SECRET_KEYS = {"url", "urls", "password", "command"}
+
+
+class Section(Struct, frozen=True):
+    """A table of the settings file. Each field is annotated with its parser."""
+
+    def __repr__(self) -> str:
+        """Without the secrets, so that it is safe to log."""
+        shown = (f"{key}={value!r}" for key, value in asdict(self).items() if key not in SECRET_KEYS)
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 def _own_name() -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", socket.gethostname()) or "localhost"
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", os.uname().nodename) or "localhost"
 
 
-@dataclass(frozen=True)
-class Watch:
+class Watch(Section, frozen=True):
     roots: Annotated[tuple[str, ...], v.paths] = ()
     discover: Annotated[bool, v.flag] = True
     sources: Annotated[tuple[str, ...], v.sources] = tuple(FRAMEWORKS)
     host: Annotated[str, v.host_name] = field(default_factory=_own_name)
 
 
-@dataclass(frozen=True)
-class Sampler:
+class Sampler(Section, frozen=True):
     interval: Annotated[float, v.interval] = 1.0
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(Section, frozen=True):
     max_age: Annotated[float, v.seconds] = 30 * 86400.0
     max_size: Annotated[float, v.megabytes] = 1e9
     outbox: Annotated[int, v.count] = 10_000
 
 
-@dataclass(frozen=True)
-class Outputs:
+class Outputs(Section, frozen=True):
     failing_after: Annotated[float, v.seconds] = 60.0
     excerpts: Annotated[bool, v.flag] = False
 
 
-@dataclass(frozen=True)
-class Mqtt:
+class Mqtt(Section, frozen=True):
     url: Annotated[v.Broker | None, v.broker] = None
     prefix: Annotated[str, v.topic] = "crewwatch"
     username: Annotated[str | None, v.text] = None
-    password: Annotated[str | None, v.text] = field(default=None, repr=False)
+    password: Annotated[str | None, v.text] = None
     password_file: File = None
     ca_file: File = None
     cert_file: File = None
@@ -66,49 +73,42 @@ class Mqtt:
     home_assistant_prefix: Annotated[str, v.topic] = "homeassistant"
 
 
-@dataclass(frozen=True)
-class Metrics:
+class Metrics(Section, frozen=True):
     listen: Annotated[v.Address | None, v.address] = None
 
 
-@dataclass(frozen=True)
-class Alertmanager:
-    url: Annotated[str | None, v.base_url] = field(default=None, repr=False)
-    urls: Annotated[tuple[str, ...], v.base_urls] = field(default=(), repr=False)
+class Alertmanager(Section, frozen=True):
+    url: Annotated[str | None, v.base_url] = None
+    urls: Annotated[tuple[str, ...], v.base_urls] = ()
     repeat: Annotated[float, v.seconds] = 60.0
     min_severity: Grade = "medium"
 
 
-@dataclass(frozen=True)
-class Notify:
-    urls: Annotated[tuple[str, ...], v.texts] = field(default=(), repr=False)
+class Notify(Section, frozen=True):
+    urls: Annotated[tuple[str, ...], v.texts] = ()
     group_wait: Annotated[float, parse_duration] = 2.0
     interval: Annotated[float, parse_duration] = 30.0
     min_severity: Grade = "high"
     repeat: Annotated[float | None, v.seconds] = None
 
 
-@dataclass(frozen=True)
-class Hook:
-    command: Annotated[tuple[str, ...], v.command] = field(default=(), repr=False)
+class Hook(Section, frozen=True):
+    command: Annotated[tuple[str, ...], v.command] = ()
     timeout: Annotated[float, v.seconds] = 30.0
     min_severity: Grade = "high"
 
 
-@dataclass(frozen=True)
-class AlertFile:
+class AlertFile(Section, frozen=True):
     path: File = None
     min_severity: Grade = "low"
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    url: Annotated[str | None, v.http_url] = field(default=None, repr=False)
+class Heartbeat(Section, frozen=True):
+    url: Annotated[str | None, v.http_url] = None
     interval: Annotated[float, v.seconds] = 60.0
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(Section, frozen=True):
     at: Annotated[Schedule | None, v.time_of_day] = None
 
 
@@ -120,8 +120,7 @@ class HostOffline(NamedTuple):
     after: float = parse_duration(HOST_OFFLINE.limits["after"].default)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     watch: Watch = field(default_factory=Watch)
     sampler: Sampler = field(default_factory=Sampler)
     store: Store = field(default_factory=Store)

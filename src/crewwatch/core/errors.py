@@ -1,6 +1,5 @@
 """The error that is the user's to fix."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -10,5 +9,7 @@ class UsageError(Exception):
 
 def did_you_mean(given: str, known: Iterable[str], prefix: str = "") -> str:
     """A question that names the nearest known word. Empty if none is near."""
+    import difflib
+
     near = difflib.get_close_matches(given, list(known), 1)
     return f"Did you mean {prefix}{near[0]}?" if near else ""

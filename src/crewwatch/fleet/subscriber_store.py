@@ -15,7 +15,6 @@ from urllib.parse import quote
 import msgspec
 import structlog
 
-from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
@@ -24,6 +23,7 @@ from crewwatch.delivery.alerts import as_alert
 from crewwatch.store import outbox, sqlite
 from crewwatch.store.records import OutboxChanges, unpack_message
 from crewwatch.store.sqlite import is_corruption, set_aside
+from crewwatch.system.folders import SUBSCRIBERS
 
 _MIGRATIONS = (
     """

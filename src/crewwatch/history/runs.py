@@ -1,13 +1,13 @@
 """Finding runs for a command."""
 
 import contextlib
-import difflib
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.errors import UsageError
@@ -115,6 +115,8 @@ def choose(wanted: str, runs: Sequence[Listed], where: str) -> Listed:
             return matches[0]
         if matches:
             raise UsageError(f"{len(matches)} runs match {wanted}. Give more of its name, or --root:{_list(matches)}")
+    import difflib
+
     names = difflib.get_close_matches(wanted, [run.name for run in runs], _SHOWN, 0.5)
     near = [next(run for run in runs if run.name == name) for name in names]
     raise NoSuchRunError(

@@ -5,10 +5,10 @@ import os
 import shutil
 import subprocess
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message, notice

@@ -4,30 +4,28 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from crewwatch.config import Settings
-from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.marks import silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
-from crewwatch.core.alerting.policy import Policy
-from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
-from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.model.facts import Now
-from crewwatch.core.model.views import run_view
 from crewwatch.core.text import encodable
 from crewwatch.core.units import iso
 from crewwatch.daemon import control
 from crewwatch.delivery.base import OutputError
-from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
 from crewwatch.store.marks import readable_marks
 from crewwatch.store.reading import stored
 from crewwatch.store.records import StoredRun
+from crewwatch.system.folders import SUBSCRIBERS
+
+if TYPE_CHECKING:
+    from crewwatch.config import Settings
 
 DAY = 86400.0
 
@@ -79,6 +77,8 @@ def _with_project(message: Message) -> Message:
     """The first release stored none."""
     if message.project or not (message.source and message.root):
         return message
+    from crewwatch.sources.registry import CATALOG
+
     return replace(message, project=CATALOG.project(message.source, message.root))
 
 
@@ -89,13 +89,20 @@ def _finished_runs(store: Store, live: list[RunView], since: float) -> list[RunV
 
 
 def _stored_view(store: Store, stored_run: StoredRun) -> RunView:
+    # These are slow to import, and are not needed while the daemon answers.
+    from crewwatch.core.alerting.policy import Policy
+    from crewwatch.core.engine import refold
+    from crewwatch.core.jobs.naming import DeclaredJob
+    from crewwatch.core.model.views import run_view
+    from crewwatch.sources.registry import CATALOG
+
     run = refold(*store.latest_state(stored_run, stored_run.key))
     # The daemon's settings count, and this user may have others.
     declared = [DeclaredJob(*selectors) for selectors in msgspec.json.decode(store.meta("declared_jobs", b"[]"))]
     return run_view(run, Now(store.meta("t", 0.0), stored_run.updated), Policy(CATALOG, jobs=declared).origin_of(run))
 
 
-async def fleet_status(settings: Settings, since: float = DAY, *, everything: bool = False) -> FleetStatus:
+async def fleet_status(settings: "Settings", since: float = DAY, *, everything: bool = False) -> FleetStatus:
     """One look at the fleet. `everything` adds acknowledged, resolved and low alerts. Raises UsageError."""
     from crewwatch.fleet import view
 

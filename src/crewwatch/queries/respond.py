@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from crewwatch.config.loader import SUBSCRIBERS
 from crewwatch.core.alerting.marks import ack_of
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
@@ -17,6 +16,7 @@ from crewwatch.core.text import label
 from crewwatch.core.units import iso
 from crewwatch.store import marks
 from crewwatch.store.reading import stored
+from crewwatch.system.folders import SUBSCRIBERS
 
 
 class AlertFilter(NamedTuple):

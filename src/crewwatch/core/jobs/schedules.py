@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import pairwise
-from statistics import median
 
 from crewwatch.core.model.facts import Schedule, ServiceState
 from crewwatch.core.model.jobs import Job
@@ -128,6 +127,9 @@ def guess(starts: Sequence[float]) -> Schedule | None:
     latest = sorted(starts)[-10:]
     if len(latest) < _STARTS_FOR_A_GUESS:
         return None
+    # It brings in `random` and `fractions`, and every command imports this module.
+    from statistics import median
+
     gaps = [later - earlier for earlier, later in pairwise(latest)]
     period = median(gaps)
     even = [gap for gap in gaps if abs(gap - period) <= period / 10]
