@@ -6,7 +6,11 @@ from datetime import datetime
 
 import pytest
 
+from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.delivery.outputs.notify.text import compose
+from crewwatch.fleet.incoming import Incoming, read_job
+from crewwatch.fleet.topics import TopicKind
+from crewwatch.jobs.reporting import summary_of
 from crewwatch.system import threads
 from tests.jobs.test_schedules import run_once
 from tests.support.conversations import SECRET, TALKS, ClaudeTalk, watch
@@ -81,3 +85,19 @@ def test_the_summary_comes_once_a_day_and_after_downtime(night, monkeypatch, is_
     assert "2 runs (1 done, 1 failed)" in body
     assert "✗ shop: failed" in body
     assert SECRET not in repr(summary)
+
+
+def test_a_published_job_reads_back_and_the_summary_passes_a_phones_min_severity(night, monkeypatch):
+    monkeypatch.setattr(threads, "start", threads.run_here)
+    watch(night, '[mqtt]\nurl = "mqtt://127.0.0.1:1"', [ClaudeTalk])
+    run_once(night)
+    night.wait(4)
+    ((level, payload),) = night.monitor.reporter.published.items()
+    job = read_job(Incoming("devbox", TopicKind.JOBS, level, payload))
+    assert (job.host, job.job, job.done) == ("devbox", "shop", 1)
+    queue = OutputQueue("phone", 10, {}, lambda *_: None)
+    queue.output.min_severity = "high"
+    for queue.output.takes_summary in (False, True):
+        queue.stage(summary_of([job], [], night.settings, night.wall - 86400, night.wall))
+    queue.release()
+    assert [message.context["runs"] for message in queue.waiting.values()] == [1]

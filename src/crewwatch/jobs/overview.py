@@ -21,6 +21,7 @@ from crewwatch.core.model.jobs import EndedRun, Job
 from crewwatch.core.model.statuses import CostBasis
 from crewwatch.core.model.timesheet import QUARTER, RunUsage
 from crewwatch.core.model.turn_endings import RunOutcome
+from crewwatch.core.rules.expected import JOB_MISSED
 from crewwatch.core.units import duration, iso
 from crewwatch.sources.registry import CATALOG
 from crewwatch.store.database import Store
@@ -116,7 +117,9 @@ def with_alerts(view: JobView, alerts: Sequence[Message]) -> JobView:
     else:
         needs_you = view.is_missed or view.last_outcome in _BAD_OUTCOMES
     worst_first = sorted(alerts, key=lambda alert: (not alert.acked_at, RANK[alert.severity], alert.at), reverse=True)
-    return replace(view, alerts=worst_first, needs_you=needs_you)
+    # A service that has failed makes a start missed before its grace time is over.
+    is_missed = view.is_missed or any(alert.rule == JOB_MISSED.name and alert.kind == "condition" for alert in alerts)
+    return replace(view, alerts=worst_first, needs_you=needs_you, is_missed=is_missed and bool(view.next_due_at))
 
 
 def in_order(jobs: Iterable[JobView]) -> list[JobView]:

@@ -191,7 +191,7 @@ def _job_lines(name: str, job: JobView, wall: float) -> list[str]:
     if job.runs and words.cost_of([job]) != "?":
         parts.append(words.cost_of([job]))
     if job.next_due_at and not job.is_missed:
-        parts.append(f"next {words.when(job.next_due_at, wall)}")
+        parts.append(f"{'was due' if words.is_due(job, wall) else 'next'} {words.when(job.next_due_at, wall)}")
     mark = "✗" if job.needs_you else "✓" if job.last_outcome == "done" else "·"
     lines = [f"{mark} {flat(name, 40)}: {', '.join(parts)}"]
     if job.needs_you and job.alerts:

@@ -6,7 +6,7 @@ from datetime import datetime
 from crewwatch.core.alerting.messages import JobRunView, JobView
 from crewwatch.core.jobs.schedules import LOCAL
 from crewwatch.core.model.turn_endings import RunOutcome
-from crewwatch.core.units import at_least, epoch, plural
+from crewwatch.core.units import at_least, epoch, iso, plural
 
 SIGNS = {RunOutcome.DONE: "✓", RunOutcome.UNFINISHED: "!", RunOutcome.FAILED: "✗", RunOutcome.CANCELLED: "-", None: "▸"}
 _A_WEEK_OF_NAMES = 6 * 86400
@@ -39,6 +39,11 @@ def state_of(job: JobView) -> str:
     if job.running and not job.needs_you:
         return "running"
     return outcome_words(job.last_outcome, job.last_reason)
+
+
+def is_due(job: JobView, wall: float) -> bool:
+    """Whether the time of its next start has passed."""
+    return job.next_due_at is not None and job.next_due_at <= iso(wall)
 
 
 def cost_of(jobs: Sequence[JobView]) -> str:

@@ -83,7 +83,7 @@ def _cells(name: str, job: JobView, wall: float) -> list[Text]:
         _strip(job.recent[-SHOWN_RUNS:]),
         plain(f"{job.done}/{job.runs}" if job.runs else ""),
         plain(words.cost_of([job]) if job.runs else ""),
-        plain("late", "red") if job.is_missed else plain(due),
+        plain("late", "red") if job.is_missed else plain("due" if words.is_due(job, wall) else due),
     ]
 
 
@@ -101,7 +101,8 @@ def _alerts(jobs: Sequence[tuple[str, JobView]], *, every_alert: bool = False) -
     table.add_column(overflow="fold")
     for name, job in jobs:
         for alert in job.alerts if every_alert else job.alerts[:1]:
-            parts = [plain(f"{name}:", "bold")] if name and not alert.summary.startswith(f"{name} ") else []
+            owner = job.host if name and alert.summary.startswith(f"{job.job} ") else name
+            parts = [plain(f"{owner}:", "bold")] if owner else []
             parts.append(plain(alert.summary))
             if alert.acked_at:
                 parts.append(plain("(acked)", "cyan"))

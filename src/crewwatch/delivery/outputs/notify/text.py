@@ -29,7 +29,7 @@ _MARKUP = re.compile(
 )
 # Chat services also make links of bare host names and IPv4 addresses. These file endings are no domains.
 _HOST_NAME_DOT = re.compile(
-    r"(?<=\w\.)(?!(?:db|html|js|jsonl?|lock|log|toml|tsx?|txt|ya?ml)(?![\w.-]))(?=[^\W\d_]{2}|\d+\.\d+\.\d)"
+    r"(?<=\w\.)(?!(?:db|html|js|jsonl?|lock|log|service|timer|toml|tsx?|txt|ya?ml)(?![\w.-]))(?=[^\W\d_]{2}|\d+\.\d+\.\d)"
 )
 _ADDRESS = re.compile(r"https?://[\w./?=&%#:~+-]+")
 
