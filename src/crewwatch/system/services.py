@@ -14,7 +14,6 @@ daemon, and an answer is empty where it is not:
 import json
 import os
 import re
-import subprocess
 from typing import NamedTuple
 
 _PATIENCE = 3.0
@@ -77,6 +76,9 @@ def journal(service: Service, since: float, until: float) -> list[dict[str, str]
 
 
 def _lines_of(argv: list[str]) -> list[str]:
+    # Every command that lists runs imports this module, and few ask systemd.
+    import subprocess
+
     # With our NOTIFY_SOCKET, systemd's programs would report their own exit as this daemon's.
     variables = {
         "PATH": os.environ.get("PATH", os.defpath),
