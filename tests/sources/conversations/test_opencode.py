@@ -12,6 +12,7 @@ import msgspec
 import pytest
 
 from crewwatch.sources.io import sqlite
+from crewwatch.sources.registry import sources_for
 from tests.sources.conversations.test_usage import read_all, tokens_of
 from tests.support.conversations import SAMPLES
 from tests.support.opencode import OpencodeTalk
@@ -216,3 +217,12 @@ def test_the_database_itself_may_be_the_root(night, start, cli):
     assert (msgspec.to_builtins(night.view(job).tokens), night.task(job, "agent").pid) == (job.tokens, job.process.pid)
     usage = cli("usage", "--root", job.path, "--json")
     assert (usage.err, usage.json["total"]["incomplete"]) == ("", False)
+
+
+def test_a_database_that_only_a_container_has_is_copied_up_to_a_limit(night, start, monkeypatch):
+    job = start(started=False).work()
+    source = sources_for([f"/proc/{os.getpid()}/root{job.root}"])["opencode"]
+    assert [listed.name for listed in source.listing()] == [job.run]
+    monkeypatch.setattr(sqlite, "_MAX_CONTAINED_COPY", 1000)
+    source.scan(night.now)
+    assert ["too large to copy" in reason for reason in source.problems().values()] == [True]

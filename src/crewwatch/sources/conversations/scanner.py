@@ -133,7 +133,11 @@ class ConversationScanner:
 
     def problems(self) -> dict[str, str]:
         found = self._sweeper.problems() | self.links.problems | dict(list(self.unreadable.items())[:8])
-        return {path: reason for path, reason in found.items() if not fs.is_through_root(path)}
+        return {path: reason for path, reason in found.items() if not self._goes_with_its_container(path)}
+
+    def _goes_with_its_container(self, path: str) -> bool:
+        """Such files vanish without warning, which is no problem. A database that is there and unreadable is one."""
+        return fs.is_through_root(path) and not (self.dialect.storage(path).companions(path) and fs.isfile(path))
 
     # Files
 

@@ -26,6 +26,8 @@ T = TypeVar("T")
 _BUSY_WAIT = 0.02
 _LOCK_WAIT = 30.0
 _MAX_COPY = 512 * 2**20
+# A container's database is copied at every change, for as long as its agent works.
+_MAX_CONTAINED_COPY = 64 * 2**20
 _MAX_VALUE = 32 * 2**20
 # SQLite instructions in one read. A view that never ends must not hang the daemon.
 _MAX_INSTRUCTIONS = 50_000_000
@@ -169,9 +171,11 @@ def _in_wal_mode(path: str) -> bool:
 def _private_copy(path: str) -> Iterator[str]:
     """For a database that cannot be read in place: a container's, or one whose WAL has no index."""
     suffixes = ("", "-wal") if os.path.lexists(f"{path}-wal") else ("",)
-    if sum(os.path.getsize(path + suffix) for suffix in suffixes) > _MAX_COPY:
-        reason = "is in a container" if fs.is_through_root(path) else "has a -wal file but no -shm file"
-        raise RefusedError(f"it {reason}, and is too large to copy")
+    size = sum(os.path.getsize(path + suffix) for suffix in suffixes)
+    if fs.is_through_root(path) and size > _MAX_CONTAINED_COPY:
+        raise RefusedError("only its container has it, and it is too large to copy; mount its folder from the host")
+    if size > _MAX_COPY:
+        raise RefusedError("it has a -wal file but no -shm file, and is too large to copy")
     with tempfile.TemporaryDirectory(prefix="crewwatch-") as folder:
         for suffix in suffixes:
             with open(open_regular(path + suffix), "rb") as source, open(f"{folder}/copy{suffix}", "wb") as copy:

@@ -7,6 +7,7 @@ request is sent, and changes in place until its tools have returned.
 import errno
 import os
 import re
+from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -479,7 +480,8 @@ class _SessionDatabase(DatabaseRows):
                 yield KeyedRecord("0 ", _header(row))
         notes = list(_log_in(os.path.dirname(file)).notes.get(session, ()))
         rows = db.execute(_MESSAGES, [session, *_place(key)])
-        messages = (_stored(label(row[1]), row[2], _data(db, "message", row[0])) for row in rows if epoch(row[2]))
+        dated = (row for row in rows if isinstance(row[2], int))
+        messages = (_stored(label(row[1]), row[2], _data(db, "message", row[0])) for row in dated)
         for stored in _in_turn(messages):
             parts = db.execute("SELECT rowid FROM part WHERE message_id = ? ORDER BY id", [stored.id])
             yield _message_record(stored, (_data(db, "part", rowid) for (rowid,) in parts), notes)
@@ -528,14 +530,14 @@ class _SessionFiles(RewrittenDocument):
         storage = path.rsplit("/", 3)[0]
         for stored in _in_turn(self._messages(path, _place(key)[1])):
             parts = _json_files(f"{storage}/part/{stored.id}")
-            yield _message_record(stored, (read_part(part, 0, _MAX_ROW) for part in parts))
+            yield _message_record(stored, map(_file_data, parts))
 
     def _messages(self, path: str, first: str) -> Iterator[_StoredMessage]:
         """Their names are in the order of time."""
         for file in _json_files(_messages_folder(path)):
             message_id = os.path.basename(file).removesuffix(".json")
             if message_id >= first:
-                stored = _stored(message_id, 0, read_part(file, 0, _MAX_ROW))
+                stored = _stored(message_id, 0, _file_data(file))
                 if stored.message.time and epoch(stored.message.time.created):
                     stored.created = int(stored.message.time.created)
                     yield stored
@@ -553,6 +555,10 @@ class _SessionFiles(RewrittenDocument):
 def _messages_folder(session_file: str) -> str:
     storage, _, _, name = session_file.rsplit("/", 3)
     return f"{storage}/message/{name.removesuffix('.json')}"
+
+
+def _file_data(path: str) -> bytes:
+    return read_part(path, 0, _MAX_ROW).removeprefix(BOM_UTF8)
 
 
 def _json_files(folder: str) -> list[str]:
