@@ -193,10 +193,12 @@ def test_installed_outside_the_checkout_and_upgraded(tmp_path, daemons):
     daemon = daemons(command=installed).start()
     daemon.lose_a_worker()
     printed = run(*installed, "demo", "--out", tmp_path / "report")
-    alerts = re.findall(r"(?m)^\d\d:\d\d:\d\d (HIGH|MEDIUM) (\w+): .*?(0\d_[\w-]+)", printed)
+    alerts = re.findall(r"(?m)^\d\d:\d\d:\d\d (HIGH|MEDIUM) (\w+): (\w+)", printed)
     assert sorted(alerts) == [
-        ("HIGH", "worker_died", "02_fix-basket"),
-        ("MEDIUM", "rss_high", "04_build-index"),
-        ("MEDIUM", "tool_loop", "03_run-tests"),
+        ("HIGH", "false_completion", "shop"),
+        ("HIGH", "job_missed", "api"),
+        ("HIGH", "worker_died", "website"),
+        ("MEDIUM", "no_progress", "parser"),
     ]
+    assert "✓ triage: done, 3 of 3 runs done" in printed.partition("daily_summary: 4 of 5 jobs need you")[2]
     assert len(list(tmp_path.glob("report/*.html"))) == 1

@@ -20,7 +20,7 @@ COMMANDS = {
         "watch --root ~/work/shop --mqtt mqtt://localhost",
     ),
     "reload": ("Make the daemon read its settings again, and say if they are bad", "reload"),
-    "demo": ("Watch a small staged crew go wrong, for under a minute", "demo"),
+    "demo": ("Watch a night of staged jobs go wrong, in half a minute", "demo"),
     "status": ("Show live runs, tasks and active alerts", "status --json"),
     "jobs": ("Show how each job did, and which need you", "jobs nightly --since 7d"),
     "top": ("Browse live runs, tasks and alerts, and acknowledge or silence them", "top --fleet"),

@@ -9,9 +9,15 @@ from crewwatch.cli.common import warn_if_given
 from crewwatch.demo.show import perform
 
 _INTRODUCTION = """\
-A staged crew of four real workers: one is healthy, one gets killed, one loops and one hogs memory.
-Beside it, a staged Claude Code job runs into a usage limit.
-The daemon is the real one, with the memory limit lowered to 200MB. This takes about 25 seconds.
+The last 25 seconds of a night, on a host with five staged jobs:
+
+  nightly    exits 0 with its work in shop undone
+  parser     is a loop that gets nowhere
+  upgrades   is due in api, but its timer never fires
+  website    is a pi-crew run that loses a worker
+  triage     is healthy
+
+The daemon is the real one, with its default limits. It says:
 """
 
 
@@ -21,9 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     warn_if_given("--config", args.config, "the demo has settings of its own")
     warn_if_given("--state-dir", args.state_dir, "the demo has a store of its own")
     print(_INTRODUCTION, flush=True)
-    return perform(args.out)
+    perform(args.out)

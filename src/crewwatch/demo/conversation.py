@@ -1,61 +1,68 @@
-"""The demo's headless Claude Code job, which runs into a usage limit. A sleeping process stands in for the agent."""
+"""Writing a headless run's files as Claude Code does."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from crewwatch.core.units import iso
 from crewwatch.procs.stat import read_stat
 
-MODEL = "acme-large"
-# It exits with the code that it is sent, or when its input closes, so it cannot outlive the demo.
-_AGENT = "import sys; sys.exit(int(sys.stdin.read() or 0))"
+# It exits when its input closes, so it cannot outlive the demo.
+_AGENT = "import sys; sys.stdin.read()"
 
 
 class StagedConversation:
-    def __init__(self, root: Path, project: Path) -> None:
-        self._run = str(uuid.uuid4())
+    def __init__(self, root: Path, project: Path, seconds_ago: float = 0.0) -> None:
+        self._root = root
         self._project = project
-        self._replies = 0
+        self._seconds_ago = seconds_ago
+        self._run = str(uuid.uuid4())
         self._transcript = root / f"projects/-{project.name}/{self._run}.jsonl"
-        self._transcript.parent.mkdir(parents=True)
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _AGENT],
+        self._transcript.parent.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def process(self) -> Iterator[None]:
+        """A sleeping process stands in for the agent, and exits 0."""
+        with subprocess.Popen(
+            [sys.executable, "-S", "-c", _AGENT],
             stdin=subprocess.PIPE,
-            env={"CLAUDE_CONFIG_DIR": str(root)},
+            env={"CLAUDE_CONFIG_DIR": str(self._root)},
             start_new_session=True,
-        )
-        stat = read_stat("/proc", self._process.pid)
-        state = {"sessionId": self._run, "procStart": stat and stat.start, "entrypoint": "sdk-cli", "status": "busy"}
-        self._state_file = root / f"sessions/{self._process.pid}.json"
-        self._state_file.parent.mkdir()
-        self._state_file.write_text(json.dumps(state))
+        ) as agent:
+            stat = read_stat("/proc", agent.pid)
+            state = {"sessionId": self._run, "procStart": stat and stat.start, "entrypoint": "sdk-cli"}
+            state_file = self._root / f"sessions/{agent.pid}.json"
+            state_file.parent.mkdir(exist_ok=True)
+            state_file.write_text(json.dumps(state | {"status": "busy"}))
+            yield
+            state_file.unlink()
 
-    def act(self, step: int) -> None:
-        if step == 0:
-            self._row("user", {"content": "Review the basket's tests"})
-        elif step < 34 and step % 4 == 1:
-            self._replies += 1
-            call = {"type": "tool_use", "id": f"call_{step}", "name": "Read", "input": {"path": f"test_{step}.py"}}
-            usage = {"input_tokens": 900, "output_tokens": 150, "cache_read_input_tokens": 6000 * self._replies}
-            self._row("assistant", {"id": f"msg_{step}", "model": MODEL, "content": [call], "usage": usage})
-        elif step < 36 and step % 4 == 3:
-            self._row("user", {"content": [{"type": "tool_result", "tool_use_id": f"call_{step - 2}", "content": "…"}]})
-        elif step == 36:
-            error = {"apiError": "usage_limit_reached", "quotaLimits": {"resetsAt": time.time() + 7200}}
-            message = {"model": "<synthetic>", "content": "You've hit your 5-hour limit"}
-            self._row("assistant", message, isApiErrorMessage=True, **error)
-            self._state_file.unlink()
-            self._process.communicate(b"1")
+    def prompt(self, text: str) -> None:
+        self._row("user", {"content": text})
 
-    def close(self) -> None:
-        if self._process.returncode is None:
-            self._process.communicate()
+    def call(self, tool: str, arguments: dict[str, str], result: str, *, has_failed: bool = False) -> None:
+        call_id = uuid.uuid4().hex
+        self._reply({"type": "tool_use", "id": call_id, "name": tool, "input": arguments}, "tool_use")
+        block = {"type": "tool_result", "tool_use_id": call_id, "content": result, "is_error": has_failed}
+        self._row("user", {"content": [block]})
 
-    def _row(self, kind: str, message: object, **fields: object) -> None:
-        row = {"type": kind, "timestamp": iso(time.time()), "cwd": str(self._project), "entrypoint": "sdk-cli"}
+    def answer(self, text: str) -> None:
+        self._reply({"type": "text", "text": text}, "end_turn")
+
+    def _reply(self, block: object, stop_reason: str) -> None:
+        usage = {"input_tokens": 9000, "output_tokens": 2500, "cache_read_input_tokens": 80_000}
+        message = {"id": f"msg_{uuid.uuid4().hex}", "model": "acme-large", "content": [block], "usage": usage}
+        self._row("assistant", message | {"stop_reason": stop_reason})
+
+    def _row(self, kind: str, message: object) -> None:
+        at = time.time() - self._seconds_ago
+        row = {"type": kind, "timestamp": iso(at), "cwd": str(self._project), "entrypoint": "sdk-cli"}
         with self._transcript.open("a") as file:
-            file.write(json.dumps(row | {"message": message, **fields}) + "\n")
+            file.write(json.dumps(row | {"message": message}) + "\n")
+        os.utime(self._transcript, (at, at))

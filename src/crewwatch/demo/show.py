@@ -5,67 +5,65 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.errors import UsageError
-from crewwatch.demo import crew
-from crewwatch.demo.conversation import StagedConversation
+from crewwatch.demo import night
 
 _SETTINGS = """\
 [watch]
+host = "devbox"
 discover = false
-[rules.rss_high]
-limit = "200MB"
-[prices.acme-large]
-input = 3
-output = 15
-cache_read = 0.3
+roots = [".claude", "website/.crew"]
+
+[alert_file]
+path = "alerts.jsonl"
 """
+_PATIENCE = 60.0
 
 
-def perform(out: str | None) -> int:
-    """`out` is the folder for the report. Returns the exit status."""
-    # The user's own settings must not send staged alerts to a real broker or phone.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("CREWWATCH_", "NOTIFY_SOCKET"))}
+def perform(out: str | None) -> None:
+    """`out` is the folder for the report."""
     with tempfile.TemporaryDirectory(prefix="crewwatch-demo-") as scratch:
-        root = Path(scratch, "shop/.crew").resolve()
-        settings = Path(scratch, "settings.toml")
-        options = ["--config", str(settings), "--state-dir", f"{scratch}/state"]
-        settings.write_text(_SETTINGS)
-        (root / "state/runs").mkdir(parents=True)
+        home = Path(scratch).resolve()
+        staged = night.StagedNight(home)
+        (home / "settings.toml").write_text(f"{_SETTINGS}\n{night.SETTINGS}")
+        alerts = home / "alerts.jsonl"
+        # The user's own settings must not send staged alerts to a real broker or phone.
+        env = {name: it for name, it in os.environ.items() if not name.startswith(("CREWWATCH_", "NOTIFY_SOCKET"))}
+        env["TZ"] = night.time_zone(time.time())
 
         def command(*words: str) -> list[str]:
+            options = ["--config", f"{home}/settings.toml", "--state-dir", f"{home}/state"]
             return [sys.executable, "-m", "crewwatch", *words, *options]
 
-        def show(*words: str) -> int:
-            print(f"\n$ crewwatch {' '.join(words)}", flush=True)
-            return subprocess.run(command(*words), env=env, check=False).returncode
+        def output_of(*words: str) -> str:
+            done = subprocess.run(command(*words), env=env, capture_output=True, text=True, check=False)
+            if done.returncode:
+                raise UsageError(f"`crewwatch {words[0]}` failed: {done.stderr.strip()}")
+            return done.stdout
 
-        def show_status() -> None:
-            show("status")
-            print(flush=True)
+        daemon = subprocess.Popen(command("watch", "--log-format", "console"), env=env)
+        try:
+            _wait(daemon, "start", lambda: json.loads(output_of("status", "--json"))["daemon"]["pid"])
+            staged.perform()
+            folder = out or tempfile.mkdtemp(prefix="crewwatch-report-")
+            output_of("report", "latest", "--root", str(staged.crew_root), "--out", folder)
+            print(f"\nA report on the crew's run is in {folder}\n\n$ crewwatch jobs", flush=True)
+            subprocess.run(command("jobs"), env=env, check=True)
+            print("\nAt 06:00 comes the morning summary, which you would get on your phone:\n", flush=True)
+            _wait(daemon, "send its summary", lambda: alerts.exists() and DAILY_SUMMARY.name in alerts.read_text())
+        finally:
+            daemon.terminate()
+            daemon.wait()
 
-        agent_root = root.parent.with_name(".claude")
-        agent_root.mkdir()
-        watch = command("watch", "--root", str(root), "--root", str(agent_root), "--log-format", "console")
-        with (
-            _daemon(watch, command("status", "--json"), env),
-            closing(StagedConversation(agent_root, root.parent)) as conversation,
-        ):
-            name = crew.perform(root, conversation.act, midway=show_status)
-        return show("report", name, "--out", out or tempfile.mkdtemp(prefix="crewwatch-report-"))
 
-
-@contextmanager
-def _daemon(command: list[str], status: list[str], env: dict[str, str]) -> Iterator[None]:
-    daemon = subprocess.Popen(command, env=env)
-    try:
-        while not json.loads(subprocess.run(status, env=env, capture_output=True, check=True).stdout)["daemon"]["pid"]:
-            if daemon.poll() is not None:
-                raise UsageError("The daemon did not start; its message is above.")
-        yield
-    finally:
-        daemon.terminate()
-        daemon.wait()
+def _wait(daemon: subprocess.Popen[bytes], task: str, is_done: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not is_done():
+        if daemon.poll() is not None or time.monotonic() > deadline:
+            raise UsageError(f"The daemon did not {task}. Any message of its own is above.")
+        time.sleep(0.1)

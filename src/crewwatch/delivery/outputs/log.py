@@ -17,6 +17,7 @@ import msgspec
 import structlog
 
 from crewwatch.core.alerting.messages import Message, advice, one_line
+from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.encoding import encode
 from crewwatch.core.model.facts import Severity
 from crewwatch.core.text import flat, printable
@@ -28,6 +29,7 @@ from crewwatch.system import threads
 
 Format = Literal["console", "json", "journal"]
 _MAX_BACKLOG = 1000
+_MAX_SUMMARY_LINES = 50
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6}
 _COLOURS = {"high": "1;31", "medium": "33", "low": "2", "resolved": "32", "error": "31", "warning": "33"}
 
@@ -131,6 +133,9 @@ class LogOutput(BatchOutput):
         text = flat(line, 1000)
         if message.is_loud:
             text += f"\n         → {flat(advice(message), 500)}"
+        if message.rule == DAILY_SUMMARY.name:
+            for detail in str(message.context.get("details", "")).splitlines()[:_MAX_SUMMARY_LINES]:
+                text += f"\n         {flat(detail, 300)}".rstrip(" ")
         grade = "resolved" if message.state == "resolved" else message.severity
         return self._console(epoch(message.at) or 0.0, grade, text)
 
