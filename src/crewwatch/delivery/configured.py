@@ -1,7 +1,6 @@
 """The outputs that the settings turn on. Only those are imported."""
 
 import hashlib
-from importlib import metadata
 
 from crewwatch.config import Settings
 from crewwatch.core.errors import UsageError
@@ -41,6 +40,8 @@ def _notifiers(settings: Settings) -> list[Output]:
         from crewwatch.delivery.outputs.notify.targets import targets
     except ImportError:
         raise missing from None
+    from importlib import metadata
+
     # An upgrade without the extra leaves the old Apprise in place.
     if tuple(map(int, metadata.version("apprise").split(".")[:2])) < _OLDEST_APPRISE:
         raise missing

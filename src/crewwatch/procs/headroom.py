@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import psutil
-
 from crewwatch.core.model.facts import HostSample, Pool
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Stage
@@ -21,6 +19,8 @@ class Headroom:
 
     def sample(self, roots: Iterable[str], runs: Sequence[Run], t: float) -> HostSample:
         """For the file systems that hold these roots or that these runs use, and the cgroups that limit them."""
+        import psutil  # it takes 1 MB, which an idle daemon can do without
+
         memory = psutil.virtual_memory()
         swap = psutil.swap_memory()
         host = Pool("The host", memory.available + swap.free, memory.total + swap.total)
