@@ -36,7 +36,7 @@ _LEADERLESS = 86400.0
 # These facts cannot start a breach by themselves, so a step that has only these need not be judged.
 _UNEVENTFUL = frozenset({f.SignOfLife, f.ToolStarted, f.ToolEnded, f.Logged})
 # Most other steps hold only these, which few rules need to see before the next tick.
-_WORK = _UNEVENTFUL | {f.Reply, f.ToolResult}
+PLAIN_WORK = _UNEVENTFUL | {f.Reply, f.ToolResult}
 # These facts say that time has passed, so everything that is live is judged.
 _TIME_PASSES = frozenset({f.Tick, f.Sample})
 # Time alone may end a job's condition, so a job that has one is judged this often.
@@ -132,7 +132,7 @@ class Engine:
     def job_news(self, key: RunKey, facts: Sequence[f.Fact], now: Now) -> list[f.Fact]:
         """Ask after each step of a run, with that step's facts, and give the answer to the host as its own step."""
         kinds = set(map(type, facts))
-        if kinds <= _WORK:
+        if kinds <= PLAIN_WORK:
             return []
         run = self.runs[key]
         news = news_of(run, self._job_of(run), self._place_of(run), self.host.jobs, now, is_leaving=f.Closed in kinds)
@@ -204,7 +204,7 @@ class Engine:
             return []
         if kinds.isdisjoint(_TIME_PASSES):
             rules = self._rules[key]
-            if kinds <= _WORK and not watched and touched <= run.active and not _has_bad_reply(facts):
+            if kinds <= PLAIN_WORK and not watched and touched <= run.active and not _has_bad_reply(facts):
                 rules = rules.counting_work
             return self._judge_run(_Judgement(run, rules, touched), run, now)
         due.update(run.active, run.processes.owners.values(), (slot.subject for slot in watched))

@@ -6,14 +6,14 @@ from itertools import islice
 
 import structlog
 
-from crewwatch.core.engine import Engine
+from crewwatch.core.engine import PLAIN_WORK, Engine
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Stage
 from crewwatch.daemon.copies import Copies, RelationKind
 from crewwatch.daemon.guard import DamagedCursorError, GuardedReader, GuardedSource
-from crewwatch.daemon.recorder import SOON, Past, Recorder
+from crewwatch.daemon.recorder import LATER, SOON, Past, Recorder
 from crewwatch.daemon.steps import Steps
 from crewwatch.sources.repositories import repository_of
 from crewwatch.system.users import owner_of
@@ -196,7 +196,8 @@ class OpenRuns:
 
     def _take(self, run: Run, facts: list[f.Fact], now: Now) -> None:
         skipped_before = run.reading.skipped
-        self._steps.take(run.key, facts, now, SOON)
+        # What a crash loses of plain work is read again from the files.
+        self._steps.take(run.key, facts, now, LATER if PLAIN_WORK.issuperset(map(type, facts)) else SOON)
         if run.reading.skipped > skipped_before:
             self.skipped_lines += run.reading.skipped - skipped_before
             if not skipped_before:

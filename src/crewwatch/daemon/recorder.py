@@ -28,7 +28,7 @@ from crewwatch.store.sqlite import is_corruption, set_aside
 
 T = TypeVar("T")
 
-# How long a batch may wait: facts from files, samples, and steps in which nothing happened.
+# How long a batch may wait: news, plain work and samples, and steps in which nothing happened.
 SOON = 1.0
 LATER = 5.0
 IDLE = 60.0
