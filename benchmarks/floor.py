@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvloop
 
-from crewwatch.daemon.service import GATHER
+from crewwatch.daemon.pacing import CHECK_EVERY
 from crewwatch.procs.stat import cpu_clock
 from crewwatch.sources.io.files import read_whole
 from crewwatch.system.inotify import Inotify
@@ -55,7 +55,7 @@ class Floor:
 
     async def take_events(self):
         while True:
-            await asyncio.sleep(GATHER)
+            await asyncio.sleep(CHECK_EVERY)
             self.inotify.drain()
 
     async def take_ticks(self):

@@ -21,7 +21,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import Memory, Reader, RunOrigin, Source
 from crewwatch.sources.io.files import why
 from crewwatch.sources.registry import Choices, Framework, configure
-from crewwatch.system.watching import OnChange, Watcher
+from crewwatch.system.watching import OnChange, Urgency, Watcher
 
 T = TypeVar("T")
 
@@ -148,12 +148,12 @@ class _GuardedWatcher:
         self._on_error = on_error
 
     def watch(self, folder: str, on_change: OnChange) -> bool:
-        def guarded(name: str) -> bool:
+        def guarded(name: str) -> Urgency:
             try:
                 return on_change(name)
             except Exception as error:  # noqa: BLE001
                 self._on_error(error)
-                return False
+                return Urgency.NONE
 
         return self._watcher.watch(folder, guarded)
 

@@ -33,8 +33,10 @@ from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
 from crewwatch.usage.live import LiveLedger
 
-# The host's headroom is followed for this long after the last sign of work.
+# The host is at rest this long after the last sign of work. Its headroom is then no longer followed, and only so many
+# seconds apart is a tick needed.
 _AT_REST_AFTER = 30.0
+_TICK_AT_REST = 5.0
 # Steps in which nothing happened, which need not be stored soon.
 _NO_NEWS = (f.Tick(), f.Sample(leader_alive=True), f.Sample(leader_alive=False), f.Sample())
 _A_SLEEP = 5.0
@@ -97,6 +99,7 @@ class Monitor:
         self.runs = OpenRuns(self.sources, self.engine, recorder, self._steps, self._sampler.forget, slept)
         self._sample_t = now.t
         self._tick_was_late = 0.0
+        self._ticked_t = now.t
         self._stirred_t = now.t  # when a run was last at work, or an idle one's processes changed
         self._pruning = False
         recorder.advance(now)
@@ -170,6 +173,22 @@ class Monitor:
         if is_tick or self._pruning:
             self._pruning = not self.runs.recalling and self.recorder.prune()
 
+    def skip_tick_at_rest(self, now: Now) -> bool:
+        """Put off the tick that is due, if no work is going on or can have begun. Returns whether it did."""
+        engine = self.engine
+        is_needed = (
+            now.t - self._ticked_t >= _TICK_AT_REST - 0.1
+            or now.t - self._stirred_t < _AT_REST_AFTER
+            or len(engine.runs) > len(engine.resting)
+            or now.wall >= engine.next_job_check_at
+            or bool(engine.late_jobs)
+            or now.t >= self.recorder.due_t
+            or self._sampler.may_have_newcomers()
+        )
+        if not is_needed:
+            self.tick_t += self._tick_period
+        return not is_needed
+
     def close(self) -> None:
         self.ledger.close(self.now)
         self.runs.save_cursors()
@@ -216,6 +235,7 @@ class Monitor:
 
     def _schedule_tick(self) -> None:
         """Ticks keep a steady beat. After one that was very late, the beat starts again from now."""
+        self._ticked_t = self.now.t
         self._tick_was_late = self.now.t - self.tick_t
         if self._tick_was_late < self._tick_period / 2:
             self.tick_t += self._tick_period

@@ -25,6 +25,7 @@ from crewwatch.core.model.facts import Now
 from crewwatch.daemon import control
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
+from crewwatch.daemon.pacing import Pacing
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.delivery.base import Output, Present, active_findings
 from crewwatch.delivery.configured import relays
@@ -44,8 +45,6 @@ if TYPE_CHECKING:
     from crewwatch.delivery.outputs.metrics import Figures
     from crewwatch.delivery.outputs.metrics_server import MetricsServer
 
-# After a file event, further ones gather for this long. It bounds both wake-ups and added latency.
-GATHER = 0.065
 # An output sends one message each time that the loop comes round. On an overloaded host passes are long and follow
 # each other at once, so after a long pass the outputs get as much time as it took.
 _LONG_PASS = 0.1
@@ -155,6 +154,8 @@ class _Service:
         monitor.reporter.marks = self._marks
         monitor.reporter.announce = self._delivery.announce
         self._metrics: MetricsServer | None = None
+        self._pacing = Pacing()
+        self._is_listening = False  # for the next file event, with none gathered
         self._wake = asyncio.Event()
         self._stopping = False
 
@@ -199,7 +200,7 @@ class _Service:
         self._systemd.send("READY=1")
         gc.freeze()
         self._listen()
-        loop.add_reader(self._monitor.exits_handle, self._wake.set)
+        loop.add_reader(self._monitor.exits_handle, self._on_exit)
         await self._passes()
         loop.remove_reader(self._monitor.exits_handle)
         self._systemd.send("STOPPING=1")
@@ -216,11 +217,11 @@ class _Service:
             if monitor.busy:
                 # Long enough for the outputs and the log's thread to get their turn.
                 await asyncio.sleep(0.002)
-                self._inotify.drain()
+                self._take_events()
             else:
-                timer = self._loop.call_later(max(0.0, monitor.tick_t - self._now().t) + 0.002, self._wake.set)
+                self._set_tick_timer()
                 await self._wake.wait()
-                timer.cancel()
+                self._tick_timer.cancel()
             self._wake.clear()
             monitor.run_pass(now := self._now())
             self._systemd.feed(now.t, self._status_line)
@@ -229,21 +230,44 @@ class _Service:
 
     def _listen(self) -> None:
         if self._inotify.handle is not None:
+            self._is_listening = True
             self._loop.add_reader(self._inotify.handle, self._on_file_event)
 
     def _on_file_event(self) -> None:
+        self._is_listening = False
         self._loop.remove_reader(self._inotify.handle or 0)
-        self._loop.call_later(GATHER, self._take_gathered)
-        if self._inotify.drain():
-            self._wake.set()
+        self._take_events()
+        self._loop.call_later(self._pacing.gather_for, self._take_gathered)
 
     def _take_gathered(self) -> None:
         """While events keep coming, a timer alone wakes the loop. That costs less than listening for each."""
-        if self._inotify.drain():
-            self._loop.call_later(GATHER, self._take_gathered)
-            self._wake.set()
+        if self._take_events():
+            self._loop.call_later(self._pacing.gather_for, self._take_gathered)
         else:
             self._listen()
+
+    def _take_events(self) -> bool:
+        """Returns whether any of them matters."""
+        urgency = self._inotify.drain()
+        if self._pacing.wants_pass(urgency, time.monotonic()):
+            self._wake.set()
+        return bool(urgency)
+
+    def _set_tick_timer(self) -> None:
+        wait = max(0.0, self._monitor.tick_t - self._now().t) + 0.002
+        self._tick_timer = self._loop.call_later(wait, self._on_tick)
+
+    def _on_tick(self) -> None:
+        if self._is_listening and self._monitor.skip_tick_at_rest(self._now()):
+            self._set_tick_timer()
+        else:
+            self._take_events()
+            self._wake.set()
+
+    def _on_exit(self) -> None:
+        self._pacing.hurry()
+        self._take_events()
+        self._wake.set()
 
     def _stop(self) -> None:
         self._stopping = True

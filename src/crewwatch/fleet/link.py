@@ -77,6 +77,11 @@ class Link(aiomqtt.Client):
 
         self._loop.call_soon_threadsafe(watch)
 
+    async def _misc_loop(self) -> None:
+        # aiomqtt would wake an idle host every second, to see whether a ping is due.
+        while self._client.loop_misc() == 0:  # noqa: ASYNC110
+            await asyncio.sleep(max(1.0, self._client.keepalive / 10))
+
     def _on_connect(
         self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Properties | None = None
     ) -> None:

@@ -25,8 +25,7 @@ class Births:
     def candidates(self, t: float) -> list[int]:
         """Pids that may be new processes, oldest first. Some are threads, or gone already."""
         before = self._last
-        words = read_once(f"{self._proc}/loadavg", 128).split()
-        last = int(words[-1]) if words and words[-1].isdigit() else 0
+        last = self._last_pid()
         if last and 0 <= last - before <= _MAX_PROBES and t - self._listed_t < _LIST_EVERY:
             self._last = last
             return list(range(before + 1, last + 1))
@@ -40,6 +39,15 @@ class Births:
         # The pids have wrapped around.
         new = (pid for pid in pids if pid > before or pid <= last or pid not in self.known)
         return sorted(new, key=lambda pid: (pid <= before, pid))
+
+    def may_have_news(self) -> bool:
+        """False if no process has begun since the last `candidates`."""
+        return not self._last or self._last_pid() != self._last
+
+    def _last_pid(self) -> int:
+        """0 if the kernel does not say."""
+        words = read_once(f"{self._proc}/loadavg", 128).split()
+        return int(words[-1]) if words and words[-1].isdigit() else 0
 
     def note(self, pid: int, parent: int) -> None:
         self.known[pid] = parent

@@ -64,6 +64,9 @@ class Ownership:
 
     # New processes
 
+    def may_have_newcomers(self) -> bool:
+        return bool(self._young) or self._births.may_have_news()
+
     def find_new(self, now: Now) -> None:
         self._look_again(now.t)
         for pid in self._births.candidates(now.t):

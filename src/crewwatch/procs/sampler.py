@@ -56,6 +56,13 @@ class ProcessSampler:
         """Runs that marked processes name, and that are not being sampled."""
         return self._ownership.wanted()
 
+    def may_have_newcomers(self) -> bool:
+        """Whether a process has begun since the last sample, or is so young that it may yet become an agent."""
+        try:
+            return self._ownership.may_have_newcomers()
+        except OSError:
+            return True
+
     def fileno(self) -> int:
         """Readable as soon as a worker or leader ends, until `exits` or `sample` is called."""
         return self._endings.fileno()

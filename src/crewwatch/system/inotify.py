@@ -14,7 +14,7 @@ from watchdog.observers.inotify_c import InotifyConstants as In
 from watchdog.observers.inotify_c import WatchDescriptor, inotify_add_watch, inotify_init, inotify_rm_watch
 
 from crewwatch.system import fs
-from crewwatch.system.watching import OnChange
+from crewwatch.system.watching import OnChange, Urgency
 
 # A replaced file shows as MOVED_TO under its final name; MOVED_FROM and DELETE would only add noise.
 _MASK = In.IN_MODIFY | In.IN_MOVED_TO | In.IN_CREATE | In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_ONLYDIR
@@ -61,10 +61,10 @@ class Inotify:
             del self._handlers[number]
             inotify_rm_watch(self.handle, WatchDescriptor(number))
 
-    def drain(self) -> bool:
-        """Pass on the events that are waiting. Returns whether any of them matters."""
+    def drain(self) -> Urgency:
+        """Pass on the events that are waiting. Returns the urgency of the most urgent."""
         if self.handle is None:
-            return False
+            return Urgency.NONE
         changed: set[tuple[int, bytes]] = set()
         for _ in range(_MAX_READS):
             try:
@@ -82,11 +82,11 @@ class Inotify:
                     changed.add((number, data[offset - length : offset]))
             if len(data) < _READ_SIZE - _LONGEST_EVENT:
                 break
-        matters = False
+        urgency = Urgency.NONE
         for number, name in changed:
             if handler := self._handlers.get(number):
-                matters |= handler(os.fsdecode(name.rstrip(b"\0")))
-        return matters
+                urgency = max(urgency, handler(os.fsdecode(name.rstrip(b"\0"))))
+        return urgency
 
     def close(self) -> None:
         if self.handle is not None:

@@ -1,11 +1,20 @@
 """What a user of file events needs of them. `inotify.py` provides them, and is slow to import."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Protocol
 
+
+class Urgency(IntEnum):
+    """How soon a file event needs a pass of the daemon."""
+
+    NONE = 0
+    ROUTINE = 1  # work goes on, so the next tick is soon enough
+    URGENT = 2  # work may be starting, and its process may be gone by the next tick
+
+
 # Called with the name that changed in a watched folder, or "" if anything may have.
-# Returns whether that needs a pass of the daemon.
-OnChange = Callable[[str], bool]
+OnChange = Callable[[str], Urgency]
 
 
 class Watcher(Protocol):

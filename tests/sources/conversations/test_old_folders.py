@@ -1,10 +1,12 @@
 """Work in a folder that was still for days is seen at once, among more folders than are worth watching."""
 
 import os
+from functools import partial
 
 import pytest
 
 from crewwatch.sources.io import sweep
+from crewwatch.sources.io.schedule import Pace
 from crewwatch.system.inotify import Inotify
 from tests.support import night as nights
 from tests.support.conversations import ClaudeTalk, CodexTalk, PiTalk, watch
@@ -15,7 +17,7 @@ DAY = 86400
 @pytest.fixture
 def night(tmp_path, monkeypatch):
     monkeypatch.setattr(sweep, "_MAX_OLD_WATCHES", 3)
-    monkeypatch.setattr("crewwatch.sources.io.schedule._LEAST_COLD", 0)
+    monkeypatch.setattr("crewwatch.sources.conversations.scanner.Pace", partial(Pace, least_cold=0))
     with nights.Night(tmp_path) as night:
         yield night
 

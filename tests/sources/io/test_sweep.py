@@ -12,7 +12,7 @@ from crewwatch.sources.io import sweep
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sweep import Inside, Layout, Sweeper, look_at_file, walk
 from crewwatch.system.inotify import Inotify
-from crewwatch.system.watching import NoWatcher
+from crewwatch.system.watching import NoWatcher, Urgency
 
 
 def logs(folder, depth, entries):
@@ -104,6 +104,23 @@ def test_file_events_bring_a_look_forward(tmp_path):
     new = tree.write("2026/02/b.jsonl")
     assert inotify.drain()
     assert {change.path for change in tree.settle()} == {old, new}
+    inotify.close()
+
+
+def test_only_an_event_that_may_start_work_is_urgent(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "_TIME_GRAIN", -1)
+    inotify = Inotify()
+    tree = Tree(tmp_path / "sessions", inotify)
+    in_use, still, debugging = map(tree.write, ("a.jsonl", "b.jsonl", "debug.log"))
+    os.utime(in_use)
+    os.utime(still, (1e9, 1e9))
+    tree.wait(1)
+    for path, urgency in ((debugging, Urgency.NONE), (in_use, Urgency.ROUTINE), (still, Urgency.URGENT)):
+        tree.write(path)
+        assert inotify.drain() is urgency
+    tree.write(in_use)
+    tree.write("new.jsonl")
+    assert inotify.drain() is Urgency.URGENT
     inotify.close()
 
 

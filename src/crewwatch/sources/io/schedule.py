@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 
-# Each round takes at least this many cold places, so that a small set is covered quickly.
-_LEAST_COLD = 20
 # Ticks come a little early or late. Without this, a round that is due every tick would skip some.
 _TICK_SLACK = 0.1
+# A late round makes up for the cold places that it has missed, for this many seconds at most.
+_LONGEST_ROUND = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,7 @@ class Pace:
     newest: int  # so many of the most recently written places are hot
     hot_for: float = 0.0  # and so is any place that was written within this many seconds
     cold_every: float = 120.0  # each cold place is looked at this often, or sooner
+    least_cold: int = 20  # each round takes so many cold places, so that a small set is covered quickly
 
 
 class Schedule:
@@ -33,6 +34,9 @@ class Schedule:
         self._written_at[path] = written_at
         self._hot[path] = None
 
+    def written_at(self, path: str) -> float:
+        return self._written_at.get(path, 0.0)
+
     def remove(self, path: str) -> None:
         self._written_at.pop(path, None)
         self._hot.pop(path, None)
@@ -42,10 +46,11 @@ class Schedule:
 
     def next_round(self, now: Now) -> list[str]:
         """The places to look at now."""
+        seconds = min(max(now.t - self._round_t, self._pace.every), _LONGEST_ROUND)
         self._round_t = now.t
         places = list(self._hot) if len(self._hot) <= self._pace.newest else self._cool(now)
         cold = len(self._written_at) - len(self._hot)
-        share = max(_LEAST_COLD, 1 + int(cold * self._pace.every / self._pace.cold_every))
+        share = max(self._pace.least_cold, 1 + int(cold * seconds / self._pace.cold_every))
         if cold and not self._rotation:
             self._rotation.extend(path for path in self._written_at if path not in self._hot)
         places += (self._rotation.popleft() for _ in range(min(share, len(self._rotation))))

@@ -17,7 +17,7 @@ from crewwatch.core.model.facts import Now
 from crewwatch.sources.io.files import stamp_of, why
 from crewwatch.sources.io.schedule import Pace, Schedule
 from crewwatch.system import fs
-from crewwatch.system.watching import Watcher
+from crewwatch.system.watching import Urgency, Watcher
 
 _LOOKS_PER_SCAN = 150
 # Watches are shared by all of a user's programs. Past this many folders, an old one gets a watch only if it is a main
@@ -27,6 +27,8 @@ _SHARE_OF_WATCHES = 1 / 8
 _DAY = 86400.0
 # A folder's times are coarse, so a second change right after a listing may leave them as they were.
 _TIME_GRAIN = 0.05
+# A write to a log that has been still for this long may come from a new process.
+_STILL = 60.0
 
 
 class Inside(NamedTuple):
@@ -74,6 +76,7 @@ class Layout:
     look: Callable[[str], FileLook] = look_at_file  # may raise OSError
     # Whether an event for this name, which is not a known file's, is worth waking the daemon for.
     wakes: Callable[[str], bool] = lambda name: True
+    files_are_logs: bool = True  # then one more write to a file that is in use is routine
     # Given a folder and its depth: whether new work may begin in it, however long it has been still.
     is_main: Callable[[str, int], bool] = lambda folder, depth: False
 
@@ -83,7 +86,7 @@ class _File:
     root: str
     appeared: bool
     reported: bool = False
-    seen: FileLook | None = None
+    stamp_hash: int | None = None  # None if it was not seen. Whole stamps would take 3 MB for 10,000 files.
 
 
 @dataclass(slots=True)
@@ -156,6 +159,7 @@ class Sweeper:
                 self._look_at_folder(path, self._folders[path])
         if not self._queue:
             self._first_pass = False
+            self._queue.clear()  # even an empty one keeps the memory of its longest
         changes = self._changes
         self._changes = []
         return changes
@@ -205,9 +209,10 @@ class Sweeper:
             pass
         except OSError as error:
             problem = why(error)
-        if file.reported and seen == file.seen:
+        stamp_hash = hash(seen) if seen else None
+        if file.reported and stamp_hash == file.stamp_hash:
             return
-        file.seen = seen
+        file.stamp_hash = stamp_hash
         file.reported = True
         if seen:
             self._file_schedule.note(path, seen.written_at)
@@ -230,13 +235,11 @@ class Sweeper:
         self._problems.pop(path, None)
 
     def _list_if_changed(self, path: str, folder: _Folder) -> None:
-        status = fs.stat(path)
-        if not S_ISDIR(status.st_mode):
-            raise NotADirectoryError
-        statuses = [status, *filter(None, map(_status_or_none, folder.depends_on))]
-        stamp = [(each.st_ino, each.st_ctime_ns) for each in statuses]
+        statuses = _statuses_of(path, folder)
+        stamp = _folder_stamp(statuses)
         if stamp == folder.stamp:
             return
+        status = statuses[0]
         wall = time.time()
         if folder.watched_inode != status.st_ino:
             self._watch(path, folder, status)
@@ -299,23 +302,25 @@ class Sweeper:
             self._watches -= 1
             self._watcher.unwatch(path)
 
-    def _on_event(self, path: str, name: str) -> bool:
+    def _on_event(self, path: str, name: str) -> Urgency:
         folder = self._folders.get(path)
         if folder is None:
-            return False
+            return Urgency.NONE
         if not name:
             # The folder was moved or deleted, or events were lost.
             folder.stamp = None
             self._unwatch(path, folder)
             self._queue.update(dict.fromkeys(folder.children))
             self.look_soon(path)
-        elif f"{path}/{name}" in self._files:
-            self.look_soon(f"{path}/{name}")
-        elif self._layout.wakes(name):
+        elif (file := f"{path}/{name}") in self._files:
+            self.look_soon(file)
+            if self._layout.files_are_logs and time.time() - self._file_schedule.written_at(file) < _STILL:
+                return Urgency.ROUTINE
+        elif self._layout.wakes(name) and _needs_listing(path, folder):
             self.look_soon(path)
         else:
-            return False
-        return True
+            return Urgency.NONE
+        return Urgency.URGENT
 
 
 def walk(root: str, inside: LookInside, problems: dict[str, str]) -> Iterator[str]:
@@ -341,6 +346,26 @@ def _max_watches() -> float:
             return int(file.read()) * _SHARE_OF_WATCHES
     except OSError:
         return _MAX_OLD_WATCHES
+
+
+def _statuses_of(path: str, folder: _Folder) -> list[os.stat_result]:
+    """The folder's own comes first. Raises OSError."""
+    status = fs.stat(path)
+    if not S_ISDIR(status.st_mode):
+        raise NotADirectoryError
+    return [status, *filter(None, map(_status_or_none, folder.depends_on))]
+
+
+def _folder_stamp(statuses: list[os.stat_result]) -> object:
+    return [(each.st_ino, each.st_ctime_ns) for each in statuses]
+
+
+def _needs_listing(path: str, folder: _Folder) -> bool:
+    """False after a write to a file that does not matter, such as an agent's own debugging log."""
+    try:
+        return _folder_stamp(_statuses_of(path, folder)) != folder.stamp
+    except OSError:
+        return True
 
 
 def _status_or_none(path: str) -> os.stat_result | None:

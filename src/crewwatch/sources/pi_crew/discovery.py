@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from crewwatch.core.model.facts import RunKey
 from crewwatch.sources.io.files import read_whole
 from crewwatch.sources.io.loose import items, table
 from crewwatch.sources.pi_crew.documents import parse_any
 from crewwatch.sources.pi_crew.paths import key_of
 from crewwatch.system import fs
-from crewwatch.system.watching import Watcher
+from crewwatch.system.watching import Urgency, Watcher
 
 REGISTRY = "active-run-index.json"
 _USER_ROOT = ".pi/agent/extensions/pi-crew"
@@ -27,14 +28,14 @@ def pi_homes(homes: list[str]) -> list[str]:
     return [*(home for home in named if home.startswith("/")), *homes]
 
 
-def registered_roots(user_root: str) -> list[str]:
-    """The roots that a user's registry names. Dead runs stay listed there, so it is used only to find roots."""
+def registered_runs(user_root: str) -> list[RunKey]:
+    """The runs that a user's registry names. Dead ones stay listed there, so it only tells where to look."""
     try:
         entries = items(parse_any(read_whole(f"{user_root}/state/runs/{REGISTRY}", 2**20)))
     except OSError:
         return []
     keys = (key_of(table(entry).get("stateRoot")) for entry in entries[:256])
-    return [key.root for key in keys if key]
+    return [key for key in keys if key]
 
 
 class RegistryWatch:
@@ -58,11 +59,11 @@ class RegistryWatch:
                 self._watcher.watch(folder, partial(self._on_event, folder))
             self._awaited = awaited
 
-    def _on_event(self, folder: str, name: str) -> bool:
+    def _on_event(self, folder: str, name: str) -> Urgency:
         if name not in {self._awaited.get(folder), ""}:
-            return False
+            return Urgency.NONE
         self._on_change()
-        return True
+        return Urgency.URGENT
 
 
 def _first_missing(home: str) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import msgspec
@@ -19,7 +19,7 @@ from crewwatch.sources.pi_crew.logs import AgentLog, CrewLog, EventLog, LogPlace
 from crewwatch.sources.pi_crew.paths import ID, run_folder
 from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
 from crewwatch.system import fs
-from crewwatch.system.watching import Watcher
+from crewwatch.system.watching import OnChange, Urgency, Watcher
 
 EVENTS = "events.jsonl"
 _AGENTS = "agents"
@@ -131,12 +131,12 @@ class CrewReader:
 
     # Hints
 
-    def _watch(self, folder: str, on_change: Callable[[str], bool]) -> None:
+    def _watch(self, folder: str, on_change: OnChange) -> None:
         if folder not in self._watched:
             self._watched.add(folder)
             self._watcher.watch(folder, on_change)
 
-    def _on_run_change(self, name: str) -> bool:
+    def _on_run_change(self, name: str) -> Urgency:
         if not name:
             self.sweep()
         elif name in status_files.NAMES or name in {EVENTS, _AGENTS}:
@@ -144,25 +144,26 @@ class CrewReader:
                 self._status.manifest_changed = True
             self._dirty[name] = None
         else:
-            return False
-        return True
+            return Urgency.NONE
+        return Urgency.ROUTINE
 
-    def _on_task_change(self, task: str, name: str) -> bool:
+    def _on_task_change(self, task: str, name: str) -> Urgency:
         if name not in {EVENTS, ""}:
-            return False
+            return Urgency.NONE
         log = f"{_AGENTS}/{task}/{EVENTS}"
         self._dirty[log if log in self._logs else _AGENTS] = None
-        return True
+        return Urgency.ROUTINE
 
-    def _on_transcript_change(self, name: str) -> bool:
+    def _on_transcript_change(self, name: str) -> Urgency:
         log = f"{_TRANSCRIPTS}/{name}"
-        if log in self._logs:
-            self._dirty[log] = None
-        return log in self._logs
+        if log not in self._logs:
+            return Urgency.NONE
+        self._dirty[log] = None
+        return Urgency.ROUTINE
 
-    def _on_agents_change(self, _: str) -> bool:
+    def _on_agents_change(self, _: str) -> Urgency:
         self._dirty[_AGENTS] = None
-        return True
+        return Urgency.ROUTINE
 
     def _check_folder(self, facts: list[f.Fact]) -> None:
         try:
@@ -209,10 +210,11 @@ class CrewReader:
     # Logs
 
     def _logs_to_sweep(self) -> list[str]:
-        """File events have had nearly all of them read already."""
+        """Those that have changed with no file event to say so."""
         if fs.can_hang(self._folder) or fs.can_hang(self._transcripts):
             return list(self._logs)
-        return [name for name, log in self._logs.items() if self._blind.get(name) or not log.tail.is_unchanged()]
+        unmarked = ((name, log) for name, log in self._logs.items() if name not in self._dirty)
+        return [name for name, log in unmarked if self._blind.get(name) or not log.tail.is_unchanged()]
 
     def _read_log(self, name: str, facts: list[f.Fact], now: Now, budget: int) -> int:
         log = self._logs[name]

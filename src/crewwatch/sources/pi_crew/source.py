@@ -61,8 +61,9 @@ def _is_a_run(runs: str, entry: fs.Entry) -> bool:
 _LAYOUT = Layout(
     inside=_inside,
     folder_pace=Pace(every=2.0, newest=0),
-    # A resume leaves no trace outside the run's own folder, so finished runs are swept too.
-    file_pace=Pace(every=5.0, newest=200),
+    # A resume that neither the registry nor a worker's process shows leaves a trace only in the run's own folder.
+    file_pace=Pace(every=5.0, newest=50, cold_every=600.0, least_cold=80),
+    files_are_logs=False,
     wakes=lambda name: name == discovery.REGISTRY or bool(ID.fullmatch(name)),
 )
 
@@ -230,8 +231,9 @@ class PiCrew(Source):
             return
         if self._registries.get(user_root) != stamp:
             self._registries[user_root] = stamp
-            for root in discovery.registered_roots(user_root):
-                self._learn(root)
+            for key in discovery.registered_runs(user_root):
+                self._learn(key.root)
+                self._sweeper.look_soon(f"{run_folder(key)}/{MANIFEST}")
 
     def _learn(self, root: str) -> None:
         if root not in self._discovered:
