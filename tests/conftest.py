@@ -18,6 +18,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 import crewwatch
 from crewwatch.cli import main
 from crewwatch.config import loader
+from crewwatch.system import folders
 from tests.support.broker import Broker
 from tests.support.daemon import Daemon, Logged
 from tests.support.night import Night
@@ -79,6 +80,7 @@ def home(tmp_path):
         patch.setenv("HOME", str(home))
         patch.setenv("no_proxy", "127.0.0.1,localhost")
         patch.setattr(loader, "SYSTEM_CONFIG", tmp_path / "etc/config.toml")
+        patch.setattr(folders, "USERS_SOCKET", tmp_path / "users.sock")
         patch.chdir(tmp_path)
         yield home
 

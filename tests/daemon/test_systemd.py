@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,37 @@ def read_alerts(machine, group):
     return machine.run(*as_user, "cat", "/var/log/crewwatch-alerts/alerts.jsonl", check=False)
 
 
+# Runs each command in one process, and prints their exit statuses and output.
+COMMANDS = """
+import io, json, sys
+from crewwatch.cli import main
+results = []
+for words in sys.argv[1:]:
+    sys.stdout = sys.stderr = io.TextIOWrapper(io.BytesIO(), write_through=True)
+    results.append([main(words.split()), sys.stdout.buffer.getvalue().decode()])
+json.dump(results, sys.__stdout__)
+"""
+
+
+def commands_of(machine, user, *commands):
+    as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", "env", f"HOME=/home/{user}"]
+    return json.loads(machine.run(*as_user, sys.executable, "-c", COMMANDS, *commands))
+
+
+def check_that_users_have_only_their_own(machine, run, alert_id):
+    """The run and its alert are dev's."""
+    reading = ["status --json", "alerts --all --json", "jobs --json", "usage --by run --json", f"show {alert_id}"]
+    *read, ack, silence = commands_of(machine, "ops", *reading, f"ack {alert_id}", "silence --for 1h")
+    assert [status for status, _ in (*read, ack, silence)] == [0, 0, 0, 0, 2, 2, 0], read
+    assert not any(run.name in text or "/home/dev" in text for _, text in (*read, ack, silence))
+
+    *read, ack = commands_of(machine, "dev", *reading, f"ack {alert_id}")
+    assert all(status == 0 and run.name in text for status, text in read), read
+    status = json.loads(read[0][1])
+    assert (status["silences"], status["alerts"][0]["silenced_by"]) == ([], None)
+    assert "Acknowledged 1 alert" in ack[1]
+
+
 def test_the_system_unit_under_a_real_systemd(tmp_path):
     with booted(tmp_path / "machine") as machine:
 
@@ -169,13 +201,16 @@ def test_the_system_unit_under_a_real_systemd(tmp_path):
         home = tmp_path / "machine/home/dev"
         run = started(tmp_path / "dev/.pi/agent/extensions/pi-crew", leader=1)
         run.complete_after_sigkill("build")
+        run.reply("build")
         run.write("../../../../../../../secret", b'{"type": "run.budget_abort", "message": "canary"}\n')
-        machine.give_to_dev(tmp_path / "dev")
+        machine.give_to_user(tmp_path / "dev", 1000)
         (tmp_path / "dev").rename(home)
         (alert,) = logged("CREWWATCH_RULE=worker_died")
         assert (alert["PRIORITY"], alert["_SYSTEMD_UNIT"]) == ("3", "crewwatch.service")
         assert alert["_UID"] not in {"0", "1000"}
         assert [item["rule"] for item in json.loads(machine.run(SCRIPT, "alerts", "--json"))] == ["worker_died"]
+
+        check_that_users_have_only_their_own(machine, run, alert["CREWWATCH_ALERT_ID"])
 
         events = home / ".pi/agent/extensions/pi-crew/state/runs" / run.name / "events.jsonl"
         events.unlink()
@@ -183,9 +218,11 @@ def test_the_system_unit_under_a_real_systemd(tmp_path):
         assert "symbolic link" in logged("CREWWATCH_RULE=monitor_blind")[0]["MESSAGE"]
 
         machine.run(SCRIPT, "silence", "--rule", "run_problem", "--for", "1h")
+        settings = machine.files / "etc/crewwatch/config.toml"
+        settings.write_text(settings.read_text().replace("#group =", "group ="))
         machine.run("systemctl", "reload", "crewwatch")
         logged("CREWWATCH_EVENT=reloaded")
-        settings = machine.files / "etc/crewwatch/config.toml"
+        assert run.name in commands_of(machine, "ops", "status --json")[0][1]
         good = settings.read_text()
         settings.write_text("[store]\noutbox = 'many'")
         assert machine.run("sh", "-c", "systemctl reload crewwatch; echo $?") == "1"

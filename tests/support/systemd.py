@@ -44,8 +44,8 @@ exec env -i container=other /lib/systemd/systemd --unit=test.target
 """
 _BARE = "[Unit]\nDefaultDependencies=no\n"
 _ETC = {
-    "passwd": "root:x:0:0::/root:/bin/sh\ndev:x:1000:1000::/home/dev:/bin/sh\n",
-    "group": "root:x:0:\ndev:x:1000:\n",
+    "passwd": "root:x:0:0::/root:/bin/sh\ndev:x:1000:1000::/home/dev:/bin/sh\nops:x:1001:1001::/home/ops:/bin/sh\n",
+    "group": "root:x:0:\ndev:x:1000:\nops:x:1001:\noncall:x:1002:ops\n",
     "machine-id": "0123456789abcdef0123456789abcdef\n",
     "os-release": "ID=test\n",
     "systemd/journald.conf": "[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\n",
@@ -68,11 +68,11 @@ class Machine:
         assert not (check and done.returncode), done.stdout + done.stderr + self.run("journalctl", check=False)
         return done.stdout.strip()
 
-    def give_to_dev(self, folder):
+    def give_to_user(self, folder, uid):
         """As pi-crew leaves its files: for their owner's eyes only."""
         for path in (folder, *folder.rglob("*")):
             path.chmod(0o700 if path.is_dir() else 0o600)
-            os.chown(path, _FIRST_ID + 1000, _FIRST_ID + 1000)
+            os.chown(path, _FIRST_ID + uid, _FIRST_ID + uid)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import time
 from crewwatch.core.alerting.messages import HostView, RunView, TaskView
 from crewwatch.core.errors import UsageError
 from crewwatch.queries import present
+from crewwatch.queries.host import LocalHost
 from crewwatch.store import marks
 from crewwatch.top import drawing
 from crewwatch.top.app import Top
@@ -74,7 +75,7 @@ def test_a_page_is_opened_silenced_and_acknowledged(night):
     night.stop()
 
     async def story():
-        async with watching(HostFeed(night.state, lambda: night.settings)) as person:
+        async with watching(HostFeed(LocalHost(night.state), lambda: night.settings)) as person:
             await person.sees(r"NOT RUNNING.*✖ \S+ shop worker_died.*✖   explore +worker_died.*\n    build +model")
             await person.press("enter")
             await person.sees(r"HIGH worker_died in shop.*Goal +Fix the \[b\]basket.*Back")

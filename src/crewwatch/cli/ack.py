@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, daemon_state_of, print_json, warn
+from crewwatch.cli.common import add_json, host_of, print_json, warn
 from crewwatch.cli.filters import check_filters
 from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.core.errors import UsageError
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if settings := fleet_settings(args):
         acked, problems = asyncio.run(acks.in_fleet(settings, args.ids, warn, wanted))
     else:
-        acked = acks.on_host(daemon_state_of(args), args.ids, wanted)
+        acked = acks.on_host(host_of(args), args.ids, wanted, warn)
     if args.json:
         print_json(acked)
     elif acked:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from crewwatch.cli.common import add_json, add_since, daemon_state_of, print_json, warn, warn_if_down
+from crewwatch.cli.common import add_json, add_since, host_of, print_json, warn
 from crewwatch.cli.filters import check_filters
 from crewwatch.cli.fleet import add_fleet, fleet_settings, period
 from crewwatch.config import Settings
@@ -53,9 +53,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _of_host(args: argparse.Namespace) -> list[_ListedAlert]:
-    folder = daemon_state_of(args)
-    alerts = present.alerts(folder, period(args, in_fleet=False))
-    warn_if_down(folder, "this list may be out of date")
+    host = host_of(args)
+    alerts = host.alerts(period(args, in_fleet=False))
+    host.warn_if_down(warn, "this list may be out of date")
     return [_ListedAlert(alert.message, alert.muted_by) for alert in alerts if args.all or alert.is_active]
 
 

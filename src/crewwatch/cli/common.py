@@ -12,11 +12,13 @@ import msgspec
 from crewwatch.core.encoding import encode
 from crewwatch.core.text import flat
 from crewwatch.core.units import parse_duration
-from crewwatch.system.folders import state_dir, system_state_is_closed
+from crewwatch.system.folders import state_dir, system_state_is_closed, users_socket
 
 # The settings and the registry bring in every rule and dialect, which `status` and `alerts` do not need.
 if TYPE_CHECKING:
+    from crewwatch.access.client import SystemDaemon
     from crewwatch.config import Settings
+    from crewwatch.queries.host import HostRecords
 
 T = TypeVar("T")
 
@@ -96,13 +98,6 @@ def warn_if_given(flag: str, value: object, reason: str) -> None:
         warn(f"{flag} has no effect here: {reason}.")
 
 
-def warn_if_down(folder: Path, effect: str) -> None:
-    from crewwatch.daemon import control
-
-    if not control.is_running(folder):
-        print(f"crewwatch: no daemon is running on {folder}, so {effect}.", file=sys.stderr)
-
-
 def state_of(args: argparse.Namespace) -> Path:
     return state_dir(args.state_dir, reading=True)
 
@@ -113,8 +108,28 @@ def daemon_state_of(args: argparse.Namespace) -> Path:
 
     folder = state_of(args)
     if not args.state_dir and system_state_is_closed() and not control.is_running(folder):
-        warn("you have no daemon running. To reach the system unit's daemon, run this with sudo.")
+        warn("you have no daemon running. To reach the system unit's daemon or its last record, run this with sudo.")
     return folder
+
+
+def system_daemon_of(args: argparse.Namespace) -> "SystemDaemon | None":
+    """The system daemon, if this command is to ask it. A named folder or root wins, as does the user's own daemon."""
+    path = users_socket(args.state_dir)
+    if path is None or getattr(args, "root", None):
+        return None
+    from crewwatch.daemon import control
+
+    if control.is_running(state_of(args)):
+        return None
+    from crewwatch.access.client import SystemDaemon
+
+    return SystemDaemon(path)
+
+
+def host_of(args: argparse.Namespace) -> "HostRecords":
+    from crewwatch.queries.host import LocalHost
+
+    return system_daemon_of(args) or LocalHost(daemon_state_of(args))
 
 
 def print_json(value: object) -> None:

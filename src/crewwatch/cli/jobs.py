@@ -14,6 +14,7 @@ from crewwatch.cli.common import (
     progress,
     settings_of,
     state_of,
+    system_daemon_of,
     warn,
     where_else_to_look,
 )
@@ -55,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _on_host(args: argparse.Namespace) -> tuple[list[JobView], list[str]]:
+    if daemon := system_daemon_of(args):
+        return daemon.jobs(args.since, args.name)
     settings = settings_of(args)
     ledger = Ledger(settings=settings, state=state_of(args), only_given=bool(args.root), progress=_progress, warn=warn)
     return queries.on_host(ledger, args.since, args.name)

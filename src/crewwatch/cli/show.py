@@ -3,8 +3,9 @@
 import argparse
 import time
 
-from crewwatch.cli.common import add_json, add_roots, print_json, settings_of, state_of, warn
-from crewwatch.queries.evidence import ShowRequest, inquiry
+from crewwatch.cli.common import add_json, add_roots, print_json, settings_of, state_of, system_daemon_of, warn
+from crewwatch.queries.evidence import ShowRequest
+from crewwatch.queries.host import LocalHost
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     request = ShowRequest(name=args.name, task=args.task, roots_are_given=bool(args.root))
-    with inquiry(settings_of(args), state_of(args), warn) as asking:
+    host = system_daemon_of(args) or LocalHost(state_of(args))
+    with host.inquiry(settings_of(args), warn) as asking:
         evidence = asking.about(request)
     if args.json:
         print_json(evidence)

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, daemon_state_of, duration_option, print_json, warn, warn_if_down
+from crewwatch.cli.common import add_json, duration_option, host_of, print_json, warn
 from crewwatch.cli.filters import check_filters
 from crewwatch.cli.fleet import add_fleet, fleet_settings
 from crewwatch.config import Settings
@@ -15,10 +15,7 @@ from crewwatch.core.model.facts import Silence
 from crewwatch.core.text import flat
 from crewwatch.core.units import duration
 from crewwatch.queries import present, respond
-from crewwatch.store.marks import SILENCES
 from crewwatch.system.folders import SUBSCRIBERS
-
-_LONGEST = 3650 * 86400
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,19 +49,14 @@ def run(args: argparse.Namespace) -> int:
     _check(args)
     settings = fleet_settings(args)
     if args.list:
-        _list(_of_fleet(settings) if settings else SILENCES.read(daemon_state_of(args), time.time()), args)
+        _list(_of_fleet(settings) if settings else host_of(args).silences(), args)
         return 0
     if settings:
         return _through_broker(settings, args)
-    folder = daemon_state_of(args)
-    if args.remove is None:
-        silence = _new(args)
-        respond.check_that_it_can_apply(silence, folder)
-        respond.set_silence(folder, silence)
-    else:
-        silence = respond.end_silence(folder, args.remove)
-    if not (folder / SUBSCRIBERS).exists():
-        warn_if_down(folder, "this applies once one is")
+    host = host_of(args)
+    silence = host.set_silence(_new(args)) if args.remove is None else host.end_silence(args.remove)
+    if not (host.folder / SUBSCRIBERS).exists():
+        host.warn_if_down(warn, "this applies once one is")
     _print(silence, args)
     return 0
 
@@ -79,7 +71,7 @@ def _check(args: argparse.Namespace) -> None:
     }
     check_filters(scope | {"--host": args.host})
     if args.length is not None:
-        if not 0 < args.length <= _LONGEST:
+        if not 0 < args.length <= respond.LONGEST_SILENCE:
             raise UsageError("--for must be above zero and at most ten years.")
         return
     unused = scope | {"--comment": args.comment}
@@ -166,6 +158,8 @@ def _as_text(silence: Silence, seconds: float) -> str:
         "task": silence.task,
     }
     text = ", ".join(f"{name} {value}" for name, value in named.items() if value) or "every alert"
+    if silence.user:
+        text += f" of the user {silence.user}"
     if silence.host:
         text += f" on {silence.host}"
     text += f" for {duration(round(seconds))}"

@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from crewwatch.cli.common import add_json, add_since, daemon_state_of, print_json, settings_of, state_of, warn
+from crewwatch.cli.common import add_json, add_since, host_of, print_json, settings_of, state_of, warn
 from crewwatch.cli.fleet import add_fleet, fleet_settings, period
 from crewwatch.core.alerting.messages import FleetStatus, RunView, Status
 from crewwatch.core.errors import UsageError
@@ -26,9 +26,7 @@ def run(args: argparse.Namespace) -> None:
             warn("the broker holds no finished runs, so --all adds only acknowledged, resolved and low alerts.")
         status = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))
     else:
-        status = present.host_status(
-            daemon_state_of(args), period(args, in_fleet=False), finished=args.all, acknowledged=args.all
-        )
+        status = host_of(args).status(period(args, in_fleet=False), finished=args.all, acknowledged=args.all)
         if args.all:
             status.runs += _past_runs(args, status)
     if args.json:

@@ -6,7 +6,7 @@ import sys
 from functools import partial
 
 from crewwatch.cli import status
-from crewwatch.cli.common import add_json, duration_option, settings_of, state_of, warn_if_given
+from crewwatch.cli.common import add_json, duration_option, settings_of, state_of, system_daemon_of, warn_if_given
 from crewwatch.cli.fleet import add_fleet, fleet_settings
 
 _SHORTEST_INTERVAL = 0.1
@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> int | None:
         warn_if_given("--interval", args.interval, "with --json, or with no terminal, it prints once")
         status.run(args)
         return None
+    from crewwatch.queries.host import LocalHost
     from crewwatch.top.app import Top
     from crewwatch.top.feeds import FleetFeed, HostFeed, PictureFeed
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int | None:
     if settings := fleet_settings(args):
         feed = FleetFeed(state_of(args), settings)
     else:
-        feed = HostFeed(state_of(args), partial(settings_of, args))
+        feed = HostFeed(system_daemon_of(args) or LocalHost(state_of(args)), partial(settings_of, args))
     if not os.isatty(0):
         # Textual would spin on an input that has ended, so it gets a pipe that stays open and silent.
         silent_input, _ = os.pipe()

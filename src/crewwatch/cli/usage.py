@@ -14,6 +14,7 @@ from crewwatch.cli.common import (
     progress,
     settings_of,
     state_of,
+    system_daemon_of,
     warn,
     where_else_to_look,
 )
@@ -50,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
         from crewwatch.queries.usage import in_fleet
 
         result = asyncio.run(in_fleet(settings, period, by))
+    elif daemon := system_daemon_of(args):
+        result = daemon.usage(args.since, by)
     else:
         ledger = Ledger(
             settings=settings, state=state_of(args), only_given=bool(args.root), progress=progress, warn=warn

@@ -1,10 +1,13 @@
 """`crewwatch watch`."""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 
 from crewwatch.cli.common import add_mqtt, add_roots, settings_of
-from crewwatch.system.folders import state_dir
+from crewwatch.config import Settings
+from crewwatch.system.folders import USERS_SOCKET, state_dir
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,4 +27,18 @@ def run(args: argparse.Namespace) -> None:
     from crewwatch.daemon import service
     from crewwatch.delivery.outputs.log import choose_format
 
-    service.run(lambda: settings_of(args), state_dir(args.state_dir), choose_format(args.log_format))
+    folder = state_dir(args.state_dir)
+    users = None
+    # The system unit sets both.
+    if os.environ.get("CREWWATCH_ALL_USERS") and (runtime := os.environ.get("RUNTIME_DIRECTORY")):
+        from crewwatch.access.listener import UserListener
+
+        users = UserListener(Path(runtime.partition(":")[0], USERS_SOCKET.name), folder)
+
+    def load() -> Settings:
+        settings = settings_of(args)
+        if users:
+            users.configure(settings)
+        return settings
+
+    service.run(load, folder, choose_format(args.log_format))

@@ -108,6 +108,10 @@ class Heartbeat(Section, frozen=True):
     interval: Annotated[float, v.seconds] = 60.0
 
 
+class Access(Section, frozen=True):
+    group: Annotated[str | None, v.text] = None
+
+
 class Summary(Section, frozen=True):
     at: Annotated[Schedule | None, v.time_of_day] = None
 
@@ -132,6 +136,7 @@ class Settings(Struct, frozen=True):
     alert_file: AlertFile = field(default_factory=AlertFile)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     hook: Hook = field(default_factory=Hook)
+    access: Access = field(default_factory=Access)
     summary: Summary = field(default_factory=Summary)
     host_offline: HostOffline = field(default_factory=HostOffline)
     labels: dict[str, str] = field(default_factory=dict)

@@ -15,8 +15,7 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import expand
 from crewwatch.sources.registry import PLACES, rootless_sources, sources_for
-from crewwatch.store.database import Store
-from crewwatch.store.reading import stored
+from crewwatch.store.reading import RunArchive, stored
 from crewwatch.system import fs
 
 _SHOWN = 8
@@ -26,7 +25,7 @@ class NoSuchRunError(UsageError):
     """No run has the name, as opposed to several."""
 
 
-def sources_of(settings: Settings, store: Store | None, *, only_given: bool = False) -> dict[str, Source]:
+def sources_of(settings: Settings, store: RunArchive | None, *, only_given: bool = False) -> dict[str, Source]:
     """Over the settings' roots and, unless `only_given`, the working directory and all that the daemon has found."""
     if only_given:
         return sources_for(settings.watch.roots, settings.choices())
@@ -68,7 +67,7 @@ def run_at(path: str) -> RunKey | None:
     return next(filter(None, (source.run_at(path) for source in rootless_sources().values())), None)
 
 
-def find(wanted: str, settings: Settings, store: Store | None, *, only_given: bool) -> tuple[Source, RunKey]:
+def find(wanted: str, settings: Settings, store: RunArchive | None, *, only_given: bool) -> tuple[Source, RunKey]:
     """The run that an id, a part of one, a path or `latest` means. Raises UsageError."""
     if _is_path(wanted):
         key = run_at(wanted)

@@ -3,22 +3,25 @@
 import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.queries import present, respond
+from crewwatch.queries.host import HostRecords, acknowledge_every, why_left
 from crewwatch.queries.respond import AlertFilter
 
 
-def on_host(folder: Path, prefixes: list[str], among: AlertFilter) -> list[Message]:
+def on_host(host: HostRecords, prefixes: list[str], among: AlertFilter, warn: Callable[[str], None]) -> list[Message]:
     """With no prefixes, every active alert that the filter matches. If one prefix is wrong, nothing is acknowledged."""
-    active = present.host_status(folder, acknowledged=bool(prefixes)).alerts
+    active = host.status(acknowledged=bool(prefixes)).alerts
     if not prefixes:
         matching = list(filter(among.matches, active))
-        return respond.acknowledge(folder, matching) if matching else []
-    stored = present.alerts(folder, time.time())
+        acked = host.acknowledge(matching) if matching else []
+        if problem := why_left(matching, acked):
+            warn(problem)
+        return acked
+    stored = host.alerts(time.time())
     never_announced = {alert.message.id for alert in stored if alert.told is None}
     known = [*(alert.message for alert in stored), *active]
     chosen = {}
@@ -29,7 +32,7 @@ def on_host(folder: Path, prefixes: list[str], among: AlertFilter) -> list[Messa
         if alert.id in never_announced:
             raise UsageError(f"The alert {prefix} is muted, so there is nothing to acknowledge.")
         chosen[alert.id] = alert
-    return respond.acknowledge(folder, list(chosen.values()))
+    return acknowledge_every(host, list(chosen.values()))
 
 
 async def in_fleet(

@@ -41,8 +41,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.queries import present
 from crewwatch.sources.base import EvidenceRequest, Excerpts, Source
 from crewwatch.sources.registry import FRAMEWORKS, Choices, sources_for
-from crewwatch.store.database import Store
-from crewwatch.store.reading import stored_if_readable
+from crewwatch.store.reading import RunArchive, stored_if_readable
 from crewwatch.store.records import StoredRun
 
 _TEXT_CHARS = 20_000
@@ -73,7 +72,7 @@ class Inquiry:
     """`store` is None if there is none to read. `alerts` are its alerts, with their marks."""
 
     def __init__(
-        self, settings: Settings, store: Store | None, alerts: list[Alert], kernel: Kernel, *, has_daemon: bool
+        self, settings: Settings, store: RunArchive | None, alerts: list[Alert], kernel: Kernel, *, has_daemon: bool
     ) -> None:
         self._settings = settings
         self._store = store

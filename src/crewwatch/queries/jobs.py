@@ -2,13 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from crewwatch.config import Settings
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import JobView
+from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.timesheet import RunUsage
@@ -21,19 +23,34 @@ from crewwatch.sources.registry import identity_of
 from crewwatch.store.marks import readable_marks
 from crewwatch.store.reading import stored_if_readable
 from crewwatch.usage.ledger import Ledger
+from crewwatch.usage.totals import StoredUsage
 
 # On files alone, a run with no ending is taken to go on for this long after its last record.
 _MAY_GO_ON = 900.0
 
 
-def on_host(ledger: Ledger, seconds: float, name: str | None = None) -> tuple[list[JobView], list[str]]:
+class JobSources(NamedTuple):
+    """All that the overview is made from."""
+
+    states: list[Job]
+    usage: list[StoredUsage]
+    alerts: list[Alert]
+    declared: Sequence[DeclaredJob]
+
+
+def on_host(
+    ledger: Ledger,
+    seconds: float,
+    name: str | None = None,
+    visible: Callable[[JobSources], JobSources] = lambda found: found,
+) -> tuple[list[JobView], list[str]]:
     """The jobs, and why something may be missing. Those with the `name` list every run of the period."""
     wall = time.time()
     since = max(0.0, wall - seconds)
     settings = ledger.settings
     kept = ledger.runs(max(0.0, min(since, wall - overview.LOOK_BACK)))
     states, alerts = _stored(ledger, since, wall)
-    records = overview.gather(states, kept.runs, alerts, settings.jobs)
+    records = overview.gather(*visible(JobSources(states, kept.runs, alerts, settings.jobs)))
     if ledger.only_given:
         records = [record for record in records if record.usage or record.state.place.root]
     named = [record for record in records if record.state.name == name]

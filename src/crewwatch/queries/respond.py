@@ -18,6 +18,8 @@ from crewwatch.store import marks
 from crewwatch.store.reading import stored
 from crewwatch.system.folders import SUBSCRIBERS
 
+LONGEST_SILENCE = 3650 * 86400
+
 
 class AlertFilter(NamedTuple):
     """What it does not name, it matches. Any part of a run's name is enough."""
@@ -61,6 +63,7 @@ def new_silence(
     host: str | None = None,
     job: str | None = None,
     comment: str | None = None,
+    user: str | None = None,
 ) -> Silence:
     def text(value: str | None) -> str | None:
         return label(value, 200).strip() or None
@@ -75,6 +78,7 @@ def new_silence(
         project=text(project),
         host=text(host),
         job=text(job),
+        user=user,
     )
 
 

@@ -4,9 +4,30 @@ import contextlib
 import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, Protocol
 
+from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.errors import UsageError
+from crewwatch.core.model.facts import RunKey, Step
+from crewwatch.core.model.run import Run
 from crewwatch.store.database import Store
+from crewwatch.store.records import StoredRoot, StoredRun
+
+
+class RunArchive(Protocol):
+    """What finding and showing a run needs of a `Store`. The system daemon gives each user one of their own runs."""
+
+    def runs(self) -> list[StoredRun]: ...
+
+    def roots(self) -> dict[str, StoredRoot]: ...
+
+    def run(self, key: RunKey) -> StoredRun | None: ...
+
+    def meta(self, key: str, default: Any = None) -> Any: ...
+
+    def alerts_of(self, run: int) -> list[Alert]: ...
+
+    def latest_state(self, stored: StoredRun, key: RunKey) -> tuple[Run, Iterator[Step]]: ...
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 SYSTEM_STATE = Path("/var/lib/crewwatch")
+# Ordinary users ask the system daemon here. systemd removes it when the daemon stops.
+USERS_SOCKET = Path("/run/crewwatch/users.sock")
 # Subscribers keep their stores in this folder of the state folder.
 SUBSCRIBERS = "subscribers"
 # What a state folder may hold although no daemon has ever used it.
@@ -18,13 +20,21 @@ def home_folder() -> Path:
 
 def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
     """Where the store lives. A reader with no state of its own gets the system daemon's, if it may read that."""
-    env = os.environ
-    if named := given or env.get("CREWWATCH_STATE_DIR") or env.get("STATE_DIRECTORY", "").partition(":")[0]:
+    if named := _named(given):
         return Path(os.path.expanduser(named)).absolute()
-    own = Path(env.get("XDG_STATE_HOME") or home_folder() / ".local/state", "crewwatch")
+    own = Path(os.environ.get("XDG_STATE_HOME") or home_folder() / ".local/state", "crewwatch")
     if reading and _can_enter(SYSTEM_STATE) and not _has_had_a_daemon(own):
         return SYSTEM_STATE
     return own
+
+
+def users_socket(given: str | None) -> Path | None:
+    """The system daemon's socket, unless there is none or a state folder is named."""
+    return USERS_SOCKET if not _named(given) and os.path.exists(USERS_SOCKET) else None
+
+
+def _named(given: str | None) -> str:
+    return given or os.environ.get("CREWWATCH_STATE_DIR") or os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
 
 
 def system_state_is_closed() -> bool:

@@ -16,8 +16,8 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.evidence import Evidence, Related
 from crewwatch.core.model.facts import Silence
 from crewwatch.delivery.base import OutputError
-from crewwatch.queries import present, respond
-from crewwatch.queries.evidence import inquiry
+from crewwatch.queries import present
+from crewwatch.queries.host import HostRecords, LocalHost, acknowledge_every
 from crewwatch.reports import status_view
 from crewwatch.reports.terminal import plain
 from crewwatch.system.threads import in_thread
@@ -62,9 +62,9 @@ class PictureFeed(Protocol):
 class HostFeed:
     is_fleet = False
 
-    def __init__(self, folder: Path, settings: Callable[[], Settings]) -> None:
+    def __init__(self, host: HostRecords, settings: Callable[[], Settings]) -> None:
         """The settings are read only for the evidence, so that a mistake in them hides no alert."""
-        self._folder = folder
+        self._host = host
         self._settings = settings
         self._changed = asyncio.Event()
 
@@ -80,17 +80,17 @@ class HostFeed:
                 await asyncio.wait_for(self._changed.wait(), interval)
 
     def _picture(self) -> Picture:
-        status = present.host_status(self._folder, acknowledged=True)
+        status = self._host.status(acknowledged=True)
         is_live = status.daemon.pid is not None
         host = HostView(host="", online=is_live, stale=not is_live, alerts=status.alerts, runs=status.runs)
-        return Picture([host], list(status_view.health(status.daemon, self._folder)))
+        return Picture([host], list(status_view.health(status.daemon, self._host.folder)))
 
     async def evidence(self, subject: Subject) -> Evidence:
         return await in_thread(lambda: self.local_evidence(subject)) or _as_published(subject, "")
 
     def local_evidence(self, subject: Subject) -> Evidence | None:
         """None if this host's store does not know the subject."""
-        with inquiry(self._settings(), self._folder, warn=lambda _: None) as asking:
+        with self._host.inquiry(self._settings(), warn=lambda _: None) as asking:
             if subject.alert and (alert := asking.stored_alert(subject.alert.id)):
                 return asking.about_alert(alert)
             run = subject.run
@@ -99,11 +99,11 @@ class HostFeed:
         return None
 
     async def acknowledge(self, alerts: Sequence[Message]) -> None:
-        await in_thread(lambda: respond.acknowledge(self._folder, alerts))
+        await in_thread(lambda: acknowledge_every(self._host, alerts))
         self._changed.set()
 
     async def silence(self, silence: Silence) -> None:
-        await in_thread(lambda: respond.set_silence(self._folder, silence))
+        await in_thread(lambda: self._host.set_silence(silence))
         self._changed.set()
 
 
@@ -112,7 +112,7 @@ class FleetFeed:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._settings = settings
-        self._here = HostFeed(folder, lambda: settings)
+        self._here = HostFeed(LocalHost(folder), lambda: settings)
 
     async def pictures(self, interval: float) -> AsyncIterator[Picture]:
         from crewwatch.fleet import view

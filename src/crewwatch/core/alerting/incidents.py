@@ -73,6 +73,8 @@ class Incidents:
             return None
         kind = _kind_of(found, labels)
         for alert in self._open[job.key].values():
+            if alert.labels.get(Label.USER) != labels.get(Label.USER):
+                continue
             incident = _incident_of(alert)
             told = incident.warnings.get(_variety_of(found)) if found.is_condition else None
             if incident.kind == kind and alert.told:
@@ -206,10 +208,14 @@ def _variety_of(found: FoundBreach) -> str:
 
 
 def _kind_of(found: FoundBreach, labels: Mapping[Label, str]) -> str:
-    """The most general name that is known for its cause, so that ids and counts in an error make no new kind."""
+    """The most general name that is known for its cause, so that ids and counts in an error make no new kind.
+
+    A declared job may have several users. Each has kinds of their own, since only they and root see their alerts.
+    """
     breach = found.breach
     known = labels.get(Label.FAULT) or (breach.diagnosis or UNDIAGNOSED).kind or breach.context.get("reason")
-    return f"{_variety_of(found)} {known or labels.get(Label.SYMPTOM) or signature(breach.error)}"
+    cause = known or labels.get(Label.SYMPTOM) or signature(breach.error)
+    return f"{_variety_of(found)} {cause} {labels.get(Label.USER)}"
 
 
 def _warnings(alerts: Iterable[Alert]) -> dict[str, ToldAlert]:

@@ -288,6 +288,7 @@ class Lifecycle:
                 host=self.host.name,
                 job=origin.job_name,
                 folder=origin.folder,
+                user=found.owner(origin),
             )
             if matches and now.wall < silence.until:
                 return silence.id

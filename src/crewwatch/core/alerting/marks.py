@@ -58,6 +58,7 @@ class Marks:
                 host=message.host,
                 job=message.job,
                 folder=message.context.get("folder"),
+                user=message.user,
             ):
                 return silence
         return None
@@ -83,6 +84,7 @@ def silence_view(silence: Silence) -> SilenceView:
         project=silence.project,
         host=silence.host,
         job=silence.job,
+        user=silence.user,
     )
 
 
@@ -98,4 +100,5 @@ def silence_from(view: SilenceView) -> Silence:
         project=view.project,
         host=view.host,
         job=view.job,
+        user=view.user,
     )

@@ -42,7 +42,7 @@ class Message(Struct, frozen=True, kw_only=True):
     late: bool
     project: str | None = None
     job: str | None = None
-    user: str | None = None  # who owns the run's root
+    user: str | None = None  # who owns the run's root; null for an alert about the host, even if it points to a run
     labels: dict[str, str] = {}  # the user's own
     reminder: int = 0  # which reminder of an unacknowledged page this is; 0 for the announcement itself
     excerpt: str | None = None  # the end of `summary` that is the run's own text, or empty; null if unmarked
@@ -87,6 +87,7 @@ class SilenceView(Struct, frozen=True, kw_only=True):
     project: str | None = None
     host: str | None = None
     job: str | None = None
+    user: str | None = None
 
 
 class Tokens(Struct, frozen=True):

@@ -43,6 +43,10 @@ class FoundBreach(NamedTuple):
             return About(self.run.key, self.run.name, self.subject or None)
         return About()
 
+    def owner(self, origin: Attribution) -> str | None:
+        """Whose alert it is. The host's are nobody's, since they concern every user."""
+        return origin.user if self.run or self.job else None
+
     def began_at(self, now: Now) -> float:
         return self.breach.at or now.wall - self.breach.timing.hold
 
@@ -81,6 +85,8 @@ def compose(
         hint += f" `crewwatch report {about.run}` {breach.report_shows}."
     diagnosis = breach.diagnosis or diagnose(breach.error)
     context = {**error_context(diagnosis, now.wall), "folder": origin.folder, **breach.context}
+    if found.owner(origin) is None:
+        context["run_user"] = origin.user
     given = {key: value for key, value in context.items() if value is not None}
     summary = _own_summary(breach, diagnosis, now)
     excerpt = flat(breach.error, _MAX_TEXT)
@@ -109,7 +115,7 @@ def compose(
         # Alertmanager knows an alert by its labels, so they stay as they first were.
         project=known.message.project if known else origin.project,
         job=known.message.job if known else origin.job_name,
-        user=known.message.user if known else origin.user,
+        user=known.message.user if known else found.owner(origin),
         labels=known.message.labels if known else dict(origin.labels),
     )
 

@@ -638,6 +638,7 @@ class Silence(Struct, frozen=True):
     project: str | None = None
     host: str | None = None
     job: str | None = None
+    user: str | None = None  # set if an ordinary user made it, on the system daemon
 
     def matches(
         self,
@@ -649,12 +650,13 @@ class Silence(Struct, frozen=True):
         host: str | None = None,
         job: str | None = None,
         folder: object = None,
+        user: str | None = None,
     ) -> bool:
         """What a silence does not name, it matches. Any part of a run's name is enough.
 
         `folder` is the name of the run's subfolder or worktree, which a silence may give as its project.
         """
-        if self.rule not in {None, rule} or self.task not in {None, task}:
+        if self.rule not in {None, rule} or self.task not in {None, task} or self.user not in {None, user}:
             return False
         if self.project not in (None, project, folder) or self.host not in {None, host} or self.job not in {None, job}:
             return False
