@@ -104,6 +104,16 @@ def test_the_retained_alert_has_the_count_and_is_not_renewed_for_alertmanager(ni
     assert finding_ends(retained) == finding_ends(first)
 
 
+def test_the_success_of_a_run_that_began_before_the_failure_ends_nothing(night):
+    earlier = begin(night)
+    killed(night)
+    earlier.answer()
+    earlier.exit()
+    night.wait(10)
+    killed(night)
+    assert heard(night) == [PAGE]
+
+
 def test_a_failure_after_a_long_rest_is_news(night):
     killed(night)
     night.pass_time(9 * 86400)

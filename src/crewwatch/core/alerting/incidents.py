@@ -1,7 +1,7 @@
 """One incident for each job and kind of failure.
 
 The first failure is announced like any other finding, and its alert becomes the incident. Later ones of that kind are
-muted and counted on it. That gives it no new revision, so an acknowledgement holds. It resolves when another run of the
+muted and counted on it. That gives it no new revision, so an acknowledgement holds. It resolves when a later run of the
 job succeeds, and a provider's refusal also when the provider serves that login again.
 """
 
@@ -36,6 +36,8 @@ _FORGOTTEN_AFTER = 8 * 86400.0
 _REFUSAL_LASTS = 86400.0
 # Agents round the time of a reset, so two that are this close are the same one.
 _SAME_RESET = 120.0
+# A death is dated by when it was seen, and a retry may have begun by then.
+_SEEN_LATE = 1.0
 _MOST_KINDS = 16
 _COUNTED = " runs in a row. The first: "
 
@@ -112,7 +114,7 @@ class Incidents:
             kind,
             alert.labels[Label.RUN],
             alert.message.run or "",
-            alert.began_at,
+            _failed_at(found, alert),
             warnings=warnings,
             is_refusal=_is_refusal(found),
             resets_at=(found.breach.diagnosis or UNDIAGNOSED).resets_at,
@@ -199,6 +201,13 @@ def _can_repeat(found: FoundBreach, job: JobKey) -> bool:
     return job.is_declared or bool(job.unit) or (main is not None and main.dispatch.in_process)
 
 
+def _failed_at(found: FoundBreach, alert: Alert) -> float:
+    """A death that no daemon saw is dated by the run's last record, and may have come at any time until the start."""
+    if found.run and alert.slot.rule == "worker_died" and alert.message.late:
+        return max(alert.began_at, found.run.reading.unwatched_until)
+    return alert.began_at
+
+
 def _is_refusal(found: FoundBreach) -> bool:
     return not found.is_condition and (found.breach.diagnosis or UNDIAGNOSED).kind in REFUSALS
 
@@ -242,10 +251,11 @@ def _was_reset(incident: Incident, found: FoundBreach, now: Now) -> bool:
 
 
 def _succeeded_after(incident: Incident, job: Job, before: float = float("inf")) -> bool:
-    """A framework may call the very run that failed a success, which ends nothing."""
+    """A run that was already under way shows no recovery, and a framework may call the failed run itself a success."""
     if job.last_success_at <= incident.last_at:
         return False
     return any(
-        incident.last_at < run.ended_at < before and (run.name != incident.last_name or run.began_at > incident.last_at)
+        incident.last_at < run.ended_at < before
+        and run.began_at > incident.last_at - (0.0 if run.name == incident.last_name else _SEEN_LATE)
         for run in job.successes()
     )
