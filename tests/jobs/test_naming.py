@@ -4,12 +4,19 @@ import os
 import subprocess
 
 import pytest
+from msgspec.json import encode
+from msgspec.structs import replace
 
 from crewwatch import config
+from crewwatch.core.alerting.marks import silence_from, silence_view
 from crewwatch.core.errors import UsageError
 from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.jobs import Jobs
+from crewwatch.core.units import iso
+from crewwatch.fleet.control import Request, for_broker, read_request, read_silence
+from crewwatch.fleet.incoming import Incoming
+from crewwatch.fleet.topics import TopicKind
 from crewwatch.sources.registry import CATALOG
 from crewwatch.sources.repositories import repository_of
 from tests.support.conversations import ClaudeTalk, watch
@@ -151,6 +158,17 @@ def test_bad_jobs_are_refused(tmp_path, text, problem):
     (tmp_path / "settings.toml").write_text(text)
     with pytest.raises(UsageError, match=problem):
         config.load(tmp_path / "settings.toml")
+
+
+@pytest.mark.parametrize("run", [None, "5be0"])
+def test_a_jobs_silence_crosses_the_broker_whole_and_matches_nothing_without_its_job(run):
+    view = silence_view(f.Silence("abcd", 2e9, run=run, job="nightly", host="devbox"))
+    sent = for_broker(view)
+    assert read_silence(Incoming("devbox", TopicKind.SILENCES, "abcd", encode(sent), True, None)) == view
+    request = encode(Request(id="abcd", sent_at=iso(1.8e9), silence=sent))
+    assert read_request(Incoming("devbox", TopicKind.CONTROL, "", request, False, None), 1.8e9).silence == view
+    without_job = silence_from(replace(sent, job=None))
+    assert not any(without_job.matches("stalled", name, None, host="devbox") for name in (None, "5be0"))
 
 
 def test_a_bad_time_for_a_silence_is_refused(command):

@@ -18,6 +18,7 @@ LONGEST_SILENCE = 7 * 86400.0
 # How far apart the clocks of two machines may be.
 CLOCK_SLACK = 300.0
 MOST_ALERTS = 500
+_NO_RUN = "(one job) "
 _LARGEST_REQUEST = 100_000
 _LARGEST_RECEIPT = 8_000_000
 
@@ -63,7 +64,7 @@ def read_request(received: Incoming, wall: float) -> Request:
     if sent_at is None or not wall - LONGEST_SILENCE <= sent_at <= wall + CLOCK_SLACK:
         raise BadMessageError("its time is over a week ago, or in the future")
     if request.silence:
-        _check(request.silence)
+        return msgspec.structs.replace(request, silence=_from_broker(request.silence))
     return request
 
 
@@ -81,10 +82,24 @@ def read_receipt(received: Incoming) -> Receipt:
 
 def read_silence(received: Incoming) -> SilenceView:
     """A silence that a host says it has. It applies to that host alone. Raises BadMessageError."""
-    silence = decode(received.payload, SilenceView, _LARGEST_REQUEST)
-    _check(silence)
+    silence = _from_broker(decode(received.payload, SilenceView, _LARGEST_REQUEST))
     until = iso(epoch(silence.until) or 0.0)
     return msgspec.structs.replace(silence, id=label(received.item), host=received.host, until=until)
+
+
+def for_broker(silence: SilenceView) -> SilenceView:
+    """A reader that does not know `job` would silence every job. This gives it a `run` that matches none."""
+    if silence.job is None:
+        return silence
+    return msgspec.structs.replace(silence, run=_NO_RUN + (silence.run or ""))
+
+
+def _from_broker(silence: SilenceView) -> SilenceView:
+    """Raises BadMessageError."""
+    _check(silence)
+    if silence.job is None or silence.run is None:
+        return silence
+    return msgspec.structs.replace(silence, run=silence.run.removeprefix(_NO_RUN) or None)
 
 
 def _check(silence: SilenceView) -> None:

@@ -21,7 +21,16 @@ from crewwatch.core.text import flat, label
 from crewwatch.core.units import iso
 from crewwatch.delivery.base import OutputError
 from crewwatch.fleet.connector import Connector, Login
-from crewwatch.fleet.control import CLOCK_SLACK, LONGEST_SILENCE, MOST_ALERTS, Receipt, Request, Seen, read_receipt
+from crewwatch.fleet.control import (
+    CLOCK_SLACK,
+    LONGEST_SILENCE,
+    MOST_ALERTS,
+    Receipt,
+    Request,
+    Seen,
+    for_broker,
+    read_receipt,
+)
 from crewwatch.fleet.incoming import RAISED_BY, BadMessageError, incoming
 from crewwatch.fleet.link import Link, Publication
 from crewwatch.fleet.topics import EVERY_HOST, TopicKind, topic_filter
@@ -126,7 +135,7 @@ async def set_silence(settings: Settings, silence: Silence) -> Answers:
             host_name(silence.host)
         except ValueError as error:
             raise UsageError(f"{silence.host} cannot be a host's name: {error}.") from None
-    request = Request(id=secrets.token_hex(8), sent_at=iso(time.time()), silence=silence_view(silence))
+    request = Request(id=secrets.token_hex(8), sent_at=iso(time.time()), silence=for_broker(silence_view(silence)))
 
     def is_enough(receipts: list[Receipt]) -> bool:
         return silence.host in _daemons_in(receipts)

@@ -12,6 +12,7 @@ from crewwatch.core.alerting.marks import Marks, silence_view
 from crewwatch.core.alerting.messages import HostSummary, Message, RunView
 from crewwatch.core.model.facts import RANK
 from crewwatch.delivery.base import Present
+from crewwatch.fleet.control import for_broker
 from crewwatch.fleet.topics import TopicKind, retained_kind
 
 _RUNS_EVERY = 5.0
@@ -67,7 +68,7 @@ class RetainedState:
     def silences(self, marks: Marks) -> dict[str, bytes]:
         """Payloads by topic. The file may have been edited by hand, so an id may be unsafe in a topic."""
         return {
-            f"{self._base}/{TopicKind.SILENCES}/{silence.id}": msgspec.json.encode(silence_view(silence))
+            f"{self._base}/{TopicKind.SILENCES}/{silence.id}": msgspec.json.encode(for_broker(silence_view(silence)))
             for silence in marks.in_force(time.time())
             if silence.host in {None, self._host} and re.fullmatch(r"[\w-]{4,64}", silence.id, re.ASCII)
         }
