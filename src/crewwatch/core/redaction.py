@@ -9,7 +9,7 @@ Secrets have no fixed shape, so three things give one away:
 
 import re
 import unicodedata
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 
 from crewwatch.core.text import flat, printable
@@ -101,7 +101,12 @@ def excerpt(value: object, limit: int = EXCERPT_CHARS) -> str:
     """The first line of an error, short and with its secrets masked. Empty if the value is not text."""
     if not isinstance(value, str):
         return ""
-    first_line = value[:2000].strip().partition("\n")[0]
+    return _masked(value[:2000].strip().partition("\n")[0], limit)
+
+
+@lru_cache(maxsize=64)
+def _masked(first_line: str, limit: int) -> str:
+    """Errors come in storms of the same text."""
     line = printable(first_line.replace("\r", " "))[: 4 * limit]
     marked = _MARKER.search(line) is not None
     line = _mask_places(line, is_marked=marked)

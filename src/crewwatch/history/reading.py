@@ -18,7 +18,8 @@ from crewwatch.sources.registry import process_traits
 from crewwatch.sources.repositories import repository_of
 from crewwatch.system.users import owner_of
 
-_PIECE = 2**19
+# Larger pieces fall out of the CPU's cache, and their memory is mapped anew each time.
+_PIECE = 2**16
 
 
 class FromFiles(NamedTuple):

@@ -13,8 +13,9 @@ TABLE = os.path.join(os.path.dirname(__file__), "list_prices.json")
 
 # A kind of test, and its text or its further patterns.
 _Pattern = tuple[str, Any]
-# By kind of token: each rate, with the size of request above which it holds.
-Rates = dict[str, list[tuple[int, float]]]
+# Each rate, with the size of request above which it holds.
+Steps = tuple[tuple[int, float], ...]
+Rates = dict[str, Steps]  # by kind of token
 
 _COMPACT_DATE = r"-(20\d\d)(\d\d)(\d\d)(?=[-:]|$)"
 

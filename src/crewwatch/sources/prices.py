@@ -1,7 +1,7 @@
 """What a reply costs, for agents that record tokens and no cost. The user's `[prices]` come before list prices."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -46,7 +46,9 @@ class Price(Struct, frozen=True):
         for_output = tokens.output * self.output / 1e6
         for_reads = tokens.cache_read * read / 1e6
         for_writes = written / 1e6
-        total = for_input + for_output + for_reads + for_writes + self.of_searches(searches)
+        total = for_input + for_output + for_reads + for_writes
+        if searches:
+            total += self.of_searches(searches)
         return Cost(for_input, for_output, for_reads, for_writes, total)
 
     def of_searches(self, searches: int) -> float:
@@ -72,6 +74,7 @@ class PriceList:
         return replace(given, searches=listed.searches or 0.0 if listed else 0.0)
 
 
+@lru_cache(maxsize=256)
 def is_local(model: str, provider: str) -> bool:
     """Ollama also passes on models from its own cloud, and says so in their names."""
     name = provider.lower().translate(_NO_PUNCTUATION)
@@ -91,13 +94,14 @@ def _list_price(model: str, provider: str, tier: str, at: float) -> Price | None
     tier_rates = {} if tier in _USUAL_TIERS else listed.tier_rates(tier, at)
     if "input" not in rates or (tier_rates is None and tier in _CHEAPER_TIERS):
         return None
-    return _price(rates | (tier_rates or {}), 0, is_lower_bound=tier_rates is None)
+    return _price(tuple((rates | (tier_rates or {})).items()), 0, is_lower_bound=tier_rates is None)
 
 
-def _price(rates: list_prices.Rates, size: int, *, is_lower_bound: bool) -> Price:
+@cache
+def _price(rates: tuple[tuple[str, list_prices.Steps], ...], size: int, *, is_lower_bound: bool) -> Price:
     """For requests of more than `size` tokens."""
-    reached = {kind: [rate for start, rate in steps if start <= size][-1] for kind, steps in rates.items()}
-    next_size = min((start for steps in rates.values() for start, _ in steps if start > size), default=0)
+    reached = {kind: [rate for start, rate in steps if start <= size][-1] for kind, steps in rates}
+    next_size = min((start for _, steps in rates for start, _ in steps if start > size), default=0)
     return Price(
         input=reached["input"],
         output=reached.get("output", 0.0),

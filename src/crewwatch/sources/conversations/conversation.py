@@ -92,7 +92,7 @@ class Conversation:
 
     @property
     def working(self) -> bool:
-        return any(thread.working for thread in self.state.threads.values())
+        return self.main.working or any(thread.working for thread in self.state.threads.values())
 
     @property
     def would_be_cut_short(self) -> bool:
@@ -117,7 +117,10 @@ class Conversation:
             state.created_at = event.at
         if self._ending:
             self._end_turns_before(event.at)
+        # The commonest come first, since each case that does not match takes time.
         match event:
+            case e.Answer() | e.Ended() | e.Prompt() | e.Working() | e.Failure():
+                self._advance(thread, event)
             case e.Used():
                 if thread.unmetered and thread.unmetered.id == event.id:
                     thread.unmetered = None
@@ -130,8 +133,6 @@ class Conversation:
                 state.left = True
             case e.ReportedBack():
                 self._returned(thread, event)
-            case e.Prompt() | e.Working() | e.Answer() | e.Failure() | e.Ended():
-                self._advance(thread, event)
             case _ if thread.working:
                 self._within_turn(thread, event)
 
@@ -218,20 +219,20 @@ class Conversation:
             self._tell_status(at)
 
     def _advance(self, thread: Thread, event: e.Prompt | e.Working | e.Answer | e.Failure | e.Ended) -> None:
-        if isinstance(event, e.Ended):
+        if type(event) is e.Ended:
             self._hold(thread, event)
             return
         thread.last_at = max(thread.last_at, event.at)
-        if isinstance(event, e.Prompt):
+        if type(event) is e.Prompt:
             self._prompted(thread, event)
         thread.ending = None
         self.begin(thread, event.at)
-        if isinstance(event, e.Answer):
+        if type(event) is e.Answer:
             self._facts += thread.answered(event)
             for call in event.calls:
                 if call.planned is not None and thread is self.main:
                     self.state.work = replace(self.state.work, planned=call.planned)
-        elif isinstance(event, e.Failure):
+        elif type(event) is e.Failure:
             self._facts.append(thread.failed(event))
         else:
             self._facts.append(f.SignOfLife(thread.task, event.at, no_tool_open=not thread.calls))

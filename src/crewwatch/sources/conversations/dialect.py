@@ -18,6 +18,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
 from crewwatch.sources.io.digests import ResultDigests
+from crewwatch.sources.io.errors import readable_error
 from crewwatch.sources.io.quotes import Quote
 
 MAIN = constants.MAIN
@@ -47,6 +48,10 @@ class Parser(Struct, dict=True):
     def digests(self) -> ResultDigests:
         """Tell it of each call, so that it knows which results are of repeated ones. It is not saved."""
         return ResultDigests()
+
+    def excerpt(self, error: str) -> str:
+        """`usage` shows no errors, and the patterns that mask them are slow to compile."""
+        return "" if self.skips_calls else readable_error(error)
 
     def result(self, at: float, call: str, content: bytes, *, failed: bool) -> e.Result:
         """`content` is JSON as it was written, less the agent's own wrapper. `failed` is the agent's own flag."""

@@ -26,6 +26,7 @@ from crewwatch.system.users import owner_of
 
 _CHUNK = 2**16
 _ITEMS_AT_ONCE = 50_000
+_EVENTS_AT_ONCE = 100
 _REMEMBERED_REPLIES = 2000
 # With more files than this, each is closed between two reads.
 _MOST_OPEN_FILES = 64
@@ -52,9 +53,10 @@ class UsageReader:
         paths = {os.path.basename(path): path for path in files}
         stays_open = len(paths) <= _MOST_OPEN_FILES
         streams = [self._turn_events(paths[name], files[paths[name]].task, stays_open) for name in sorted(paths)]
-        for task, event in heapq.merge(*streams, key=lambda each: each[1].at):
+        for count, (task, event) in enumerate(heapq.merge(*streams, key=lambda each: each[1].at)):
             self._conversation.apply(task, event)
-            self._note_failures()
+            if not count % _EVENTS_AT_ONCE:
+                self._note_failures()
         self._conversation.finish()
         self._note_failures()
         self._take(self._charging.take())
@@ -85,6 +87,8 @@ class UsageReader:
         last_answer = None
         for events in self._batches(path, stays_open):
             for event in events:
+                if type(event) is e.Noted:
+                    continue
                 if type(event) is e.Used:
                     charging.used(task, event)
                     awaited.discard(event.id)
@@ -99,7 +103,7 @@ class UsageReader:
                     awaited.add(event.id)
                 elif type(event) is e.ContextCompacted:
                     self._is_incomplete = self._is_incomplete or event.unmetered
-                elif type(event) is not e.Noted and type(event) is not e.Copied:
+                elif type(event) is not e.Copied:
                     last_answer = None
                     yield task, event
             if len(charging.items) >= _ITEMS_AT_ONCE:

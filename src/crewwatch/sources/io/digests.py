@@ -4,8 +4,9 @@ Finding the noise in a result is the slowest part of reading a backlog, and most
 done only for failures, and for calls that were made before.
 """
 
-from typing import NamedTuple
 from zlib import crc32
+
+from msgspec import Struct
 
 from crewwatch.core import patterns
 
@@ -14,7 +15,7 @@ _REMEMBERED_CALLS = 128
 _MAX_OPEN_CALLS = 256
 
 
-class Digested(NamedTuple):
+class Digested(Struct, frozen=True, gc=False):
     """The fields of the same names in a `ToolResult`."""
 
     digest: int
@@ -22,12 +23,13 @@ class Digested(NamedTuple):
     error: int = 0
 
 
-class _OpenCall(NamedTuple):
+class _OpenCall(Struct, frozen=True, gc=False):
+    id: str
     arguments: int
     hides_exit_code: bool
 
 
-class _LastResult(NamedTuple):
+class _LastResult(Struct, frozen=True, gc=False):
     checksum: int
     digested: Digested
     without_noise: int | None = None  # not worked out until the call is repeated
@@ -37,13 +39,13 @@ class ResultDigests:
     """One for each log. It is not saved: after a restart, a loop whose results drift is found anew."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[str, _OpenCall]] = []
+        self._open: list[_OpenCall] = []
         self._last: dict[int, _LastResult] = {}  # by the call's arguments, oldest first
 
     def called(self, call: str, arguments: int, command: bytes = b"") -> None:
         """`command` is a shell's. Where a format gives calls no ids, they are empty and results come in order."""
         del self._open[:-_MAX_OPEN_CALLS]
-        self._open.append((call, _OpenCall(arguments, patterns.hides_exit_code(command))))
+        self._open.append(_OpenCall(call, arguments, patterns.hides_exit_code(command)))
 
     def forget_open_calls(self) -> None:
         self._open.clear()
@@ -69,11 +71,11 @@ class ResultDigests:
         return last.digested
 
     def _take(self, call: str) -> _OpenCall:
-        for place, (name, opened) in enumerate(self._open):
-            if name == call:
-                del self._open[place]
+        for opened in self._open:
+            if opened.id == call:
+                self._open.remove(opened)
                 return opened
-        return _OpenCall(0, hides_exit_code=False)
+        return _OpenCall(call, 0, hides_exit_code=False)
 
 
 def _success(result: bytes, checksum: int, last: _LastResult | None) -> _LastResult:

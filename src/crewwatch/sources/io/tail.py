@@ -157,7 +157,7 @@ class Tail:
             position.inode = status.st_ino
         length = min(position.offset, _ANCHOR)
         check = len(self._partial[:_ANCHOR])
-        found = os.pread(self._handle, length + check, position.offset - length)
+        found = os.pread(self._handle, length + check, position.offset - length) if length + check else b""
         self._last = found[:length]
         whole = self.size >= position.offset + len(self._partial)
         if replaced or not whole or found[length:] != self._partial[:check]:

@@ -28,7 +28,8 @@ from crewwatch.core.units import epoch
 from crewwatch.sources.io.digests import ResultDigests
 from crewwatch.sources.io.errors import diagnosis_of, readable_error
 from crewwatch.sources.io.files import decode
-from crewwatch.sources.io.loose import NULL, amount, is_blank, table, whole
+from crewwatch.sources.io.loose import NULL, amount, is_blank, parsed, table, whole
+from crewwatch.sources.io.typed import Amount, Count
 from crewwatch.sources.prices import is_local
 
 _TELLING = frozenset({"message_end", "tool_execution_start", "tool_execution_end", "compaction_end"})
@@ -48,11 +49,29 @@ _ALL_SPELLINGS = frozenset(name for names in _SPELLINGS for name in names)
 class _WorkerMessage(Struct, gc=False, rename="camel"):
     role: Any = None
     content: Raw = NULL
-    usage: Any = None
+    usage: Raw = NULL
     model: Any = None
     provider: Any = None
     stop_reason: Any = None
     error_message: Any = None
+
+
+class _PiCost(Struct, gc=False, rename="camel"):
+    input: Amount = 0.0
+    output: Amount = 0.0
+    cache_read: Amount = 0.0
+    cache_write: Amount = 0.0
+    total: Amount = 0.0
+
+
+class _PiUsage(Struct, gc=False, rename="camel"):
+    """As pi writes it today."""
+
+    input: Count
+    output: Count
+    cache_read: Count
+    cache_write: Count
+    cost: _PiCost
 
 
 class WorkerRecord(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "tokenUsage"}):
@@ -81,6 +100,7 @@ class _ContentPart(Struct, gc=False):
 
 RECORD = msgspec.json.Decoder(WorkerRecord)
 _ENTRY = msgspec.json.Decoder(_WrappedRecord)
+_PI_USAGE = msgspec.json.Decoder(_PiUsage)
 _PARTS = msgspec.json.Decoder(list[_ContentPart] | str | None)
 
 
@@ -154,8 +174,8 @@ def _facts(
                 content = bytes(message.content)
                 # pi-crew drops pi's error flag, but not the line with which pi ends a failed command's output.
                 has_exit_code = content.find(_EXITED, -_LAST_LINE) >= 0
-                digest, failed, error = digests.returned("", content, failed=has_exit_code or None)
-                add(ToolResult(task, at, digest, failed, error=error))
+                result = digests.returned("", content, failed=has_exit_code or None)
+                add(ToolResult(task, at, result.digest, result.failed, error=result.error))
             elif role == "assistant" or (role is None and _usage(record, message)):
                 add(_reply(task, at, record, message))
                 digests.forget_open_calls()
@@ -170,10 +190,8 @@ def _facts(
 
 def _usage(record: WorkerRecord, message: _WorkerMessage | None) -> dict[str, Any]:
     """The reply's own usage, wherever this version keeps it."""
-    if message and type(message.usage) is dict and "input" in message.usage:
-        return message.usage
     places = (
-        message.usage if message else None,
+        parsed(bytes(message.usage)) if message else None,
         record.usage,
         record.token_usage,
         record.tokens,
@@ -187,19 +205,22 @@ def _usage(record: WorkerRecord, message: _WorkerMessage | None) -> dict[str, An
     return {}
 
 
-def _reply(task: str, at: float, record: WorkerRecord, message: _WorkerMessage | None) -> Reply:
+def _tokens_and_cost(record: WorkerRecord, message: _WorkerMessage | None) -> tuple[TokenCount, Cost]:
+    if message and (used := decode(_PI_USAGE, message.usage)):
+        price = used.cost
+        cost = Cost(price.input, price.output, price.cache_read, price.cache_write, price.total)
+        return TokenCount(used.input, used.output, used.cache_read, used.cache_write), cost if cost.total else Cost()
     usage = _usage(record, message)
-    get = usage.get
-    if "cacheWrite" in usage and "input" in usage:
-        counts = [get("input"), get("output"), get("cacheRead"), get("cacheWrite")]
-    else:
-        counts = [next((usage[name] for name in names if name in usage), 0) for names in _SPELLINGS]
-    tokens = TokenCount(*[int(amount(count)) for count in counts])
-    cost = _cost(get("cost"))
+    counts = [next((usage[name] for name in names if name in usage), 0) for names in _SPELLINGS]
+    return TokenCount(*[int(amount(count)) for count in counts]), _cost(usage.get("cost"))
+
+
+def _reply(task: str, at: float, record: WorkerRecord, message: _WorkerMessage | None) -> Reply:
+    tokens, cost = _tokens_and_cost(record, message)
     if message is None:
         return Reply(task, at, label(record.model), tokens, cost)
     parts = decode(_PARTS, message.content)
-    calls = sum([part.type == "toolCall" for part in parts]) if type(parts) is list else 0
+    calls = [part.type for part in parts].count("toolCall") if type(parts) is list else 0
     outcome = Outcome.OK
     error = ""
     diagnosis = None

@@ -32,7 +32,7 @@ from crewwatch.sources.conversations.dialect import (
 )
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun, prompt_digest
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.errors import diagnosis_of, readable_error
+from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.io.files import own_folder, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table, whole
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
@@ -81,7 +81,7 @@ _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # The model words the `description` of these calls anew each time, and it changes nothing.
 _HAVE_DESCRIPTIONS = ("Bash", "Agent", "Task")
 _SUBAGENT_PATH = re.compile(r"/([^/]+)/subagents/(?:[^/]+/)*([^/]+)$")
-_OTHER_ROWS = (
+_OTHER_ROWS = {
     "summary",
     "file-history-snapshot",
     "queue-operation",
@@ -98,7 +98,7 @@ _OTHER_ROWS = (
     "api-request-route",
     "api-request-shape",
     "api-request-blob",
-)
+}
 # Only the start of a reply's id says who served it.
 _PROVIDERS = {"msg_bdrk_": "bedrock", "msg_vrtx_": "vertex"}
 _TURN_REQUESTS = ("repl_main_thread", "sdk", "agent")
@@ -249,9 +249,10 @@ class ClaudeParser(Parser):
         if row is None:
             return None
         self.at = epoch(row.timestamp) or self.at
-        if self.at and row.type in ("user", "assistant") and isinstance(row.message, _Message):
-            setting = [] if row.entrypoint == self.entrypoint else self._setting(row)
-            return setting + self._message(row, row.message)
+        if type(row.message) is _Message and row.type in ("assistant", "user") and self.at:
+            if row.entrypoint == self.entrypoint:
+                return self._message(row, row.message)
+            return self._setting(row) + self._message(row, row.message)
         if row.type == "queue-operation" and (finished := _FINISHED.match(row.content)):
             return [e.ReportedBack(self.at, finished[1].decode())]
         if row.type in _OTHER_ROWS:
@@ -360,8 +361,11 @@ class ClaudeParser(Parser):
             call.planned = self._plan_after(call.name, parsed(bytes(block.input)))
         return call
 
-    def _result(self, block: _Block) -> e.Result:
-        return self.result(self.at, label(block.tool_use_id), bytes(block.content), failed=block.is_error is True)
+    def _result(self, row: _Row, block: _Block) -> e.Result:
+        result = self.result(self.at, label(block.tool_use_id), bytes(block.content), failed=block.is_error is True)
+        if block.is_error:
+            result.denied = bool(row.tool_denial_kind or _DENIED.match(block.content))
+        return result
 
     def _plan_after(self, tool: str, arguments: dict[str, Any]) -> int:
         """Items are numbered from 1, in the order of their making."""
@@ -374,7 +378,7 @@ class ClaudeParser(Parser):
 
     def _gave_up(self, row: _Row, message: _Message) -> list[e.Event]:
         text = _first_text(message)
-        error = readable_error(text) or "no reason given"
+        error = self.excerpt(text) or "no reason given"
         kind = _ERROR_CODES.get(row.api_error) or _ERROR_CODES.get(label(row.error), ErrorKind.UNKNOWN)
         diagnosis = diagnosis_of(text, self.at, kind, row.api_error_status)
         if row.quota_limits and row.quota_limits.resets_at:
@@ -403,12 +407,9 @@ class ClaudeParser(Parser):
         return [e.Prompt(self.at, digest=prompt_digest(text))]
 
     def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
-        events: list[e.Event] = [] if self.skips_calls else list(map(self._result, blocks))
-        for result, block in zip(events, blocks, strict=False):
-            if isinstance(result, e.Result) and block.is_error:
-                result.denied = bool(row.tool_denial_kind or _DENIED.match(block.content))
+        events: list[e.Event] = [] if self.skips_calls else [self._result(row, block) for block in blocks]
         detail = row.tool_use_result
-        if isinstance(detail, _ToolUseResult):
+        if type(detail) is _ToolUseResult:
             if detail.agent_id and detail.status == "completed":
                 events.append(e.ReportedBack(self.at, label(detail.agent_id)))
             elif detail.background_task_id or detail.status == "async_launched":
@@ -456,7 +457,7 @@ class ClaudeParser(Parser):
             return [e.Noted(self.at)]
         self.request = 0
         error = row.error if isinstance(row.error, _RequestError) else _RequestError()
-        text = readable_error(error.message)
+        text = self.excerpt(error.message)
         if not text and error.status:
             text = f"HTTP {error.status}"
         diagnosis = diagnosis_of(error.message, self.at, http_status=error.status)
@@ -471,8 +472,9 @@ class ClaudeParser(Parser):
             return [e.Ended(self.at, _ENDED_BY_HOOK[attachment.type])]
         if attachment.type == "budget_usd":
             self.budget = attachment.total
-        came = attachment.came or _Compaction()
-        compaction = _Message(came.request_id or row.uuid, usage=came.usage)
+        if attachment.came is None:
+            return [e.Noted(self.at)]
+        compaction = _Message(attachment.came.request_id or row.uuid, usage=attachment.came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]
 
     def _progress(self, row: _Row) -> list[e.Event]:
@@ -524,11 +526,14 @@ def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]
     if usage is None:
         return []
     reply = label(message.id)
+    own = _used(at, reply, message.model, usage, copied_from)
+    if not usage.iterations:
+        return own
     events: list[e.Event] = []
-    for number, iteration in enumerate(usage.iterations or ()):
+    for number, iteration in enumerate(usage.iterations):
         if iteration.type == "advisor_message":
             events += _used(at, reply and f"{reply}/{number}", iteration.model or "advisor", iteration, copied_from)
-    return events + _used(at, reply, message.model, usage, copied_from)
+    return events + own
 
 
 def _used(at: float, reply: str, model: str, usage: _Usage, copied_from: str) -> list[e.Event]:

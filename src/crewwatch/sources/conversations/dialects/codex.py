@@ -33,7 +33,7 @@ from crewwatch.sources.conversations.dialect import (
 from crewwatch.sources.conversations.storage import APPENDED_LINES, Storage
 from crewwatch.sources.conversations.work import effect_of_command, items_not_begun, prompt_digest
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.errors import diagnosis_of, readable_error
+from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.io.loose import NULL, is_blank, parsed, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
 
@@ -301,7 +301,7 @@ class CodexParser(Parser):
         if payload.error is None:
             return [self._answered(at, payload.last_agent_message)]
         given = _TurnError(payload.error) if isinstance(payload.error, str) else payload.error
-        error = readable_error(given.message) or "no reason given"
+        error = self.excerpt(given.message) or "no reason given"
         diagnosis = _diagnosis(at, given)
         if diagnosis.kind is ErrorKind.USAGE_LIMIT and self.resets_at:
             diagnosis = replace(diagnosis, resets_at=self.resets_at)

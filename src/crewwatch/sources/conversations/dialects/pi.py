@@ -21,7 +21,7 @@ from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
 from crewwatch.sources.conversations.work import effect_of_command, prompt_digest
 from crewwatch.sources.io import quotes as q
-from crewwatch.sources.io.errors import diagnosis_of, readable_error
+from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.io.files import read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table
 from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
@@ -182,7 +182,7 @@ class PiParser(Parser):
         return call
 
     def _failure(self, at: float, text: str) -> list[e.Event]:
-        error = readable_error(text) or "no reason given"
+        error = self.excerpt(text) or "no reason given"
         diagnosis = diagnosis_of(text, at)
         is_refused = diagnosis.kind in REFUSALS and diagnosis.http_status != 429
         patience = 3.0 if is_refused else _LONGEST_BACKOFF
