@@ -30,6 +30,9 @@ _PATIENCE = 2.0
 _SEARCH_AGAIN = 30.0
 # After a restart, a turn that has no process gets this long to show that it goes on.
 _SIGN_OF_LIFE = 5.0
+# An agent that has just written a row is plainly at work, so it is seldom asked what it is doing.
+_STILL_WRITING = 2.5
+_ASK_A_WRITER_EVERY = 5.0
 _REMEMBERED_REPLIES = 16
 
 
@@ -131,9 +134,8 @@ class ConversationReader:
         conversation = self._conversation
         shared = self._shared
         # The process comes first: if it has ended, then all that it wrote is in the files.
-        # In the middle of a turn a new row says nothing of the process, which each tick and its exit sweep for.
-        if self.agent and (self._swept or not conversation.working):
-            shared.agents.look_at(self.agent, now)
+        if self.agent:
+            self._look_at_process(self.agent, now)
         self._swept = False
         if not self.behind:
             self._read_after_exit_of = self.agent if self.agent and self.agent.exit else None
@@ -160,6 +162,17 @@ class ConversationReader:
         facts += self._process_facts
         self._process_facts = []
         return facts + conversation.take_facts()
+
+    def _look_at_process(self, agent: Agent, now: Now) -> None:
+        """In the middle of a turn a new row says nothing of the process, which each tick and its exit sweep for."""
+        if not self._conversation.working:
+            self._shared.agents.look_at(agent, now)
+        elif self._swept:
+            is_writing = self._grew_t is not None and now.t - self._grew_t < _STILL_WRITING
+            if is_writing and self._conversation.main.ending is None and now.t - agent.looked_t < _ASK_A_WRITER_EVERY:
+                agent.check_alive(now.wall)
+            else:
+                self._shared.agents.look_at(agent, now)
 
     def _watch(self, now: Now, quiet: float, facts: list[Fact]) -> None:
         shared = self._shared
