@@ -117,6 +117,8 @@ JOB_MISSED = Rule(
 def overdue(job: Job, _: Limits, now: Now) -> Verdict:
     """The check of `stalled` on a job."""
     limit = job.duties.max_duration
+    if not limit:
+        return None
     return [
         Breach(
             f"{job.name} is overdue: its run has gone on for longer than its max_duration of {duration(limit)}",
@@ -129,7 +131,7 @@ def overdue(job: Job, _: Limits, now: Now) -> Verdict:
             identity=Identity(key=f"overdue {run.name}"),
         )
         for run in job.running.values()
-        if limit and now.wall >= run.at + limit
+        if now.wall >= run.at + limit
     ]
 
 
