@@ -1,4 +1,4 @@
-"""Fifteen real pi-crew incidents: what is announced, when, and what is muted. docs/incidents.md lists them."""
+"""Fifteen real pi-crew incidents: what is announced, when, and what is muted. docs/pi-crew.md lists them."""
 
 import shutil
 

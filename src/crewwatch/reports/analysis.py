@@ -1,4 +1,4 @@
-"""A run's report as data. It keeps every key of the upstream analyzer (see docs/reports.md), and adds its own."""
+"""A run's report as data. It keeps every key of the upstream analyzer (see docs/pi-crew.md), and adds its own."""
 
 from collections import Counter
 from collections.abc import Iterator
