@@ -9,8 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from crewwatch.core.alerting.messages import notice
 from crewwatch.delivery.outputs.journal import ALERT_MESSAGE_ID
+from crewwatch.system.systemd import status_line
 from tests.support.crew import started
 from tests.support.namespaces import Journald
 from tests.support.programs import CREWWATCH, PATIENCE, REPOSITORY, SCRIPT, program, stop, until
@@ -120,6 +123,12 @@ def test_the_status_line_names_the_worst_active_alert(daemons, tmp_path):
         until(lambda: systemd.recv(999).endswith(b"Live runs: 1. 1 active alert: high worker_died in shop (pi-crew)"))
 
 
+def test_the_system_daemons_status_line_names_no_project_since_any_user_can_read_it(monkeypatch):
+    monkeypatch.setenv("CREWWATCH_ALL_USERS", "1")
+    alert = replace(notice("stalled", "high", "devbox", "", "", 0.0), project="shop")
+    assert status_line(1, [alert]) == "Live runs: 1. 1 active alert: high stalled"
+
+
 def test_a_frozen_journald_delays_nothing_and_loses_nothing(journaled, journald, broker):
     client = broker.listen()
     run = started(journaled.root, leader=1)
@@ -137,7 +146,6 @@ def test_a_frozen_journald_delays_nothing_and_loses_nothing(journaled, journald,
 def let_a_shipper_read(machine):
     """The steps of docs/outputs.md, with `dev` as the shipper's group."""
     steps = """
-        echo crewwatch:x:900:900::/:/bin/false >> /etc/passwd; echo crewwatch:x:900: >> /etc/group
         install -d -o crewwatch -g dev -m 2750 /var/log/crewwatch-alerts
         cd /etc/systemd/system/crewwatch.service.d
         printf '[Service]\\nReadWritePaths=/var/log/crewwatch-alerts\\n' > shipper.conf
@@ -207,7 +215,8 @@ def test_the_system_unit_under_a_real_systemd(tmp_path):
         (tmp_path / "dev").rename(home)
         (alert,) = logged("CREWWATCH_RULE=worker_died")
         assert (alert["PRIORITY"], alert["_SYSTEMD_UNIT"]) == ("3", "crewwatch.service")
-        assert alert["_UID"] not in {"0", "1000"}
+        assert alert["_UID"] == machine.run("id", "-u", "crewwatch")
+        assert 0 < int(alert["_UID"]) < 1000
         assert [item["rule"] for item in json.loads(machine.run(SCRIPT, "alerts", "--json"))] == ["worker_died"]
 
         check_that_users_have_only_their_own(machine, run, alert["CREWWATCH_ALERT_ID"])

@@ -14,6 +14,7 @@ from crewwatch.core.errors import UsageError
 
 _SYSTEM_UNITS = Path("/etc/systemd/system")
 _CATALOG = Path("/usr/local/lib/systemd/catalog/crewwatch.catalog")
+_SYSUSERS = Path("/etc/sysusers.d/crewwatch.conf")
 _COMMAND = re.compile(r"(?m)^(?P<key>ExecStart|ExecReload)=/usr/bin/env crewwatch (?P<words>.*)$")
 
 
@@ -49,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
         else:
             _write(settings, shipped_file("config/config.toml"))
             settings.chmod(0o600)  # it will hold tokens
+        if args.system and not (args.subscriber or args.unit_dir):
+            _add_user()
     except PermissionError as error:
         advice = " Run this with sudo." if args.system else ""
         raise UsageError(f"No permission to write {error.filename}.{advice}") from None
@@ -57,6 +60,14 @@ def run(args: argparse.Namespace) -> None:
     print("\nNext:", *_next_commands(name, system=args.system), sep="\n  ")
     if not _CATALOG.exists():
         print(f"\nTo have `journalctl -x` explain each alert:\n  sudo {own_command()} install --catalog")
+
+
+def _add_user() -> None:
+    _write(_SYSUSERS, shipped_file("systemd/crewwatch.sysusers"))
+    # A running daemon's dynamic user has the same name, and would pass for the real one.
+    variables = os.environ | {"SYSTEMD_NSS_DYNAMIC_BYPASS": "1"}
+    if subprocess.run(["systemd-sysusers", str(_SYSUSERS)], env=variables, check=False).returncode:
+        raise UsageError("`systemd-sysusers` could not add the user crewwatch. Its message is above.")
 
 
 def _install_catalog(args: argparse.Namespace) -> None:
@@ -76,12 +87,7 @@ def _install_catalog(args: argparse.Namespace) -> None:
 
 def _next_commands(name: str, *, system: bool) -> list[str]:
     if system:
-        # dbus-daemon refuses a dynamic user. systemd runs the unit as a real one of its name, if there is one.
-        add_user = [
-            "sudo useradd --system --user-group --shell /bin/false crewwatch   # lets it ask systemd about timers"
-        ]
         return [
-            *(add_user if name.removesuffix(".service") == "crewwatch" else []),
             "sudo systemctl daemon-reload",
             f"sudo systemctl enable --now {name}",
             "sudo journalctl -t crewwatch -f",
@@ -89,7 +95,7 @@ def _next_commands(name: str, *, system: bool) -> list[str]:
     return [
         "systemctl --user daemon-reload",
         f"systemctl --user enable --now {name}",
-        f"loginctl enable-linger {getpass.getuser()}   # keeps it running after you log out",
+        f"loginctl enable-linger {getpass.getuser()}   # keeps it running after you log out; it may need sudo",
         "journalctl --user -t crewwatch -f",
     ]
 

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 from crewwatch.cli.common import add_mqtt, add_roots, settings_of
-from crewwatch.config import Settings
-from crewwatch.system.folders import USERS_SOCKET, state_dir
+from crewwatch.system.folders import USERS_SOCKET, serves_all_users, state_dir
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,17 +27,9 @@ def run(args: argparse.Namespace) -> None:
     from crewwatch.delivery.outputs.log import choose_format
 
     folder = state_dir(args.state_dir)
-    users = None
-    # The system unit sets both.
-    if os.environ.get("CREWWATCH_ALL_USERS") and (runtime := os.environ.get("RUNTIME_DIRECTORY")):
+    on_settings = None
+    if serves_all_users() and (runtime := os.environ.get("RUNTIME_DIRECTORY")):
         from crewwatch.access.listener import UserListener
 
-        users = UserListener(Path(runtime.partition(":")[0], USERS_SOCKET.name), folder)
-
-    def load() -> Settings:
-        settings = settings_of(args)
-        if users:
-            users.configure(settings)
-        return settings
-
-    service.run(load, folder, choose_format(args.log_format))
+        on_settings = UserListener(Path(runtime.partition(":")[0], USERS_SOCKET.name), folder).configure
+    service.run(lambda: settings_of(args), folder, choose_format(args.log_format), on_settings)

@@ -78,8 +78,13 @@ class Clock:
         return Now(time.monotonic() + self._offset, time.time())
 
 
-def run(load: Callable[[], Settings], folder: Path, form: Format) -> None:
-    """Watch until SIGTERM or SIGINT. `load` is called again on SIGHUP. Raises UsageError at start-up."""
+def run(
+    load: Callable[[], Settings], folder: Path, form: Format, on_settings: Callable[[Settings], None] | None = None
+) -> None:
+    """Watch until SIGTERM or SIGINT. `load` is called again on SIGHUP. Raises UsageError at start-up.
+
+    `on_settings` gets the settings whenever they come into force.
+    """
     # Until the loop takes them over, a reload must not kill us.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # When systemd's watchdog aborts us, the stuck stack goes to the journal.
@@ -93,7 +98,7 @@ def run(load: Callable[[], Settings], folder: Path, form: Format) -> None:
     try:
         settings = load()
         outputs = _outputs(settings, folder)
-        uvloop.run(_Service(load, settings, folder, own_log).run(outputs))
+        uvloop.run(_Service(load, settings, folder, own_log, on_settings).run(outputs))
     finally:
         own_log.close()
 
@@ -124,8 +129,16 @@ async def let_outputs_catch_up(queues: Collection[OutputQueue], seconds: float) 
 
 
 class _Service:
-    def __init__(self, load: Callable[[], Settings], settings: Settings, folder: Path, own_log: LogOutput) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Settings],
+        settings: Settings,
+        folder: Path,
+        own_log: LogOutput,
+        on_settings: Callable[[Settings], None] | None,
+    ) -> None:
         self._load = load
+        self._on_settings = on_settings
         self._settings = settings
         self._folder = folder
         self._log = own_log
@@ -163,6 +176,8 @@ class _Service:
         return self._clock.now()
 
     def _apply(self, outputs: list[Output]) -> None:
+        if self._on_settings:
+            self._on_settings(self._settings)
         for warning in self._settings.warnings():
             log.warning("setting_ignored", reason=warning)
         # The log gets every alert, so it asks for the findings that `/metrics` and systemd's status line show.

@@ -28,6 +28,11 @@ def state_dir(given: str | None = None, *, reading: bool = False) -> Path:
     return own
 
 
+def serves_all_users() -> bool:
+    """Whether this is the system unit's daemon."""
+    return bool(os.environ.get("CREWWATCH_ALL_USERS"))
+
+
 def users_socket(given: str | None) -> Path | None:
     """The system daemon's socket, unless there is none or a state folder is named."""
     return USERS_SOCKET if not _named(given) and os.path.exists(USERS_SOCKET) else None

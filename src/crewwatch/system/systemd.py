@@ -10,6 +10,7 @@ from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import RANK
 from crewwatch.core.text import flat
 from crewwatch.core.units import plural
+from crewwatch.system.folders import serves_all_users
 
 _LONGEST_PAUSE = 5.0
 _PINGS_PER_WATCHDOG_PERIOD = 4
@@ -53,5 +54,6 @@ def status_line(runs: int, alerts: Iterable[Message]) -> str:
     if not active:
         return f"Live runs: {runs}. No active alerts."
     worst = max(active, key=lambda alert: (RANK[alert.severity], alert.at))
-    where = f" in {whose(worst)}" if whose(worst) else ""
+    # Any user can read a system unit's status.
+    where = f" in {whose(worst)}" if whose(worst) and not serves_all_users() else ""
     return flat(f"Live runs: {runs}. {plural(len(active), 'active alert')}: {worst.severity} {worst.rule}{where}")

@@ -13,6 +13,7 @@ import msgspec
 
 from crewwatch.core.text import saved_text
 from crewwatch.system import fs
+from crewwatch.system.folders import serves_all_users
 
 T = TypeVar("T")
 
@@ -192,6 +193,6 @@ def repaired(data: bytes) -> bytes:
 def homes() -> list[str]:
     """The home folders to look in: the user's own, or every person's for the system daemon."""
     found = [os.path.expanduser("~")]
-    if os.environ.get("CREWWATCH_ALL_USERS"):
+    if serves_all_users():
         found += [user.pw_dir for user in pwd.getpwall() if user.pw_uid == 0 or 1000 <= user.pw_uid < 65534]
     return list(dict.fromkeys(map(fs.realpath, found)))
