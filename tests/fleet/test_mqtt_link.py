@@ -11,6 +11,7 @@ import time
 
 import aiomqtt
 import pytest
+import structlog
 import uvloop
 from msgspec.structs import replace
 
@@ -200,6 +201,50 @@ def test_a_broker_with_no_retained_messages_or_no_qos_1_gets_pages_and_the_will(
 
     connect(broker.url, login=output.daemon_login(Mqtt(), "crashes", "test"))
     assert until(lambda: client.on("+/crashes/status"))[0].payload == b"offline"
+
+
+def test_an_old_broker_that_hangs_up_on_a_retained_will_gets_pages(broker):
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.refuses_version_5 = True
+    gate.hangs_up_on_login = lambda retains_will: retains_will
+    host = Host(gate.url)
+    host.announce("test", "a")
+    host.play(lambda: client.alerts(1))
+    assert not broker.retained()
+
+    gate.hangs_up_on_login = lambda _: True
+    with pytest.raises(OutputError, match="allows a will on crewwatch/devbox/status"):
+        connect(gate.url, login=output.daemon_login(Mqtt(), "devbox", "test"))
+
+
+def test_one_hang_up_does_not_cost_an_old_broker_its_retained_topics(broker):
+    client = broker.start().listen()
+    gate = broker.gate()
+    gate.refuses_version_5 = True
+    gate.hangs_up_on_login = lambda _: len(gate.connects) == 2
+    Host(gate.url).play(lambda: until(lambda: client.on("+/+/status")))
+    assert broker.retained()
+
+
+def test_a_second_daemon_with_the_hosts_name_is_warned_of(broker, monkeypatch):
+    monkeypatch.setattr(output, "REPEAT_ONLINE", 0)
+    client = broker.start().listen()
+    online = Publication("crewwatch/devbox/status", b"online", user_properties=(("daemon", "other"),))
+
+    async def say_online():
+        async with Connector(Mqtt(url=values.broker(broker.url))).connect(Login("other")) as link:
+            await link.send(online)
+
+    def story():
+        until(lambda: len(client.on("+/+/status")) > 1)
+        assert logged == []
+        asyncio.run(say_online())
+        until(lambda: logged)
+
+    with structlog.testing.capture_logs() as logged:
+        Host(broker.url).play(story)
+    assert [entry["event"] for entry in logged] == ["host_name_in_use"]
 
 
 def test_at_qos_0_a_page_waits_until_the_broker_is_known_to_have_it(broker):

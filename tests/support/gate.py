@@ -41,6 +41,7 @@ class Gate:
         self.hangs_up_on_subscribe = False
         self.refuses_version_5 = False
         self.refuses_wills = False
+        self.hangs_up_on_login = lambda _retains_will: False
         self.connects = []
         self.hang_ups = 0
         self._broker_port = broker_port
@@ -90,6 +91,8 @@ class Gate:
             version, flags = packet.body[6:8]
             if self.refuses_version_5 and version == 5:
                 return b"\x20\x02\x00\x01"
+            if self.hangs_up_on_login(flags & 32):
+                return b""
             if self.refuses_wills and flags & 4:
                 return b"\x20\x03\x00" + _NOT_AUTHORIZED + b"\x00"
         if packet.kind == _SUBSCRIBE and self.hangs_up_on_subscribe:

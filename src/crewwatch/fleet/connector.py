@@ -18,7 +18,7 @@ from crewwatch.config.model import Mqtt
 from crewwatch.core.errors import UsageError
 from crewwatch.core.text import saved_text
 from crewwatch.delivery.base import OutputError
-from crewwatch.fleet.link import Link, LostError
+from crewwatch.fleet.link import HungUpError, Link, LostError
 
 _UNSUPPORTED_VERSION = 132
 _RETAIN_NOT_SUPPORTED = 154
@@ -91,6 +91,29 @@ class Connector:
                     login = login._replace(will=dataclasses.replace(will, qos=0))
                 else:
                     raise
+            except HungUpError:
+                if version is aiomqtt.ProtocolVersion.V5 or login.will is None:
+                    raise
+                return await self._open_without_retaining(login, login.will)
+
+    async def _open_without_retaining(self, login: Login, will: aiomqtt.Will) -> Link:
+        """MQTT 3.1.1 has no way to say that nothing is retained, so such a broker hangs up on a retained will."""
+        version = aiomqtt.ProtocolVersion.V311
+        plain = login._replace(will=dataclasses.replace(will, retain=False))
+        try:
+            trial = await self._open(plain, version)
+        except HungUpError:
+            raise HungUpError(f"it hung up on the login. Check that it allows a will on {will.topic}") from None
+        try:
+            await trial.leave()
+        finally:
+            trial.abort()
+        # A broker that was only starting must not lose its retained topics for as long as the link lasts.
+        with contextlib.suppress(HungUpError):
+            return await self._open(login, version)
+        link = await self._open(plain, version)
+        link.retains = False
+        return link
 
     async def _open(self, login: Login, version: aiomqtt.ProtocolVersion) -> Link:
         link = Link(

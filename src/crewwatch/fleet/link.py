@@ -22,6 +22,7 @@ T = TypeVar("T")
 _PACKET_TOO_LARGE = 149
 # The most publishes that wait for an answer at once. paho's own limit is 20.
 _WINDOW = 20
+_HUNG_UP = "it hung up"
 log = structlog.get_logger()
 
 
@@ -30,7 +31,7 @@ class Publication(NamedTuple):
     payload: bytes
     retain: bool = False
     expires_in: int | None = None  # seconds; MQTT 5 only
-    user_property: tuple[str, str] | None = None  # MQTT 5 only
+    user_properties: tuple[tuple[str, str], ...] = ()  # MQTT 5 only
 
 
 class BrokerRefusal(NamedTuple):
@@ -42,6 +43,10 @@ class BrokerRefusal(NamedTuple):
 
 class LostError(OutputError):
     """A connection that was open has ended, or has stopped answering."""
+
+
+class HungUpError(aiomqtt.MqttError):
+    """The broker closed the connection during the login, and gave no reason."""
 
 
 class Link(aiomqtt.Client):
@@ -126,10 +131,15 @@ class Link(aiomqtt.Client):
 
     async def open(self) -> None:
         """Raises MqttError."""
-        await self.__aenter__()
+        try:
+            await self.__aenter__()
+        except aiomqtt.MqttError as error:
+            if str(error) == _HUNG_UP:
+                raise HungUpError(_HUNG_UP) from None
+            raise
         # aiomqtt forgets a hang-up that comes right behind the broker's welcome.
         if self._client.socket() is None:
-            raise aiomqtt.MqttError("it hung up")
+            raise HungUpError(_HUNG_UP)
 
     async def send(self, publication: Publication) -> BrokerRefusal | None:
         """Returns None once the broker has taken it. Raises MqttError if no answer comes.
@@ -208,13 +218,13 @@ class Link(aiomqtt.Client):
 
     def _properties_of(self, publication: Publication) -> Properties | None:
         # paho takes as long to make and pack empty properties as to do the rest of a publish.
-        if not self.is_version_5 or (publication.expires_in is None and publication.user_property is None):
+        if not self.is_version_5 or (publication.expires_in is None and not publication.user_properties):
             return None
         properties = Properties(PacketTypes.PUBLISH)  # type: ignore[no-untyped-call]
         if publication.expires_in is not None:
             properties.MessageExpiryInterval = publication.expires_in
-        if publication.user_property is not None:
-            properties.UserProperty = publication.user_property
+        if publication.user_properties:
+            properties.UserProperty = list(publication.user_properties)
         return properties
 
     def _why_it_ended(self) -> str:
@@ -222,7 +232,7 @@ class Link(aiomqtt.Client):
         # paho reports a socket that was simply closed as 128, "unspecified error".
         if isinstance(code, ReasonCode) and code.value > 128:
             return f"it hung up, saying {str(code).lower()}"
-        return "it hung up"
+        return _HUNG_UP
 
 
 def log_refused(filters: list[str]) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import aiomqtt
@@ -21,6 +22,7 @@ from crewwatch.fleet.refusals import Refusals
 from crewwatch.fleet.requests import RequestHandler, RequestListener
 from crewwatch.fleet.retained import RetainedState
 from crewwatch.fleet.topics import (
+    DAEMON_PROPERTY,
     OFFLINE,
     ONLINE,
     PAST_ALERTS,
@@ -41,15 +43,26 @@ _RECONNECT_AFTER_REFUSAL = 0.1
 # Each retry may cost the connection, so only pages are retried often.
 _LONGEST_ALERT_PAUSE = 10.0
 _LONGEST_STATE_PAUSE = 60.0
+_THIS_DAEMON = os.urandom(4).hex()
 log = structlog.get_logger()
 
 
 def daemon_login(settings: Mqtt, host: str, instance: str) -> Login:
     """`instance` tells apart daemons on one host, which must not take over each other's connection."""
-    digest = hashlib.sha256(os.fsencode(instance)).hexdigest()
+    # With one id, two machines of one name would throw each other off the broker, and never hear of each other.
+    # A lasting session is known by its id, so that one stays as it was.
+    machine = b"" if settings.accept_control else _machine_id()
+    digest = hashlib.sha256(os.fsencode(instance) + machine).hexdigest()
     will = aiomqtt.Will(topic_filter(settings.prefix, host, TopicKind.STATUS), OFFLINE, qos=1, retain=True)
     # In a lasting session, the broker keeps the requests that come while the host is offline.
     return Login(f"crewwatch-{host}-{digest[:6]}", will, lasting=settings.accept_control)
+
+
+def _machine_id() -> bytes:
+    try:
+        return Path("/etc/machine-id").read_bytes()
+    except OSError:
+        return b""
 
 
 class _OfferResult(NamedTuple):
@@ -87,6 +100,7 @@ class MqttOutput(Output):
         self._singly = False
         self._may_subscribe_t = 0.0
         self._shortcomings: str | None = None
+        self._namesake: str | None = None  # the other daemon with our host name that was last warned of
 
     async def serve(self, queue: OutputQueue, present: Present) -> None:
         while True:
@@ -140,6 +154,8 @@ class MqttOutput(Output):
             async for message in link.messages:
                 if self._requests and message.topic.value in self._requests.topics:
                     await self._requests.receive(message, queue, present)
+                elif message.topic.value == self._status_topic:
+                    self._warn_of_namesake(message)
                 elif message.retain and message.payload:
                     self._held.setdefault(message.topic.value, None)
                 link.acknowledge(message)
@@ -147,6 +163,18 @@ class MqttOutput(Output):
             # Let a publish in flight fail first, so that it is blamed.
             await asyncio.sleep(0.05)
             raise
+
+    def _warn_of_namesake(self, status: aiomqtt.Message) -> None:
+        """A retained `online` may be from a daemon that has ended. A fresh one is from one that runs."""
+        daemon = dict(getattr(status.properties, "UserProperty", [])).get(DAEMON_PROPERTY)
+        if not status.retain and daemon not in {None, _THIS_DAEMON, self._namesake}:
+            self._namesake = daemon
+            log.warning(
+                "host_name_in_use",
+                topic=self._base,
+                effect="another daemon publishes here too, so each hides the other's runs, alerts and death",
+                fix="give one of them another watch.host",
+            )
 
     async def _deliver(self, link: Link, queue: OutputQueue, present: Present) -> None:
         online_due_t = 0.0
@@ -187,15 +215,15 @@ class MqttOutput(Output):
         refused_before = self._refused_on_this_link
         self._refused_on_this_link = True
         self._may_subscribe_t = time.monotonic() + _SUBSCRIBE_AGAIN
-        await link.listen(*self._own_filters, qos=0)
+        await link.listen(*self._own_filters, self._status_topic, qos=0)
         if self._requests:
             log_refused(await link.listen(*self._requests.topics))
         self._refused_on_this_link = refused_before
         self._may_subscribe_t = 0.0
 
     async def _say_online(self, link: Link) -> bool:
-        promise = (REPEAT_PROPERTY, str(REPEAT_ONLINE))
-        online = Publication(self._status_topic, ONLINE, retain=True, user_property=promise)
+        properties = ((REPEAT_PROPERTY, str(REPEAT_ONLINE)), (DAEMON_PROPERTY, _THIS_DAEMON))
+        online = Publication(self._status_topic, ONLINE, retain=True, user_properties=properties)
         outcome = await self._offer(link, self._state_refusals, self._status_topic, self._status_topic, online)
         return outcome.sent
 

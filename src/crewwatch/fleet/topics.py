@@ -9,6 +9,8 @@ OFFLINE = b"offline"
 # A user property of `online`: the daemon will publish it again within this many seconds.
 REPEAT_PROPERTY = "repeat_s"
 REPEAT_ONLINE = 60
+# Another: it differs for each daemon, so that two with one host name can tell.
+DAEMON_PROPERTY = "daemon"
 # Takes a host's place in the topic of a request that is for the whole fleet. No host can have this name.
 EVERY_HOST = "@all"
 
