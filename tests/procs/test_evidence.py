@@ -119,6 +119,23 @@ def test_memory_that_processes_share_is_counted_once(night, each, told):
     assert night.task(run, "build").pss_bytes == pytest.approx(16 * each * 1e6, rel=0.01)
 
 
+def test_programs_that_start_one_by_one_and_map_one_file_never_show_more_than_its_size(night):
+    run = night.run()
+    run.begin("build", rss=0)
+    processes = []
+    shown = []
+    for second in range(50):
+        if second < 30:
+            processes.append(run.command("build", "pytest", rss=250e6))
+        for process in processes:
+            rollup = f"Rss:  {250e6 // 1024:.0f} kB\nPss:  {250e6 / len(processes) // 1024:.0f} kB\n"
+            (night.proc.path / str(process.pid) / "smaps_rollup").write_text(f"00-ff [rollup]\n{rollup}")
+        night.wait(1)
+        shown.append(night.task(run, "build").pss_bytes or 0)
+    assert (max(shown), shown[-1]) == pytest.approx((250e6, 250e6), rel=0.01)
+    assert night.of("rss_high") == []
+
+
 def fill_disk(night, free, rate, seconds):
     """Returns after how many seconds it paged, if it did."""
     night.disk_free = free

@@ -582,6 +582,7 @@ class MemoryMeasured(StoredRecord, frozen=True, tag=45):
 
     owner: str
     shared: tuple[SharedMemory, ...]
+    rss: int = 0  # of the whole tree, at the moment of measuring
 
 
 # The host

@@ -30,6 +30,7 @@ class Tree:
     shared: dict[int, int] = field(default_factory=dict)  # by pid, the memory that `rss` counts more than once
     measured_t: float = NEVER  # when `shared` was measured
     measured_rss: int = 0
+    measured_pss: int = 0
     # CPU already charged for dead children, by the parent whose `reaped` is about to include it.
     _owed: dict[int, float] = field(default_factory=dict)
 
@@ -63,13 +64,22 @@ class Tree:
     def note_measured(self, fact: MemoryMeasured, t: float) -> None:
         self.shared = {shared.pid: shared.size for shared in fact.shared if shared.pid in self.procs}
         self.measured_t = t
-        self.measured_rss = self.rss
+        self.measured_rss = fact.rss or self.rss
+        self.measured_pss = max(0, self.measured_rss - sum(shared.size for shared in fact.shared))
 
     def pss(self, t: float) -> int | None:
-        """Its memory with shared pages counted once. None unless that was measured lately."""
+        """Its memory with shared pages counted once. None unless that was measured lately.
+
+        What has been added since counts in full, as a leak must.
+        """
         if not self.shared or t - self.measured_t > _MEASURE_SHOWN:
             return None
         return sum(max(0, proc.rss - self.shared.get(pid, 0)) for pid, proc in self.procs.items())
+
+    def shown_pss(self, t: float) -> int | None:
+        """No more than was measured, since the processes that have come since may add nothing."""
+        pss = self.pss(t)
+        return None if pss is None else min(pss, self.measured_pss)
 
     def is_measured(self, t: float) -> bool:
         """Whether there is nothing more to learn about its shared memory. One process counts nothing twice."""

@@ -82,7 +82,7 @@ def _task_view(run: Run, task: Task, queue: str, now: Now) -> TaskView:
         cpu_pct=round(tree.cpu_pct, 1) if tree.procs else None,
         cpu_seconds=round(tree.cpu_seconds, 2) if tree.rss_stats.count else None,
         rss_bytes=tree.rss if tree.procs else None,
-        pss_bytes=tree.pss(now.t),
+        pss_bytes=tree.shown_pss(now.t),
         cost=task.usage.rounded_cost,
         cost_basis=task.usage.basis,
         tokens=_tokens(task.usage),
