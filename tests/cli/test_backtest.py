@@ -136,3 +136,11 @@ def test_reading_in_small_pieces_changes_nothing(night, backtest, monkeypatch):
     monkeypatch.setattr("crewwatch.history.recording._FACTS_IN_A_BLOCK", 7)
     assert backtest(*words).json == whole
     assert len(whole["alerts"]) > 1
+
+
+@pytest.mark.parametrize("agent", TALKS)
+def test_a_transcript_as_the_root_is_not_taken_for_a_database(night, backtest, agent):
+    job = agent(night).work()
+    job.answer()
+    printed = backtest("--root", job.path, "--since", "7d", "--json")
+    assert (printed.err, printed.json["runs"]) == ("", 1)

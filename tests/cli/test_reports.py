@@ -13,6 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from crewwatch.history import reading
+from crewwatch.queries import task_digest
 from tests.support.conversations import SECRET, CodexTalk, watch
 from tests.support.crew import started
 from tests.support.programs import program, until
@@ -351,3 +352,14 @@ def test_a_digest_puts_the_most_common_failure_on_top_and_survives_a_broken_run(
     with open("out/index.csv") as file:
         assert [row["markers"] for row in csv.DictReader(file)] == [*["task_failed"] * 4, "digest_failed"]
     assert cli("digest", night.root, runs[1].name, "--out", "one", "--json").json["runs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("summary", "task", "grouped"),
+    [
+        ("The agent ended in the middle of a turn", "agent", "A task ended in the middle of a turn"),
+        ("build died while the build ran rebuild", "build", "a task died while a task ran rebuild"),
+    ],
+)
+def test_a_digest_groups_failures_without_their_tasks_names(summary, task, grouped):
+    assert task_digest._without_name(summary, task) == grouped

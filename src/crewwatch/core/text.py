@@ -1,6 +1,7 @@
 """Making text from runs safe to store, publish and print."""
 
 import re
+import shlex
 import signal
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 
@@ -61,6 +62,11 @@ def exit_meaning(code: int | None, signal_name: str = "") -> str:
         return ""
     reason = {1: "an error", 124: "timed out", 126: "not executable", 127: "command not found"}.get(code)
     return f"exit {code}, {reason}" if reason else f"exit {code}"
+
+
+def session_argument(run: str) -> str:
+    """For a command that a person will paste into a shell."""
+    return shlex.quote(session_of(run))
 
 
 def session_of(run: str) -> str:

@@ -1,5 +1,6 @@
 """The index and the errors of many runs that have tasks."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -109,8 +110,14 @@ def errors(run: Run, alerts: list[Alert]) -> Iterator[dict[str, Any]]:
         message = alert.message
         is_problem = message.rule == "run_problem" and message.severity == "high"
         if alert.muted_by is None and (message.rule in _SILENT_FAILURES or is_problem):
-            body = message.summary.replace(message.task, "a task") if message.task else message.summary
+            body = _without_name(message.summary, message.task) if message.task else message.summary
             yield _record(run, message.task or RUN, message.rule, body)
+
+
+def _without_name(summary: str, task: str) -> str:
+    """So that tasks which fail alike are one group. The name may have an article, as in "The agent"."""
+    name = rf"(?<![\w-])([Tt]he )?{re.escape(task)}(?![\w-])"
+    return re.sub(name, lambda found: "A task" if found[1] == "The " else "a task", summary)
 
 
 def _record(run: Run, task: str, outcome: str, body: str, *, soft: bool = False) -> dict[str, Any]:

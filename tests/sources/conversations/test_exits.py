@@ -249,3 +249,13 @@ def test_pis_setting_for_its_sessions_is_followed(night, monkeypatch, whose):
     job.kill()
     night.wait(2)
     assert night.first("worker_died").message.run == job.run
+
+
+def test_the_resume_command_in_a_hint_is_quoted(night):
+    night.configure("", [night.folder / "dev" / ClaudeTalk.home_folder])
+    night.start()
+    job = ClaudeTalk(night, run="a b;rm x").work()
+    job.fail("overloaded")
+    job.exit(1)
+    night.wait(6)
+    assert "`claude --resume 'a b;rm x'`" in night.first("task_failed").message.hint

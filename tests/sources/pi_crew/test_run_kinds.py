@@ -29,6 +29,9 @@ def test_the_graph_and_the_phases(night):
     run.succeed("01_explore")
     assert state() == [("done", "done", None), ("ready", "queued", None), blocked]
     assert (night.view(run).tokens, night.view(run).cost) == (Tokens(2000, 200, 8000, 0), 0.01)
+    run.begin("02_build")
+    run.crash("02_build")
+    assert [queue for queue, _, _ in state()] == ["done", "failed", "blocked"]
 
 
 def test_a_deadlock_names_the_unmet_dependency(night):

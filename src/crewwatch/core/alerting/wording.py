@@ -1,6 +1,7 @@
 """Making an alert's message from a breach."""
 
 import hashlib
+import shlex
 from typing import NamedTuple
 
 from crewwatch.core.alerting.alert import Alert, Slot
@@ -14,7 +15,7 @@ from crewwatch.core.model.views import Attribution
 from crewwatch.core.patterns import diagnose
 from crewwatch.core.rules.breach import About, Breach
 from crewwatch.core.rules.error_words import cause_words, error_context, reset_words
-from crewwatch.core.text import encodable, flat, session_of
+from crewwatch.core.text import encodable, flat, session_argument
 from crewwatch.core.units import iso
 
 # An alert this soon after catching up, about something from before the daemon started, is marked late.
@@ -57,7 +58,7 @@ class FoundBreach(NamedTuple):
         hint = hints.get(self.breach.variety) or hints.get("")
         if hint is None or self.run is None:
             return self.breach.hint
-        return hint.replace("{run}", session_of(self.run.name))
+        return hint.replace("{run}", session_argument(self.run.name))
 
 
 def new_id(host: str, found: FoundBreach, slot: Slot, earlier: Alert | None, now: Now) -> str:
@@ -82,7 +83,7 @@ def compose(
     measure = found.breach.measure
     hint = found.advice
     if breach.report_shows:
-        hint += f" `crewwatch report {about.run}` {breach.report_shows}."
+        hint += f" `crewwatch report {shlex.quote(about.run or '')}` {breach.report_shows}."
     diagnosis = breach.diagnosis or diagnose(breach.error)
     context = {**error_context(diagnosis, now.wall), "folder": origin.folder, **breach.context}
     if found.owner(origin) is None:

@@ -8,7 +8,7 @@ from crewwatch.core.model.statuses import TASK_ENDED, TaskState
 from crewwatch.core.text import plain_name
 
 _SATISFIES = frozenset({TaskState.COMPLETED, TaskState.NEEDS_ATTENTION})
-_DONE = _SATISFIES | {TaskState.SKIPPED}
+_DONE = _SATISFIES | {TaskState.SKIPPED, TaskState.CANCELLED}
 
 
 class TaskQueue(StrEnum):
@@ -16,6 +16,7 @@ class TaskQueue(StrEnum):
     BLOCKED = "blocked"
     RUNNING = "running"
     DONE = "done"
+    FAILED = "failed"
 
 
 def dependencies(run: Run) -> dict[str, list[str]]:
@@ -38,6 +39,8 @@ def _queue(run: Run, status: str, needs: list[str]) -> TaskQueue:
         return TaskQueue.RUNNING
     if status in _DONE:
         return TaskQueue.DONE
+    if status == TaskState.FAILED:
+        return TaskQueue.FAILED
     if status in {TaskState.QUEUED, TaskState.IDLE} and not _unmet(run, needs):
         return TaskQueue.READY
     return TaskQueue.BLOCKED

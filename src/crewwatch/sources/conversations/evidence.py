@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from crewwatch.core.evidence import Command
 from crewwatch.core.model.facts import RunKey
-from crewwatch.core.text import session_of
+from crewwatch.core.text import session_argument
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.base import EvidenceRequest, Excerpts
@@ -110,7 +110,7 @@ def _stopping(dialect: Dialect, request: EvidenceRequest, pid: int) -> str:
 
 def _resume(dialect: Dialect, request: EvidenceRequest, transcript: str) -> str:
     run = request.run
-    command = dialect.resume.format(run=shlex.quote(session_of(run.key.run)))
+    command = dialect.resume.format(run=session_argument(run.key.run))
     is_usual = run.key.root.endswith(f"/{dialect.home_folder}")
     if (
         not is_usual

@@ -22,7 +22,7 @@ from crewwatch.core.rules.error_words import advice_for
 from crewwatch.core.rules.outcome import FALSE_COMPLETION, TASK_FAILED
 from crewwatch.core.rules.stalls import STALLED
 from crewwatch.core.rules.waste import API_ERROR_STORM, api_error_storm
-from crewwatch.core.text import exit_meaning, session_of, signal_of
+from crewwatch.core.text import exit_meaning, session_argument, signal_of
 from crewwatch.sources.conversations.dialect import Dialect
 
 # What to do about unfinished work, where continuing it would only end the same way.
@@ -89,7 +89,7 @@ def _death(go_on: str, run: Run, task: Task, ended: TurnEnded) -> Breach:
         labels[Label.PID] = str(ended.pid)
     return Breach(
         f"{who} {what} before its work was done{how}",
-        f"{advice} {go_on.format(run=session_of(run.name))}",
+        f"{advice} {go_on.format(run=session_argument(run.name))}",
         context=death.context | {"pid": ended.pid},
         at=ended.at,
         severity=severity,
@@ -107,7 +107,7 @@ def _task_failed(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> Verdic
             how = f" ({meaning})" if meaning else ""
             breach = Breach(
                 f"{task.id} failed{how}",
-                f"{advice_for(ended.diagnosis.kind)} {go_on.format(run=session_of(run.name))}",
+                f"{advice_for(ended.diagnosis.kind)} {go_on.format(run=session_argument(run.name))}",
                 context={"exit_code": ended.code},
                 error=ended.error,
                 diagnosis=ended.diagnosis,
@@ -127,7 +127,7 @@ def _provider_refused(go_on: str, run: Run, task: Task, _: Limits, __: Now) -> V
         if kind in REFUSALS:
             breach = Breach(
                 f"{task.id} stopped",
-                f"{advice_for(kind)} {go_on.format(run=session_of(run.name))}",
+                f"{advice_for(kind)} {go_on.format(run=session_argument(run.name))}",
                 context={"reason": kind.value},
                 error=ended.error,
                 diagnosis=ended.diagnosis,

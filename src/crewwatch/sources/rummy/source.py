@@ -179,7 +179,8 @@ class Rummy(Source):
         return min(map(self._memory.since, roots), default=None) or self._memory.since(database)
 
     def _find_roots(self) -> list[str]:
-        self._roots = real_paths(self._patterns)
+        # Every source is given every root, and a file of JSON is another agent's transcript.
+        self._roots = [root for root in real_paths(self._patterns) if not root.endswith((".jsonl", ".json"))]
         for root in self._roots:
             self._memory.since(root)  # watching begins now, even if the first run comes much later
         return self._roots
