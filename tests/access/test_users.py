@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from crewwatch.access import listener, requests
+from crewwatch.access import answering, listener, requests
 from crewwatch.access.answering import MAX_SILENCES, Answers
 from crewwatch.access.client import SystemDaemon
 from crewwatch.access.viewer import Viewer
@@ -198,6 +198,15 @@ def test_the_users_own_daemon_and_a_named_folder_win(night, team):
     own_daemon = control.lock(folders.state_dir())
     assert team("garden", "alerts --json").json == []
     os.close(own_daemon)
+
+
+def test_a_flood_of_requests_reaches_the_daemons_loop_once_a_second(team, monkeypatch):
+    asked = []
+    monkeypatch.setattr(control, "ask", asked.append)
+    monkeypatch.setattr(answering, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    for _ in range(3):
+        team("garden", "status --json")
+    assert len(asked) == 1
 
 
 def test_one_user_gets_one_process_and_a_short_queue(night, monkeypatch):

@@ -13,7 +13,9 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import assert_never
 
@@ -24,11 +26,12 @@ from crewwatch.access import requests as r
 from crewwatch.access.viewer import Viewer, viewer_of
 from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import firing_revision
-from crewwatch.core.alerting.messages import Message
+from crewwatch.core.alerting.messages import Message, Status
 from crewwatch.core.encoding import encode
 from crewwatch.core.engine import refold
 from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
+from crewwatch.daemon import control
 from crewwatch.queries import jobs, respond
 from crewwatch.queries.host import LocalHost
 from crewwatch.store import snapshots
@@ -56,11 +59,21 @@ class _ViewersLedger(Ledger):
         return self.viewer.usage(super().runs(since))
 
 
+def _recent_status(folder: Path) -> Status | None:
+    """The daemon makes its status on its loop, so however often a user asks, it is asked once a second."""
+    return deepcopy(_status_in_second(folder, int(time.monotonic())))
+
+
+@lru_cache(maxsize=1)
+def _status_in_second(folder: Path, _second: int) -> Status | None:
+    return control.ask(folder)
+
+
 class Answers:
     def __init__(self, viewer: Viewer, folder: Path, settings: Settings) -> None:
         self._viewer = viewer
         self._folder = folder
-        self._host = LocalHost(folder)
+        self._host = LocalHost(folder, _recent_status)
         self._ledger = _ViewersLedger(
             settings=settings, state=folder, only_given=False, progress=iter, warn=lambda _: None, viewer=viewer
         )

@@ -113,9 +113,9 @@ def daemon_state_of(args: argparse.Namespace) -> Path:
 
 
 def system_daemon_of(args: argparse.Namespace) -> "SystemDaemon | None":
-    """The system daemon, if this command is to ask it. A named folder or root wins, as does the user's own daemon."""
+    """None if the user has a daemon of their own, or names a folder or settings."""
     path = users_socket(args.state_dir)
-    if path is None or getattr(args, "root", None):
+    if path is None or args.config or getattr(args, "root", None):
         return None
     from crewwatch.daemon import control
 

@@ -46,8 +46,9 @@ class HostRecords(Protocol):
 class LocalHost:
     """For whoever can read the state folder. It works whether or not the daemon runs."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, ask: Callable[[Path], Status | None] = control.ask) -> None:
         self.folder = folder
+        self._ask = ask
 
     def warn_if_down(self, warn: Callable[[str], None], effect: str) -> None:
         is_only_subscribers = (self.folder / SUBSCRIBERS).exists() and not (self.folder / schema.FILE).exists()
@@ -55,7 +56,7 @@ class LocalHost:
             warn(f"no daemon is running on {self.folder}, so {effect}.")
 
     def status(self, seconds: float = present.DAY, *, finished: bool = False, acknowledged: bool = False) -> Status:
-        return present.host_status(self.folder, seconds, finished=finished, acknowledged=acknowledged)
+        return present.host_status(self.folder, seconds, finished=finished, acknowledged=acknowledged, ask=self._ask)
 
     def alerts(self, seconds: float) -> list[Alert]:
         return present.alerts(self.folder, seconds)

@@ -40,10 +40,17 @@ def alerts(folder: Path, seconds: float) -> list[Alert]:
     return [replace(alert, message=current.mark(_with_project(alert.message), wall)) for alert in found]
 
 
-def host_status(folder: Path, since: float = DAY, *, finished: bool = False, acknowledged: bool = False) -> Status:
+def host_status(
+    folder: Path,
+    since: float = DAY,
+    *,
+    finished: bool = False,
+    acknowledged: bool = False,
+    ask: Callable[[Path], Status | None] = control.ask,
+) -> Status:
     """From the daemon if it answers, and else from what it last stored."""
     wall = time.time()
-    status = control.ask(folder)
+    status = ask(folder)
     with stored(folder) as store:
         if status is None:
             written = store.meta("written_at") if store else None
