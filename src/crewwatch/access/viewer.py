@@ -32,6 +32,15 @@ from crewwatch.usage.totals import place_of_usage
 
 # `df` and `free` show these figures to anybody. Other rules add up what all users did.
 _PUBLIC_MEASURES = frozenset({DISK_EXHAUSTION.name, MEMORY_EXHAUSTION.name})
+# Any other rule of the host is told by its description.
+_SUMMARIES = {
+    "disk_exhaustion": "A file system is full, or soon will be",
+    "memory_exhaustion": "Memory will soon run out",
+    "monitor_blind": "crewwatch has a blind spot",
+    "spend_rate": "All agents together are spending too fast",
+    "repeated_error": "Several tasks failed with one error",
+    "budget": "A daily budget is nearly or wholly spent, or lacks a price",
+}
 _ASK_ROOT = "root can see the details"
 
 
@@ -176,7 +185,7 @@ def _as_the_hosts(message: Message, user: str) -> Message:
     rule = NOTICES.get(message.rule) or CATALOG.rules[message.rule]
     has_measure = message.rule in _PUBLIC_MEASURES
     blames_user = message.context.get("run_user") == user
-    about = rule.description.partition(". ")[0].removesuffix(".")
+    about = _SUMMARIES.get(rule.name) or rule.description.partition(". ")[0].removesuffix(".")
     return Message(
         id=message.id,
         revision=message.revision,
