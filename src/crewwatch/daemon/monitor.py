@@ -195,6 +195,7 @@ class Monitor:
         self.recorder.flush(last_chance=True)
         for reader in self.runs.readers.values():
             reader.close()
+        self._sampler.close()
         self.recorder.close()
 
     # The present, for outputs and commands
