@@ -38,6 +38,11 @@ def test_every_query_returns_data(daemons, python, tmp_path):
         run.work("build")
         run.api_error("build", 8)
         daemon.lose_a_worker()
+        good = started(daemon.root, "team_good")
+        good.start("build")
+        good.work("build")
+        good.finish("build")
+        good.set_status("completed")
         until(lambda: listening(web))
         waiting = queries()
         assert len(waiting) > 15

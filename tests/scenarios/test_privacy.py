@@ -83,7 +83,7 @@ def test_a_symlink_leads_to_no_other_file(night, link):
         (folder / "manifest.json").write_text('{"status": "running"}')
     night.wait(10)
     night.stop()
-    assert night.told() == ([("medium", "monitor_blind", None)] if link else [])
+    assert night.told() == [("medium", "monitor_blind", None)]
     assert b"canary" not in everything_stored(night.state)
 
 

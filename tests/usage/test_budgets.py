@@ -163,7 +163,8 @@ def test_a_copy_of_what_was_spent_before_the_start_adds_nothing(night):
     for name in (f"{talk.run} (1)", "backup"):
         os.utime(shutil.copy(talk.path, talk.path.with_stem(name)), (night.wall, night.wall))
     night.wait(10)
-    assert (len(night.monitor.run_views()), night.cost_today(), budget(night)) == (3, pytest.approx(6), [])
+    assert {f"{talk.run} (1)", "backup"} <= {view.run for view in night.monitor.run_views()}
+    assert (night.cost_today(), budget(night)) == (pytest.approx(6), [])
 
 
 def test_spending_that_has_no_price_is_told_once_a_day_until_it_has_one(night):

@@ -55,7 +55,9 @@ def test_history_is_not_opened_and_nor_is_anything_but_transcripts_and_state(nig
         (old.root / name).write_text("{}")
     job = start().work()
     night.wait(10)
-    assert {path for path in opened if not path.endswith(f"/{job.process.pid}.json")} == {str(job.path)}
+    # pi's settings may move its sessions.
+    state = (f"/{job.process.pid}.json", "/.pi/settings.json", "/.pi/agent/settings.json")
+    assert {path for path in opened if not path.endswith(state)} == {str(job.path)}
     assert night.told(low=True) == []
 
 
