@@ -9,7 +9,7 @@ from tests.support.programs import program
 
 _MARK = "CREWWATCH_BENCH_APART"
 # These would lead discovery to the folders of real agents.
-_LEADS = ("CLAUDE_", "CODEX_", "PI_", "RUMMY_", "XDG_", "CREWWATCH_")
+_LEADS = ("CLAUDE_", "CODEX_", "GEMINI_", "OPENCODE_", "PI_", "RUMMY_", "XDG_", "CREWWATCH_")
 # The shell is the namespace's first process, so it reaps the orphans.
 _INIT = ["sh", "-c", '"$@"; exit', "sh"]
 
@@ -18,7 +18,7 @@ def is_apart():
     return _MARK in os.environ
 
 
-def run_apart(arguments):
+def run_apart(arguments, output=None):
     """Run `python -m benchmarks` with a pid namespace and a home of its own. Returns its exit status."""
     unshare = [program("unshare"), "--pid", "--fork", "--kill-child", "--mount-proc"]
     if os.geteuid():
@@ -29,4 +29,4 @@ def run_apart(arguments):
     with tempfile.TemporaryDirectory(prefix="crewwatch-bench-") as folder:
         environment.update({"HOME": os.path.realpath(folder), _MARK: "1"})
         argv = [*unshare, *_INIT, sys.executable, "-m", "benchmarks", *arguments]
-        return subprocess.run(argv, env=environment).returncode
+        return subprocess.run(argv, env=environment, stdout=output).returncode

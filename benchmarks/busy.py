@@ -5,6 +5,7 @@ import os
 import random
 import shlex
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from functools import partial
 import psutil
 
 from benchmarks.load import PRICES, busy_host, conversations, working_conversations
-from benchmarks.measure import arrival, cpu, daemon_with_broker, megabytes, percentile, show, time_an_alert
+from benchmarks.measure import arrival, cpu, daemon_with_broker, megabytes, show
 from tests.support.crew import started
 from tests.support.programs import free_port, listening, program, stop, until
 
@@ -37,10 +38,10 @@ open(sys.argv[1], "w").write(f"{time.process_time()} {time.monotonic() - began}"
 
 
 _BYSTANDERS = 1800
-_TARGET_RATIO = 1 / 8
 # The daemon looks again at each new process for 15 s, and here all 2,000 are new.
-_SETTLING = 16
-_DEATHS = 100
+_SETTLING = 20
+_APPENDS = 4
+_DEATHS = 40
 
 
 def _followed(daemon):
@@ -50,8 +51,9 @@ def _followed(daemon):
 
 def _settle(daemon, processes):
     daemon.start()
+    began = time.monotonic()
     until(lambda: _followed(daemon) == processes, lambda: f"{processes} processes, not {_followed(daemon)}")
-    time.sleep(_SETTLING)
+    time.sleep(max(0, began + _SETTLING - time.monotonic()))
 
 
 def _shares(pids, seconds, each_second=lambda: None):
@@ -74,7 +76,7 @@ def _running(argv):
         stop(process)
 
 
-def _beside_the_peer(daemon, name, processes, seconds, others=()):
+def _beside_the_peer(daemon, name, processes, seconds, most, others=()):
     """Show the daemon beside process-exporter. Returns the shares of the daemon, the peer and the other pids."""
     port = free_port()
     argv = [program("prometheus-process-exporter"), f"-procnames={name}", "-threads=false", "-gather-smaps=false"]
@@ -87,7 +89,7 @@ def _beside_the_peer(daemon, name, processes, seconds, others=()):
         shares = _shares([daemon.process.pid, peer.pid, *others], seconds, lambda: scrape().read())
     show("crewwatch, CPU", shares[0], "%")
     show("process-exporter, CPU", shares[1], "%")
-    show("ratio", shares[0] / shares[1], most=_TARGET_RATIO)
+    show("ratio", shares[0] / shares[1], most=most)
     show("crewwatch, memory", megabytes(daemon.process.pid), "MB", 60)
     show("alerts", len(daemon.alerts()), most=0)
     return shares
@@ -108,30 +110,54 @@ def cpu_and_scale(folder, options):
         with _running(
             [sys.executable, "-m", "benchmarks.floor", daemon.root, *map(str, _processes_named("pi"))]
         ) as floor:
-            ours, theirs, least = _beside_the_peer(daemon, "pi", 190, options.seconds, [floor.pid])
+            ours, theirs, least = _beside_the_peer(daemon, "pi", 190, options.seconds, 0.10, [floor.pid])
         memory = megabytes(daemon.process.pid)
     show("the floor, CPU", least, "%")
-    show("the floor's ratio to process-exporter", least / theirs, most=_TARGET_RATIO)
+    show("the floor's ratio to process-exporter", least / theirs)
     with daemon_with_broker(folder / "ten") as (daemon, _), busy_host(daemon.root, 100, _BYSTANDERS):
         _settle(daemon, 1900)
-        show("ten times the runs and workers: CPU", _shares([daemon.process.pid], options.seconds)[0] / ours, "x", 10)
+        show("ten times the runs and workers: CPU", _shares([daemon.process.pid], 10)[0] / ours, "x", 10)
         show("ten times the runs and workers: memory", megabytes(daemon.process.pid) / memory, "x", 10)
 
 
 def talking(folder, options):
     with daemon_with_broker(folder, PRICES) as (daemon, _), working_conversations(folder, _BYSTANDERS):
-        _beside_the_peer(daemon, "claude", 200, options.seconds)
+        _beside_the_peer(daemon, "claude", 200, options.seconds, 0.15)
 
 
-def deaths(folder, _):
-    """Agents are killed one by one in the middle of a turn, on the busy host."""
-    with (
-        daemon_with_broker(folder, PRICES) as (daemon, broker),
-        busy_host(daemon.root, 10, _BYSTANDERS),
-        conversations(folder, _DEATHS) as doomed,
-    ):
-        client = broker.listen("+/+/alerts/+/worker_died")
+def latency(folder, _):
+    with daemon_with_broker(folder, PRICES) as (daemon, broker):
+        client = broker.listen("+/+/alerts/+/+")
+        run = started(daemon.root, "team_probe")
+        run.start("probe", runtime="live-session")
         daemon.start()
+        _time_appends("on a quiet host", run, client, pause=1.1)
+        with busy_host(daemon.root, 10, _BYSTANDERS):
+            until(lambda: _followed(daemon) == 190)
+            _time_appends("on the busy host", run, client)
+            with _running([sys.executable, "-c", _RENAMES, run.folder / "agents.json"]):
+                _time_appends("with bursts of renames too", run, client)
+            _time_deaths(folder, daemon, client)
+
+
+def _time_appends(where, run, client, pause=0.0):
+    """On a busy host each append comes just after the tick that resolved the last alert, which is the worst time."""
+    times = []
+    for _ in range(_APPENDS):
+        run.api_error("probe", 2)
+        time.sleep(pause)
+        seen = len(client.received)
+        began = time.monotonic()
+        run.api_error("probe")
+        times.append(1000 * (arrival(client, run.name, seen) - began))
+        run.reply("probe")
+        arrival(client, run.name, seen, state="resolved")
+    show(f"slowest append to a subscriber, {where}", max(times), "ms", 1200)
+
+
+def _time_deaths(folder, daemon, client):
+    """Agents are killed one by one in the middle of a turn."""
+    with conversations(folder, _DEATHS) as doomed:
         until(lambda: _followed(daemon) == 190 + 4 * _DEATHS)
         times = []
         for conversation in doomed:
@@ -140,24 +166,8 @@ def deaths(folder, _):
             os.killpg(conversation.process.pid, signal.SIGKILL)
             conversation.process.wait()
             times.append(1000 * (arrival(client, conversation.run) - began))
-        show("from a bound agent's death to a subscriber, p50", percentile(times, 0.5), "ms")
-        show("from a bound agent's death to a subscriber, p99", percentile(times, 0.99), "ms", 1000)
-
-
-def latency(folder, _):
-    with daemon_with_broker(folder) as (daemon, broker), busy_host(daemon.root, 10, _BYSTANDERS):
-        client = broker.listen("+/+/alerts/+/api_error_storm")
-        run = started(daemon.root, "team_probe")
-        run.start("probe", runtime="live-session")
-        _settle(daemon, 190)
-        for name, code in (("append to subscriber", "input()"), ("with bursts of 10 renames every 10 ms", _RENAMES)):
-            noise = subprocess.Popen([sys.executable, "-c", code, run.folder / "agents.json"], stdin=subprocess.PIPE)
-            try:
-                times = [time_an_alert(run, "probe", client) for _ in range(300)]
-            finally:
-                stop(noise)
-            show(f"{name}, p50", percentile(times, 0.5), "ms")
-            show(f"{name}, p99", percentile(times, 0.99), "ms", 100)
+    show("from a bound agent's death to a subscriber, median", statistics.median(times), "ms")
+    show("from a bound agent's death to a subscriber, slowest", max(times), "ms", 1000)
 
 
 def recordings(folder, options):

@@ -7,15 +7,15 @@ import subprocess
 import time
 import uuid
 
-import psutil
-
 from benchmarks.load import PRICES
-from benchmarks.measure import cpu, daemon_with_broker, megabytes, show
+from benchmarks.measure import cpu, daemon_with_broker, idle_figures, show, show_idle
 from crewwatch.core.units import iso
 from crewwatch.procs.stat import read_stat
 from tests.support.programs import stop, until
 
-_IDLE_SECONDS = 120
+# By then the past has been added to the usage totals, and the conversations are stored for the last time.
+_SETTLING = 70
+_IDLE_SECONDS = 50
 
 
 def write_transcript(root, project, at):
@@ -57,13 +57,8 @@ def at_rest(folder, _):
             show("CPU until then", cpu(pid), "s")
             until(lambda: sum(bool(run.tasks[0].rss_bytes) for run in daemon.status().runs) == 100)
             show("all 100 shown with their processes", time.monotonic() - began, "s")
-            time.sleep(70)
-            used = cpu(pid)
-            written = psutil.Process(pid).io_counters().write_bytes
-            time.sleep(_IDLE_SECONDS)
-            show("CPU with 100 idle conversations", 100 * (cpu(pid) - used) / _IDLE_SECONDS, "%", 0.5)
-            show("memory", megabytes(pid), "MB", 60)
-            show("written to disk", psutil.Process(pid).io_counters().write_bytes - written, "bytes", 0)
+            time.sleep(_SETTLING)
+            show_idle("100 idle conversations", idle_figures([pid], _IDLE_SECONDS)[0], 0.5, 60)
             show("alerts", len(daemon.alerts()), most=0)
     finally:
         for agent in agents:

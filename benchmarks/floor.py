@@ -16,20 +16,26 @@ from crewwatch.daemon.pacing import CHECK_EVERY
 from crewwatch.procs.stat import cpu_clock
 from crewwatch.sources.io.files import read_whole
 from crewwatch.system.inotify import Inotify
+from crewwatch.system.watching import Urgency
 
 
 class Floor:
     def __init__(self, root, pids):
         self.inotify = Inotify()
+        self.changed = set()
         self.runs = sorted(root.glob("state/runs/*"))
         self.logs = {str(path): os.open(path, os.O_RDONLY) for path in root.glob("state/runs/*/agents/*/events.jsonl")}
         self.pids = list(map(int, pids))
         self.stats = itertools.cycle([os.open(f"/proc/{pid}/stat", os.O_RDONLY) for pid in pids])
         names = ("", "manifest.json", "tasks.json", "heartbeat.json", "async.pid", "events.jsonl")
-        self.swept = [*self.logs, *(str(run / name) for run in self.runs for name in names)]
+        self.swept = [str(run / name) for run in self.runs for name in names]
         self.listed = [str(run / "agents") for run in self.runs]
         for folder in (*map(str, self.runs), *map(os.path.dirname, self.logs)):
-            self.inotify.watch(folder, lambda name, folder=folder: self.read(f"{folder}/{name}"))
+            self.inotify.watch(folder, lambda name, folder=folder: self.note(f"{folder}/{name}"))
+
+    def note(self, path):
+        self.changed.add(path)
+        return Urgency.NONE
 
     def read(self, path):
         if path in self.logs:
@@ -37,11 +43,13 @@ class Floor:
             os.pread(self.logs[path], 256, 0)
             os.read(self.logs[path], 65536)
         elif path.endswith("/tasks.json"):
-            os.lstat(path)
             read_whole(path, 2**20)
-        return False
 
     def tick(self):
+        self.inotify.drain()
+        for path in self.changed:
+            self.read(path)
+        self.changed.clear()
         for path in self.swept:
             with contextlib.suppress(FileNotFoundError):
                 os.lstat(path)

@@ -133,13 +133,14 @@ class Conversation:
     def __init__(self, folder, start):
         root = folder / "shop/.claude"
         self.run = str(uuid.uuid4())
+        self.cwd = f"/work/{self.run}"  # failures in one folder would be one incident
         self.path = root / f"projects/-shop/{self.run}.jsonl"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         (root / "sessions").mkdir(exist_ok=True)
         env = {"PATH": os.environ["PATH"], "CLAUDE_CONFIG_DIR": str(root)}
         self.process = start(_shell_named(folder / "claude"), _AGENT.format(run=self.run), env)
         self.process.stdout.readline()
-        state = {"sessionId": self.run, "entrypoint": "sdk-cli", "status": "busy"}
+        state = {"sessionId": self.run, "entrypoint": "sdk-cli", "status": "busy", "cwd": self.cwd}
         state["procStart"] = read_stat("/proc", self.process.pid).start
         (root / f"sessions/{self.process.pid}.json").write_text(json.dumps(state))
         self._append("user", {"content": "Do it."})
@@ -159,7 +160,13 @@ class Conversation:
         self._append("assistant", reply | {"usage": {"input_tokens": 900, "output_tokens": 90}})
 
     def _append(self, role, message):
-        row = {"type": role, "timestamp": iso(time.time()), "cwd": "/shop", "entrypoint": "sdk-cli", "message": message}
+        row = {
+            "type": role,
+            "timestamp": iso(time.time()),
+            "cwd": self.cwd,
+            "entrypoint": "sdk-cli",
+            "message": message,
+        }
         with self.path.open("a") as file:
             file.write(json.dumps(row) + "\n")
 

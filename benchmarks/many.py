@@ -1,5 +1,6 @@
 """Thousands of runs and transcripts: finished long ago, or coming and going."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,19 +12,21 @@ import psutil
 
 from benchmarks.conversations import write_transcript
 from benchmarks.load import busy_host
-from benchmarks.measure import cpu, daemon_with_broker, holdings, megabytes, show
+from benchmarks.measure import cpu, daemon_with_broker, holdings, idle_figures, megabytes, show, show_idle
 from crewwatch.config.model import Settings, Watch
 from crewwatch.core.model.facts import HostSample, Now
 from crewwatch.daemon.host_watch import HostWatch
 from crewwatch.daemon.monitor import Monitor
+from crewwatch.daemon.pacing import Pacing
 from crewwatch.daemon.recorder import Recorder
 from crewwatch.procs.kernel import Kernel
 from crewwatch.system.inotify import Inotify
 from tests.support.crew import Crew, started
+from tests.support.daemon import Daemon
 from tests.support.programs import until
 
-# One whole sweep of the older runs.
-_IDLE_SECONDS = 120
+# Every periodic job of an idle daemon comes round in this time, or does an even share of its work.
+_IDLE_SECONDS = 60
 
 
 def _finished(root, count):
@@ -35,28 +38,43 @@ def _finished(root, count):
             (run.folder / "agents" / task).mkdir(parents=True)
 
 
+@contextlib.contextmanager
+def _plain_daemon(folder, root, *, discover):
+    """With no output but its log."""
+    folder.mkdir()
+    daemon = Daemon(folder)
+    daemon.settings_file.write_text(f"[watch]\nroots = ['{root}']\ndiscover = {str(discover).lower()}\n")
+    try:
+        yield daemon
+    finally:
+        daemon.stop()
+
+
 def idle(folder, _):
-    with daemon_with_broker(folder) as (daemon, _):
+    """Three daemons at once, over the same runs."""
+    with (
+        daemon_with_broker(folder) as (daemon, _),
+        _plain_daemon(folder / "plain", daemon.root, discover=False) as plain,
+        _plain_daemon(folder / "discovering", daemon.root, discover=True) as discovering,
+    ):
         _finished(daemon.root, 10_000)
         for number in range(10_000):
             write_transcript(daemon.root.with_name(".claude"), number % 50, time.time() - 86400 - 750 * number)
         began = time.monotonic()
         pid = daemon.start().process.pid
         show("ready, with 10,000 finished runs and 10,000 old transcripts", time.monotonic() - began, "s", 2)
-        # With MQTT on, a child process adds the past to the daily totals, once and soon after the start.
-        process = psutil.Process(pid)
-        until(process.children, "the reading of the past")
-        until(lambda: not process.children(), "the end of that", patience=300)
+        pids = [plain.start().process.pid, discovering.start().process.pid, pid]
+        # A child process of each adds the past to the usage totals, once and soon after the start.
+        processes = [psutil.Process(each) for each in pids]
+        until(lambda: all(each.cpu_times().children_user for each in processes), "their reading", patience=300)
         time.sleep(10)
-        used = cpu(pid)
-        show("CPU for the start and a first look at them all", used, "s")
-        times = process.cpu_times()
+        show("CPU for the start and a first look at them all", cpu(pid), "s")
+        times = processes[-1].cpu_times()
         show("CPU of the child process that adds up their usage", times.children_user + times.children_system, "s")
-        written = process.io_counters().write_bytes
-        time.sleep(_IDLE_SECONDS)
-        show("CPU afterwards", 100 * (cpu(pid) - used) / _IDLE_SECONDS, "%", 0.3)
-        show("memory", megabytes(pid), "MB", 60)
-        show("written to disk", process.io_counters().write_bytes - written, "bytes", 0)
+        alone, with_discovery, with_mqtt = idle_figures(pids, _IDLE_SECONDS)
+        show_idle("idle over 10,000 runs", alone, 0.1, 45)
+        show_idle("the same with discovery on", with_discovery)
+        show_idle("the same with MQTT and 10,000 transcripts", with_mqtt, 0.15, 55)
 
 
 def churn(folder, _):
@@ -91,6 +109,7 @@ def watcher(folder, options):
     _finished(root, 1000)
     with busy_host(root, 10, 0):
         inotify = Inotify()
+        pacing = Pacing()
         calls = Counter()
         lstat = os.lstat
         recorder = Recorder(folder, settings.store, time.time())
@@ -99,7 +118,8 @@ def watcher(folder, options):
         cache = monitor.sources["pi-crew"].inner.cache
 
         def one_pass():
-            if inotify.drain() or monitor.busy or time.monotonic() >= monitor.tick_t:
+            is_wanted = pacing.wants_pass(inotify.drain(), time.monotonic())
+            if is_wanted or monitor.busy or time.monotonic() >= monitor.tick_t:
                 monitor.run_pass(Now(time.monotonic(), time.time()))
 
         def rescan():

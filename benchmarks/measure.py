@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import time
 from pathlib import Path
@@ -29,6 +28,27 @@ def megabytes(pid):
     return psutil.Process(pid).memory_info().rss / 1e6
 
 
+def idle_figures(pids, seconds):
+    """For each process over the same period: percent of a core, megabytes, and bytes written to disk."""
+
+    def counts(pid):
+        return cpu(pid), psutil.Process(pid).io_counters().write_bytes
+
+    before = [counts(pid) for pid in pids]
+    time.sleep(seconds)
+    return [
+        (100 * (cpu(pid) - used) / seconds, megabytes(pid), counts(pid)[1] - written)
+        for pid, (used, written) in zip(pids, before, strict=True)
+    ]
+
+
+def show_idle(what, figures, most_cpu=None, most_memory=None):
+    share, memory, written = figures
+    show(f"{what}: CPU", share, "%", most_cpu)
+    show("  memory", memory, "MB", most_memory)
+    show("  written to disk", written, "bytes", 0)
+
+
 def holdings(pid):
     """The least of a few looks, since a checkpoint holds a thread and a descriptor for a moment."""
     looks = []
@@ -45,10 +65,6 @@ def _holdings(pid):
         "descriptors": len(infos),
         "watches": sum(info.count("inotify wd:") for info in infos),
     }
-
-
-def percentile(values, share):
-    return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
 @contextlib.contextmanager
@@ -75,11 +91,11 @@ def time_an_alert(run, task, client):
     return 1000 * (arrival(client, run.name, seen) - began)
 
 
-def arrival(client, run, seen=0):
-    """When a firing alert about the run reached the client, among the messages after the first `seen`."""
+def arrival(client, run, seen=0, state="firing"):
+    """When an alert about the run reached the client, among the messages after the first `seen`."""
 
     def times():
         alerts = ((item.at, json.loads(item.payload)) for item in client.received[seen:])
-        return [at for at, alert in alerts if alert["state"] == "firing" and alert["run"] == run]
+        return [at for at, alert in alerts if alert["state"] == state and alert["run"] == run]
 
     return until(times, f"an alert about {run}")[0]
