@@ -103,8 +103,8 @@ class Host:
         if cost:
             # By the reply's own time: a daemon that was paused reads many at once.
             bucket_t = (now.t - max(0.0, now.wall - reply.at)) // _SPEND_BUCKET * _SPEND_BUCKET
-            if bucket_t not in self.spending:
-                self.spending = {t: spent for t, spent in self.spending.items() if t > now.t - _SPEND_KEPT}
+            while self.spending and (oldest_t := next(iter(self.spending))) <= now.t - _SPEND_KEPT:
+                del self.spending[oldest_t]
             self.spending[bucket_t] = self.spending.get(bucket_t, 0.0) + cost
 
     def note_bill(self, run: Run, bill: f.Billed, project: str, now: Now) -> None:
