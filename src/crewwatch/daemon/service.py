@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from crewwatch.delivery.outputs.metrics import Figures
     from crewwatch.delivery.outputs.metrics_server import MetricsServer
 
+# While there is a backlog, passes follow each other for this long before anything else runs.
+_WORK_BETWEEN_RESTS = 0.02
 # An output sends one message each time that the loop comes round. On an overloaded host passes are long and follow
 # each other at once, so after a long pass the outputs get as much time as it took.
 _LONG_PASS = 0.1
@@ -228,10 +230,13 @@ class _Service:
 
     async def _passes(self) -> None:
         monitor = self._monitor
+        rested_t = time.monotonic()
         while not self._stopping:
             if monitor.busy:
-                # Long enough for the outputs and the log's thread to get their turn.
-                await asyncio.sleep(0.002)
+                if time.monotonic() - rested_t > _WORK_BETWEEN_RESTS:
+                    # Long enough for the outputs and the log's thread to get their turn.
+                    await asyncio.sleep(0.002)
+                    rested_t = time.monotonic()
                 self._take_events()
             else:
                 self._set_tick_timer()
