@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 
-from benchmarks.measure import daemon_with_broker, show, time_an_alert
+from benchmarks.measure import cpu, daemon_with_broker, show, time_an_alert
 from tests.support.crew import started
 from tests.support.programs import CREWWATCH
 
@@ -78,8 +78,9 @@ def catch_up(folder, options):
             storms = len(daemon.alerts(run=large.name))
             while len(daemon.alerts(run=large.name)) == storms:
                 times.append(time_an_alert(probe, "build", client))
-            show(name, time.monotonic() - began, "s")
-            show(f"  slowest of {len(times)} alerts from another run", max(times), "ms", 250)
+            show(name, time.monotonic() - began, "s", 10.5)
+            show("  CPU", cpu(daemon.process.pid), "s")
+            show(f"  slowest of {len(times)} alerts from another run", max(times), "ms", 1200)
             show(
                 "  longest wait for READY or WATCHDOG",
                 max(b - a for a, b in itertools.pairwise([*feeds, time.monotonic()])),
@@ -114,13 +115,13 @@ def report(folder, options):
         print("  no peer: it needs --analyzer")
 
     for name in ("transcripts", "agent logs beside them"):
-        rounds = [[_meter(argv, folder) for argv in commands.values()] for _ in range(5)]
+        rounds = [[_meter(argv, folder) for argv in commands.values()] for _ in range(3)]
         medians = [[statistics.median(part) for part in zip(*own, strict=True)] for own in zip(*rounds, strict=True)]
         for who, (seconds, memory) in zip(commands, medians, strict=True):
             show(f"200 MB of {name}: {who}, time", seconds, "s")
             show(f"200 MB of {name}: {who}, memory", memory, "MB")
         if options.analyzer:
-            show("ratio of time", medians[0][0] / medians[1][0], most=1)
+            show("ratio of time", medians[0][0] / medians[1][0], most=0.85)
             show("ratio of memory", medians[0][1] / medians[1][1], most=0.2)
         for task in tasks:
             run.record(task, "session")

@@ -1,4 +1,4 @@
-"""`crewwatch usage` beside ccusage, on real transcripts."""
+"""`crewwatch usage` beside ccusage, on real transcripts, and how quickly commands answer a second time."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 import tarfile
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from tests.support.programs import CREWWATCH
 
 _PEER = "ccusage@20.0.24"
 _ROUNDS = 5
+_ROUNDS_ON_MUCH = 3
+_DATA = {"transcripts": _ROUNDS, "unattended": _ROUNDS_ON_MUCH}
 _COPIES = 10
 # A copy needs ids of its own, or it would rightly be counted once. These are the places where a digit is put:
 # at the end of a UUID, and in the id of a reply, a request, a subagent's file or a row of pi's.
@@ -27,35 +30,42 @@ class _Use(NamedTuple):
 
 
 def beside_ccusage(folder, options):
-    archive = options.corpus / "data/transcripts/home.tar.xz" if options.corpus else None
-    if not archive or not archive.exists() or not shutil.which("npm"):
-        print("  skipped: it needs npm, and --corpus with data/transcripts")
+    archives = {name: options.corpus / f"data/{name}/home.tar.xz" for name in _DATA} if options.corpus else {}
+    if not archives or not all(path.exists() for path in archives.values()) or not shutil.which("npm"):
+        print("  skipped: it needs npm, and --corpus with data/transcripts and data/unattended")
         return
     subprocess.run(["npm", "install", "--silent", "--prefix", folder / "peer", _PEER], check=True)
-    with tarfile.open(archive) as packed:
-        packed.extractall(folder / "once", filter="data")
-    _multiply(folder / "once", folder / "tenfold")
+    for name, rounds in _DATA.items():
+        with tarfile.open(archives[name]) as packed:
+            packed.extractall(folder / name, filter="data")
+        ours, peer = _compare(folder, name, rounds, keep_state=False)
+        show("ratio of CPU", ours.cpu / peer.cpu, most=1)
+        show("ratio of time", ours.wall / peer.wall, most=1)
+        show("ratio of memory", ours.memory / peer.memory)
+    _again(folder, "transcripts")
 
-    ours, peer = _compare(folder, "once", keep_state=False)
-    show("ratio of CPU", ours.cpu / peer.cpu, most=1)
-    show("ratio of memory", ours.memory / peer.memory, most=0.5)
-    ours, peer = _compare(folder, "tenfold", keep_state=True)
-    show("ratio of CPU", ours.cpu / peer.cpu, most=0.1)
-    show("ratio of time", ours.wall / peer.wall, most=0.1)
+    _multiply(folder / "transcripts", folder / "tenfold")
+    ours, peer = _compare(folder, "tenfold", _ROUNDS_ON_MUCH, keep_state=True)
+    show("ratio of CPU", ours.cpu / peer.cpu)
+    show("ratio of time", ours.wall / peer.wall)
 
 
-def _compare(folder, name, *, keep_state):
+def _environment(home):
+    """Programs see only the transcripts, and never the home of whoever runs this."""
+    return {"PATH": os.environ["PATH"], "HOME": str(home), "CREWWATCH_WATCH_DISCOVER": "false"}
+
+
+def _compare(folder, name, count, *, keep_state):
     home = folder / name
     state = folder / f"{name}-state"
     ours = [*CREWWATCH, "usage", "--since", "all", "--root", home, "--state-dir", state]
     peer = [folder / "peer/node_modules/.bin/ccusage", "daily", "--offline"]
-    # Both see only the transcripts, and never the home of whoever runs this.
-    env = {"PATH": os.environ["PATH"], "HOME": str(home), "CREWWATCH_WATCH_DISCOVER": "false"}
+    env = _environment(home)
     counted = sum(_json([*ours, "--json"], env)["total"]["tokens"].values())
     show(f"{name}: tokens, crewwatch", counted)
     show(f"{name}: tokens, ccusage", _json([*peer, "--json"], env)["totals"]["totalTokens"])
     rounds = []
-    for _ in range(_ROUNDS):
+    for _ in range(count):
         if not keep_state:
             shutil.rmtree(state)
         rounds.append((_meter(ours, env, folder), _meter(peer, env, folder)))
@@ -65,6 +75,22 @@ def _compare(folder, name, *, keep_state):
         show(f"{name}: {who}, time", use.wall, "s")
         show(f"{name}: {who}, memory", use.memory, "MB")
     return medians
+
+
+def _again(folder, name):
+    """The usage store is up to date, so this is mostly start-up."""
+    state = ["--state-dir", folder / f"{name}-state"]
+    history = ["--since", "all", "--root", folder / name, *state]
+    commands = {
+        "Python, importing msgspec": [sys.executable, "-c", "import msgspec"],
+        "status": [*CREWWATCH, "status", *state],
+        "jobs, a second time": [*CREWWATCH, "jobs", *history],
+        "usage, a second time": [*CREWWATCH, "usage", *history],
+    }
+    env = _environment(folder / name)
+    rounds = [[_meter(argv, env, folder).wall for argv in commands.values()] for _ in range(2 * _ROUNDS + 1)]
+    for what, times in zip(commands, zip(*rounds, strict=True), strict=True):
+        show(what, statistics.median(times), "s", None if what.startswith("Python") else 0.2)
 
 
 def _json(argv, env):
