@@ -43,6 +43,22 @@ def test_files_alone_tell_how_a_job_did_and_suggest_its_schedule(night, command,
     assert "Did you mean shop?" in command("jobs", "shpo", expect=2).err
 
 
+def test_an_outcome_from_files_is_kept_until_they_change(night, command, monkeypatch):
+    night.configure("", [night.folder / "dev" / ClaudeTalk.home_folder])
+    night.wall -= 7 * 3600
+    job = ClaudeTalk(night).work()
+    job.fail("overloaded")
+    first = command("jobs", "--json").json["jobs"]
+    assert first[0]["last_outcome"] == "failed"
+    with monkeypatch.context() as patch:
+        patch.delattr("crewwatch.history.reading.from_files")
+        assert command("jobs", "--json").json["jobs"] == first
+    night.wall += 3600
+    job.work().answer()
+    job.exit()
+    assert command("jobs", "--json").json["jobs"][0]["last_outcome"] == "done"
+
+
 def test_a_job_that_needs_you_comes_first_with_its_alert_and_the_ledgers_cost(night, command):
     night.wall -= 60
     watch(night, f'[jobs.audit]\nfolder = "{night.folder}/other"\nevery = "1d"', [ClaudeTalk])

@@ -27,6 +27,8 @@ from crewwatch.usage.totals import StoredUsage
 
 # On files alone, a run with no ending is taken to go on for this long after its last record.
 _MAY_GO_ON = 900.0
+# After this long, only a change to its files can change its outcome.
+_SETTLED_AFTER = 3600.0
 
 
 class JobSources(NamedTuple):
@@ -76,7 +78,7 @@ def _stored(ledger: Ledger, since: float, wall: float) -> tuple[list[Job], list[
 def _read_outcomes(
     records: Iterable[overview.JobRecord], ledger: Ledger, since: float, wall: float, *, are_named: bool
 ) -> None:
-    """The ledger knows a conversation's outcome only if a daemon has watched it, so the others are read whole."""
+    """The ledger knows a conversation's outcome only if a daemon or an earlier call saved it. Others are read whole."""
     unread: dict[str, RunUsage] = {}
     for record in records:
         in_state = record.names_in_state()
@@ -87,6 +89,7 @@ def _read_outcomes(
             unread |= {it.identity: it.usage for it in shown if not it.usage.outcome and it.usage.name not in in_state}
     if not unread:
         return
+    settled = {}
     for source in runs.sources_on_disk(ledger.settings, ledger.state, only_given=ledger.only_given).values():
         for listed in ledger.progress(
             [it for it in source.listing() if identity_of(it.key) in unread and not it.problem]
@@ -94,6 +97,10 @@ def _read_outcomes(
             if usage := unread.pop(identity_of(listed.key), None):
                 with contextlib.suppress(OSError):
                     _read_outcome(source, listed, usage, wall)
+                if usage.outcome and wall - usage.ended_at > _SETTLED_AFTER:
+                    settled[identity_of(listed.key)] = usage
+    if settled:
+        ledger.keep_outcomes(settled)
 
 
 def _read_outcome(source: Source, listed: Listed, usage: RunUsage, wall: float) -> None:

@@ -1,7 +1,7 @@
 """What was used in a period, by the agents' files and by what the usage store has kept of those that are gone."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.days import midnight
+from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.core.units import iso, plural
 from crewwatch.history import runs
 from crewwatch.sources.base import Listed
@@ -39,6 +40,20 @@ class Ledger:
         if answer.problem:
             self.warn(answer.problem)
         return answer.value
+
+    def keep_outcomes(self, judged: Mapping[str, RunUsage]) -> None:
+        """Save outcomes that were worked out from files, by each run's identity. A daemon's own come first."""
+
+        def save(store: UsageStore) -> None:
+            store.begin()
+            for identity, told in judged.items():
+                if (usage := store.get(identity)) and not usage.outcome and identity not in store.damaged:
+                    usage.outcome, usage.reason, usage.ended_at = told.outcome, told.reason, told.ended_at
+                    usage.is_judged_from_files = True
+                    store.put(identity, usage)
+            store.commit()
+
+        with_usage_store(self.state, save)
 
     def totals(self, period: Period, by: Sequence[str]) -> Totals:
         kept = self.runs(period.earlier)

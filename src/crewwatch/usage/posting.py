@@ -144,6 +144,8 @@ def _updated(known: RunUsage | None, told: RunUsage, *, is_whole_reading: bool) 
     """The stored record with what a reading tells, apart from its entries."""
     if known is None:
         return replace(told, entries=[], failures=list(told.failures))
+    if known.is_judged_from_files:
+        known = replace(known, outcome="", reason="", ended_at=0.0, is_judged_from_files=False)
     usage = replace(known, root=told.root)
     # A copy of a file has the original's name with something added.
     if not told.name.startswith(known.name) or not known.root:

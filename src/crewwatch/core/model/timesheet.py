@@ -125,6 +125,7 @@ class RunUsage(Struct, array_like=True):
     copied: CopiedReplies | None = None
     carried: list[TimesheetEntry] | None = None  # its entries from before that was so; None until then
     attended: bool = False  # a person had it open, so it has no job
+    is_judged_from_files: bool = False  # `jobs` worked out its outcome, which holds until the run is read again
 
     @property
     def tokens(self) -> int:
