@@ -258,18 +258,25 @@ class Engine:
     def _fold(self, run: Run, facts: Sequence[f.Fact], now: Now) -> set[str]:
         """Returns the tasks that the facts touch."""
         touched = set()
+        project = None  # plain work cannot change it
         for fact in facts:
             try:
                 touched.add(fold(run, fact, now))
-                if isinstance(fact, f.Reply):
-                    self.host.note_reply(run, fact, self._project_of(run), now)
-                elif isinstance(fact, f.Billed):
-                    self.host.note_bill(run, fact, self._project_of(run), now)
-                elif isinstance(fact, (f.TaskEnded, f.TaskStatus)):
-                    self.host.note_ending(run, fact, now)
+                if type(fact) is f.Reply:
+                    project = project or self._project_of(run)
+                    self.host.note_reply(run, fact, project, now)
+                elif type(fact) not in PLAIN_WORK:
+                    project = None
+                    self._note_on_host(run, fact, now)
             except Exception as error:  # noqa: BLE001 - one run must not stop the others
                 self._fault(run, error)
         return touched & run.tasks.keys()
+
+    def _note_on_host(self, run: Run, fact: f.Fact, now: Now) -> None:
+        if isinstance(fact, f.Billed):
+            self.host.note_bill(run, fact, self._project_of(run), now)
+        elif isinstance(fact, (f.TaskEnded, f.TaskStatus)):
+            self.host.note_ending(run, fact, now)
 
     def _project_of(self, run: Run) -> str:
         return self.policy.project_at(run.place) or ""

@@ -205,10 +205,10 @@ _LONG_FAILURE = 8000
 _COLOUR = rb"\\+u001b\[[0-9;]*m"
 _FILE_NAME = rb"(?<![\w.-])[\w.-]*+/[\w./-]+|\b[\w-]++\.[a-z]{1,4}\b"
 # Text that holds none of these is no error, and looking for them is far quicker than a pattern.
-_HINTS_OF_ERROR = (
-    b"err|fail|fatal|denied|refused|exception|can't|not|unable|unavailable|no s|too many|timed out|killed|read-only"
-    b"|exit|fault|traceback|panic|abort"
-).split(b"|")
+_HINTS_OF_ERROR = (  # noqa: SIM905 - easier to read as words
+    "err|fail|fatal|denied|refused|exception|can't|not|unable|unavailable|no s|too many|timed out|killed|read-only"
+    "|exit|fault|traceback|panic|abort"
+).split("|")
 _NO_ERRORS = rb"\b(?:0|no|without) (?:\w+ )?(?:errors?|fail\w*)|\b(?:errors?|fail\w*)[:= ]+(?:0|none|null|false)\b"
 _SURE_ERROR = (
     rb"exit(?:ed with)? code:? [1-9]|\b[1-9]\d* (?:\w+ )?(?:failed|failing|failures?|errors?)\b|\berr[_!]"
@@ -247,12 +247,20 @@ def reads_as_error(result: bytes) -> bool:
     """For a result that has no error flag to be trusted. A long one may hold any word, so it needs a sure sign."""
     is_short = len(result) <= SHORT_RESULT
     text = _plain(result if is_short else result[:_ENDS_OF_A_LONG_RESULT] + result[-_ENDS_OF_A_LONG_RESULT:])
-    # `find` is quicker than `in`, which first tries the word as a number.
-    if max(map(text.find, _HINTS_OF_ERROR)) >= 0:
+    if _has_hint_of_error(text):
         text = _compiled(_NO_ERRORS).sub(b"", _compiled(_FILE_NAME).sub(b"", text))
         if _compiled(_SURE_ERROR).search(text) or (is_short and _compiled(_LIKELY_ERROR).search(text)):
             return True
-    return is_short and any(code.decode() in _SYSTEM_CODES for code in _compiled(_SYSTEM_ERROR).findall(result))
+    return is_short and not _SYSTEM_CODES.isdisjoint(map(bytes.decode, _compiled(_SYSTEM_ERROR).findall(result)))
+
+
+def _has_hint_of_error(result: bytes) -> bool:
+    """`in` is several times quicker on text than on bytes, where it first tries the word as a number."""
+    text = result.decode("latin-1")
+    for hint in _HINTS_OF_ERROR:  # noqa: SIM110 - `any` takes twice as long
+        if hint in text:
+            return True
+    return False
 
 
 def result_digest(result: bytes) -> int:
@@ -297,12 +305,12 @@ def _digest(text: bytes, noise: bytes, long: int) -> int:
 
 def sleeps(command: bytes) -> bool:
     """Whether a shell command waits on purpose, for two seconds or more."""
-    return b"sleep" in command and _compiled(_SLEEP).search(command) is not None
+    return command.find(b"sleep") >= 0 and _compiled(_SLEEP).search(command) is not None
 
 
 def hides_exit_code(command: bytes) -> bool:
     """A pipeline exits as its last command does, so `make 2>&1 | tail` succeeds whatever make did."""
-    return b"|" in command
+    return command.find(b"|") >= 0
 
 
 # The last answer of a job

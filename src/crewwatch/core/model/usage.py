@@ -56,6 +56,10 @@ class Usage(TokenSum):
         return CostBasis.ESTIMATED if round(self.estimated, 8) else CostBasis.REPORTED
 
     def add(self, tokens: TokenCount, cost: float, estimated: float = 0.0) -> None:
-        self.add_tokens(tokens)
+        """Every reply comes through here several times, so it does not call `add_tokens`."""
+        self.input += tokens.input
+        self.output += tokens.output
+        self.cache_read += tokens.cache_read
+        self.cache_write += tokens.cache_write
         self.cost += cost
         self.estimated += estimated

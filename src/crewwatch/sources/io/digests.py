@@ -44,7 +44,8 @@ class ResultDigests:
 
     def called(self, call: str, arguments: int, command: bytes = b"") -> None:
         """`command` is a shell's. Where a format gives calls no ids, they are empty and results come in order."""
-        del self._open[:-_MAX_OPEN_CALLS]
+        if len(self._open) > _MAX_OPEN_CALLS:
+            del self._open[0]
         self._open.append(_OpenCall(call, arguments, patterns.hides_exit_code(command)))
 
     def forget_open_calls(self) -> None:
