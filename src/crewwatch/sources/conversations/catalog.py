@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import label
+from crewwatch.sources.conversations.copies import lead_of
 from crewwatch.sources.conversations.dialect import MAIN, Dialect, Owner
 from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.storage import HEAD_BYTES, Stored
@@ -36,6 +37,7 @@ class TranscriptCatalog:
         self._dialect = dialect
         self._filed: dict[str, Filed] = {}  # by path
         self._paths: dict[tuple[str, str], set[str]] = defaultdict(set)  # by root and run
+        self._mains: dict[str, list[str]] = defaultdict(list)  # main transcripts, by what they share with their copies
         self._subagents: dict[str, str] = {}  # the run of each
         self._old: dict[str, dict[str, float]] = defaultdict(dict)  # by root: files not yet filed, and their times
         self._foreign: set[str] = set()  # the transcripts of other frameworks' workers
@@ -76,7 +78,9 @@ class TranscriptCatalog:
         if owner is None or foreign is not False:
             return None
         run = self._subagents.get(owner.run, owner.run)
-        if owner.task != MAIN:
+        if owner.task == MAIN:
+            self._mains[self._dialect.original_of(run)].append(path)
+        else:
             self._subagents[owner.task] = run
         filed = self._filed[path] = Filed(root, run, owner.task, owner.folder, owner.created_at, written_at)
         self._paths[root, run].add(path)
@@ -118,6 +122,11 @@ class TranscriptCatalog:
         self._old[root].pop(path, None)
         if filed := self._filed.pop(path, None):
             self._subagents.pop(filed.task, None)
+            if filed.task == MAIN:
+                original = self._dialect.original_of(filed.run)
+                self._mains[original].remove(path)
+                if not self._mains[original]:
+                    del self._mains[original]
             self._paths[filed.root, filed.run].discard(path)
             if not self._paths[filed.root, filed.run]:
                 del self._paths[filed.root, filed.run]
@@ -133,6 +142,15 @@ class TranscriptCatalog:
         return {
             path: self._filed[path] for path in paths if path not in older or self._filed[path].task not in upgraded
         }
+
+    def holding_all_of(self, root: str, run: str) -> Iterator[tuple[Filed, bool]]:
+        """The other conversations whose transcripts hold all of this one's, and whether each goes further."""
+        namesakes = {path: self._filed[path] for path in self._mains.get(self._dialect.original_of(run), ())}
+        own = [path for path, filed in namesakes.items() if (filed.root, filed.run) == (root, run)]
+        for path in namesakes.keys() - own if own else ():
+            leads = [lead_of(path, over=each) for each in own]
+            if None not in leads:
+                yield namesakes[path], all(leads)
 
     def runs(self) -> Iterator[tuple[str, str]]:
         return iter(list(self._paths))

@@ -1,5 +1,6 @@
 """Following one conversation: its files, and its process if the daemon can see one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -53,6 +54,23 @@ class Shared:
     def clues(self, *, bound: bool) -> list[Clues]:
         readers = (each for each in self.readers.values() if (each.agent is not None) == bound)
         return [clues for each in readers if (clues := each.clues())]
+
+    def is_copy(self, key: RunKey, was_followed: Callable[[RunKey], bool] = lambda _: False) -> bool:
+        """Whether another conversation tells all that this one does. Of equal ones, exactly one is no copy."""
+
+        def rank(each: RunKey) -> tuple[bool, bool, int, RunKey]:
+            is_known = each in self.readers or was_followed(each)
+            # Whatever makes a copy in the same folder adds words to its name.
+            return not self._may_be_held(each), not is_known, len(each.run), each
+
+        return any(
+            (goes_further and not self._may_be_held(key)) or rank(RunKey(key.source, other.root, other.run)) < rank(key)
+            for other, goes_further in self.catalog.holding_all_of(key.root, key.run)
+        )
+
+    def _may_be_held(self, key: RunKey) -> bool:
+        live = (agent for agent in self.agents if agent.exit is None and key.root in agent.roots)
+        return any(agent.held is None or agent.has(key.run) for agent in live)
 
 
 class _Cursor(Struct):
@@ -341,7 +359,8 @@ class ConversationReader:
             conversation.describe("", rivals[0].launch.attended, now.wall)
         if any(agent.check_alive(now.wall) for agent in rivals):
             return
-        if state.last_at < self._since or quiet > GIVE_UP:
+        # A copy is opened only if it is found before its original.
+        if state.last_at < self._since or quiet > GIVE_UP or shared.is_copy(self._key):
             conversation.give_up()
         elif quiet < _PATIENCE:
             return

@@ -93,7 +93,10 @@ class ConversationScanner:
             self._tick(now)
         due = self._due
         self._due = {}
-        return [key for key in due if key not in shared.readers]
+        return [key for key in due if key not in shared.readers and not shared.is_copy(key, self._was_followed)]
+
+    def _was_followed(self, key: RunKey) -> bool:
+        return self._memory.stamp(key) is not None
 
     def revive(self, key: RunKey) -> None:
         # The subagents of a resumed conversation write in an old folder, which is named after its transcript.

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.text import label
+from crewwatch.sources.conversations.copies import lead_of
 from crewwatch.sources.conversations.dialect import Dialect, Parser
 from crewwatch.sources.conversations.events import Event, Noted
 from crewwatch.sources.conversations.storage import RecordFeed
@@ -75,8 +76,16 @@ class Transcripts:
         return any(file.problem for file in self._files.values())
 
     def follow(self, path: str, task: str) -> None:
-        """Add a file, or say that it has changed. A file that moves keeps its name, and its place."""
+        """Add a file, or say that it has changed. A file that moves keeps its name, and its place.
+
+        Of a file and its copies, only the one that goes furthest is read.
+        """
         name = label(os.path.basename(path), 255)
+        if name not in self._files or self._files[name].feed.path != path:
+            others = {known: file.feed.path for known, file in self._files.items() if file.task == task}
+            if any(lead_of(other, over=path) is not None for other in others.values()):
+                return
+            name = next((known for known, other in others.items() if lead_of(path, over=other)), name)
         file = self._files.get(name)
         storage = self._dialect.storage(path)
         if file is None:
