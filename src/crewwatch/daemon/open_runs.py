@@ -169,7 +169,7 @@ class OpenRuns:
     def _read_run(self, key: RunKey, reader: GuardedReader, exits: list[f.Fact], now: Now) -> None:
         run = self._engine.runs[key]
         facts = exits + reader.read(now, BUDGET)
-        if facts and key in self._unidentified and self._turns_out_to_be_a_copy(key):
+        if key in self._unidentified and not _is_plain_work(facts) and self._turns_out_to_be_a_copy(key):
             self._steps.take(key, [f.Closed()], now, SOON)
             self.reopen(key)
             self._recorder.give_up(key)
@@ -197,7 +197,7 @@ class OpenRuns:
     def _take(self, run: Run, facts: list[f.Fact], now: Now) -> None:
         skipped_before = run.reading.skipped
         # What a crash loses of plain work is read again from the files.
-        self._steps.take(run.key, facts, now, LATER if PLAIN_WORK.issuperset(map(type, facts)) else SOON)
+        self._steps.take(run.key, facts, now, LATER if _is_plain_work(facts) else SOON)
         if run.reading.skipped > skipped_before:
             self.skipped_lines += run.reading.skipped - skipped_before
             if not skipped_before:
@@ -253,6 +253,10 @@ class OpenRuns:
         if key in self._catching_up:
             self._catching_up.remove(key)
         self._on_release(key)
+
+
+def _is_plain_work(facts: list[f.Fact]) -> bool:
+    return PLAIN_WORK.issuperset(map(type, facts))
 
 
 def _repository_news(run: Run, facts: list[f.Fact]) -> list[f.Fact]:
