@@ -48,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     if fleet:
         import asyncio
 
-        from crewwatch.queries.usage import in_fleet
+        from crewwatch.fleet.view import fleet_usage
 
-        result = asyncio.run(in_fleet(settings, period, by))
+        result = asyncio.run(fleet_usage(settings.mqtt, period, by))
     elif daemon := system_daemon_of(args):
         result = daemon.usage(args.since, by)
     else:

@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from crewwatch.config.model import Mqtt
 from crewwatch.core.alerting.messages import FleetStatus, HostView, JobView, Message
+from crewwatch.core.days import day_of
+from crewwatch.core.errors import UsageError
 from crewwatch.core.units import iso, plural
-from crewwatch.delivery.base import RECENT_FOR
+from crewwatch.delivery.base import RECENT_FOR, OutputError
 from crewwatch.fleet.mirror import FleetMirror, RetainedHost, mirrored
 from crewwatch.fleet.topics import EVERY_HOST, PAST_ALERTS, TopicKind
-from crewwatch.usage.totals import DayUsage
+from crewwatch.usage.totals import Period, Totals, totals_of
 
 _SHOWN_KINDS = (TopicKind.ACTIVE, TopicKind.RUNS, TopicKind.SILENCES, TopicKind.SUBSCRIBERS, *PAST_ALERTS)
 
@@ -73,21 +76,28 @@ def _gap(mirror: FleetMirror) -> str | None:
     return None
 
 
-async def fleet_usage(settings: Mqtt) -> tuple[list[tuple[str, DayUsage]], list[str]]:
-    """Each day with its host, and why some may be missing. Raises OutputError."""
-    async with mirrored(settings, [TopicKind.USAGE]) as (mirror, _):
-        hosts = sorted(mirror.hosts.items())
-    doubts = [f"{problem}." for problem in (mirror.replay_problem(), mirror.reading_problem()) if problem]
+async def fleet_usage(settings: Mqtt, period: Period, by: Sequence[str]) -> Totals:
+    """Each host has its own days and prices. Raises UsageError."""
+    hosts, doubts = await _hosts_with(settings, [TopicKind.USAGE])
     if silent := [name for name, host in hosts if host.online is not None and not host.days]:
         doubts.append(f"no usage is published by {', '.join(silent)}: it has had none, or has only just started.")
-    return [(name, host.days[day]) for name, host in hosts for day in sorted(host.days)], doubts
+    rows = [
+        replace(row, host=name, day=day)
+        for name, host in hosts
+        for day in sorted(host.days)
+        for row in host.days[day].rows
+    ]
+    first = earlier = ""
+    if not period.is_endless:
+        first = day_of(period.start)
+        earlier = day_of(period.earlier)
+    now = [row for row in rows if row.day >= first]
+    return totals_of(now, (row for row in rows if earlier <= row.day < first), by, doubts)
 
 
 async def fleet_jobs(settings: Mqtt) -> tuple[list[JobView], list[str]]:
-    """Every host's jobs with their alerts, and why some may be missing or stale. Raises OutputError."""
-    async with mirrored(settings, [TopicKind.JOBS, TopicKind.ACTIVE, *PAST_ALERTS]) as (mirror, _):
-        hosts = sorted(mirror.hosts.items())
-    doubts = [f"{problem}." for problem in (mirror.replay_problem(), mirror.reading_problem()) if problem]
+    """Every host's jobs with their alerts, and why some may be missing or stale. Raises UsageError."""
+    hosts, doubts = await _hosts_with(settings, [TopicKind.JOBS, TopicKind.ACTIVE, *PAST_ALERTS])
     if offline := [name for name, host in hosts if host.jobs and not host.online]:
         doubts.append(f"the jobs of {', '.join(offline)} are as last published, since it is offline.")
     jobs = []
@@ -101,3 +111,17 @@ def _is_about(alert: Message, job: JobView) -> bool:
     """Jobs that nobody declared may share a name."""
     is_namesakes = alert.source not in {None, job.source} or alert.user not in {None, job.user}
     return alert.job == job.job and (job.declared or not is_namesakes)
+
+
+async def _hosts_with(settings: Mqtt, kinds: Sequence[TopicKind]) -> tuple[list[tuple[str, RetainedHost]], list[str]]:
+    """The hosts by name, with their topics of these kinds, and why some may be missing."""
+    try:
+        async with mirrored(settings, kinds) as (mirror, _):
+            hosts = sorted(mirror.hosts.items())
+    except OutputError as error:
+        raise unreachable(error) from None
+    return hosts, [f"{problem}." for problem in (mirror.replay_problem(), mirror.reading_problem()) if problem]
+
+
+def unreachable(error: OutputError) -> UsageError:
+    return UsageError(f"The fleet cannot be read: {error}.")

@@ -117,12 +117,7 @@ def _read_outcome(source: Source, listed: Listed, usage: RunUsage, wall: float) 
 
 async def in_fleet(settings: Settings) -> tuple[list[JobView], list[str]]:
     """Each host publishes its last 24 hours. Raises UsageError."""
-    from crewwatch.delivery.base import OutputError
     from crewwatch.fleet.view import fleet_jobs
-    from crewwatch.queries.present import unreachable
 
-    try:
-        found, doubts = await fleet_jobs(settings.mqtt)
-    except OutputError as error:
-        raise unreachable(error) from None
+    found, doubts = await fleet_jobs(settings.mqtt)
     return overview.in_order(overview.with_alerts(job, job.alerts) for job in found), doubts

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.marks import silence_view
 from crewwatch.core.alerting.messages import DaemonView, FleetStatus, Message, RunView, Status
-from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Now
 from crewwatch.core.text import encodable
 from crewwatch.core.units import iso
@@ -117,11 +116,7 @@ async def fleet_status(settings: "Settings", since: float = DAY, *, everything: 
         async with view.followed(settings.mqtt) as (mirror, _):
             return view.status(mirror, since, everything=everything)
     except OutputError as error:
-        raise unreachable(error) from None
-
-
-def unreachable(error: OutputError) -> UsageError:
-    return UsageError(f"The fleet cannot be read: {error}.")
+        raise view.unreachable(error) from None
 
 
 def warn_if_incomplete(fleet: FleetStatus, warn: Callable[[str], None]) -> None:

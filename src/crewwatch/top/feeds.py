@@ -16,7 +16,6 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.evidence import Evidence, Related
 from crewwatch.core.model.facts import Silence
 from crewwatch.delivery.base import OutputError
-from crewwatch.queries import present
 from crewwatch.queries.host import HostRecords, LocalHost, acknowledge_every
 from crewwatch.reports import status_view
 from crewwatch.reports.terminal import plain
@@ -125,7 +124,7 @@ class FleetFeed:
                         await asyncio.wait([following], timeout=interval)
                     following.result()
             except OutputError as error:
-                yield Picture([], [plain(f"{present.unreachable(error)} Trying again.", "bold red")])
+                yield Picture([], [plain(f"{view.unreachable(error)} Trying again.", "bold red")])
                 await asyncio.sleep(_RECONNECT_AFTER)
 
     async def evidence(self, subject: Subject) -> Evidence:
