@@ -4,9 +4,9 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, host_of, print_json, warn
+from crewwatch.cli.common import add_fleet, add_json, host_of, print_json, warn
 from crewwatch.cli.filters import check_filters
-from crewwatch.cli.fleet import add_fleet, fleet_settings
+from crewwatch.cli.fleet import fleet_settings
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import plural
 from crewwatch.queries import acks

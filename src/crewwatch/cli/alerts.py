@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from crewwatch.cli.common import add_json, add_since, host_of, print_json, warn
+from crewwatch.cli.common import add_fleet, add_json, add_since, host_of, print_json, warn
 from crewwatch.cli.filters import check_filters
-from crewwatch.cli.fleet import add_fleet, fleet_settings, period
+from crewwatch.cli.fleet import fleet_period, fleet_settings
 from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.queries import present
@@ -54,13 +54,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _of_host(args: argparse.Namespace) -> list[_ListedAlert]:
     host = host_of(args)
-    alerts = host.alerts(period(args, in_fleet=False))
+    alerts = host.alerts(args.since)
     host.warn_if_down(warn, "this list may be out of date")
     return [_ListedAlert(alert.message, alert.muted_by) for alert in alerts if args.all or alert.is_active]
 
 
 def _of_fleet(args: argparse.Namespace, settings: Settings) -> list[_ListedAlert]:
-    fleet = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))
+    fleet = asyncio.run(present.fleet_status(settings, fleet_period(args), everything=args.all))
     present.warn_if_incomplete(fleet, warn)
     if offline := [host.host for host in fleet.hosts if host.stale]:
         warn(f"these hosts are offline, so their alerts may be out of date: {', '.join(offline)}")

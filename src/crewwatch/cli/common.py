@@ -38,6 +38,11 @@ def add_mqtt(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mqtt", metavar="URL", help="the broker, as mqtt://host:port or mqtts://host:port")
 
 
+def add_fleet(parser: argparse.ArgumentParser, effect: str) -> None:
+    parser.add_argument("--fleet", action="store_true", help=effect)
+    add_mqtt(parser)
+
+
 def add_roots(parser: argparse.ArgumentParser, *aliases: str) -> None:
     from crewwatch.sources.registry import PLACES
 
@@ -51,7 +56,7 @@ def add_roots(parser: argparse.ArgumentParser, *aliases: str) -> None:
 
 
 def add_since(parser: argparse.ArgumentParser, what: str) -> None:
-    parser.add_argument("--since", metavar="TIME", type=duration_option, help=f"{what} (default: 24h)")
+    parser.add_argument("--since", metavar="TIME", type=duration_option, default="24h", help=f"{what} (default: 24h)")
 
 
 def add_period(parser: argparse.ArgumentParser, default: str) -> None:

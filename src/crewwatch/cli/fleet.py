@@ -3,16 +3,11 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from crewwatch.cli.common import add_mqtt, check_named_settings, settings_of, warn, warn_if_given
+from crewwatch.cli.common import check_named_settings, settings_of, warn, warn_if_given
 from crewwatch.queries.present import DAY
 
 if TYPE_CHECKING:
     from crewwatch.config import Settings
-
-
-def add_fleet(parser: argparse.ArgumentParser, effect: str) -> None:
-    parser.add_argument("--fleet", action="store_true", help=effect)
-    add_mqtt(parser)
 
 
 def fleet_settings(args: argparse.Namespace) -> "Settings | None":
@@ -24,9 +19,9 @@ def fleet_settings(args: argparse.Namespace) -> "Settings | None":
     return None
 
 
-def period(args: argparse.Namespace, *, in_fleet: bool) -> float:
+def fleet_period(args: argparse.Namespace) -> float:
     """The seconds of `--since`."""
-    seconds: float = DAY if args.since is None else args.since
-    if in_fleet and seconds > DAY:
+    seconds: float = args.since
+    if seconds > DAY:
         warn("the broker holds only the last 24h, so --since reaches no further. Ask the host itself for more.")
     return seconds

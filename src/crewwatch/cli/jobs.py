@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from crewwatch.cli.common import (
+    add_fleet,
     add_json,
-    add_mqtt,
     add_period,
     add_roots,
     print_json,
@@ -33,8 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="list this job's runs")
     add_period(parser, "24h")
     add_roots(parser)
-    parser.add_argument("--fleet", action="store_true", help="show every host's jobs, from the broker")
-    add_mqtt(parser)
+    add_fleet(parser, "show every host's jobs, from the broker")
     add_json(parser)
 
 

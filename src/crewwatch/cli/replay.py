@@ -6,7 +6,6 @@ import time
 from crewwatch.cli.common import add_json, add_since, print_json, settings_of, state_of
 from crewwatch.core.units import plural
 from crewwatch.history import replay
-from crewwatch.queries.present import DAY
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     wall = time.time()
-    since = wall - (DAY if args.since is None else args.since)
+    since = wall - args.since
     result = replay.compare(state_of(args), settings_of(args).policy(), since)
     if args.json:
         print_json(result._asdict() | {"changed": [pair._asdict() for pair in result.changed]})

@@ -4,9 +4,9 @@ import argparse
 import asyncio
 import time
 
-from crewwatch.cli.common import add_json, duration_option, host_of, print_json, warn
+from crewwatch.cli.common import add_fleet, add_json, duration_option, host_of, print_json, warn
 from crewwatch.cli.filters import check_filters
-from crewwatch.cli.fleet import add_fleet, fleet_settings
+from crewwatch.cli.fleet import fleet_settings
 from crewwatch.config import Settings
 from crewwatch.core.alerting.marks import silence_from, silence_view
 from crewwatch.core.days import next_time

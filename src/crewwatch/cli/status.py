@@ -3,8 +3,8 @@
 import argparse
 import time
 
-from crewwatch.cli.common import add_json, add_since, host_of, print_json, settings_of, state_of, warn
-from crewwatch.cli.fleet import add_fleet, fleet_settings, period
+from crewwatch.cli.common import add_fleet, add_json, add_since, host_of, print_json, settings_of, state_of, warn
+from crewwatch.cli.fleet import fleet_period, fleet_settings
 from crewwatch.core.alerting.messages import FleetStatus, RunView, Status
 from crewwatch.core.errors import UsageError
 from crewwatch.queries import present
@@ -24,9 +24,9 @@ def run(args: argparse.Namespace) -> None:
 
         if args.all:
             warn("the broker holds no finished runs, so --all adds only acknowledged, resolved and low alerts.")
-        status = asyncio.run(present.fleet_status(settings, period(args, in_fleet=True), everything=args.all))
+        status = asyncio.run(present.fleet_status(settings, fleet_period(args), everything=args.all))
     else:
-        status = host_of(args).status(period(args, in_fleet=False), finished=args.all, acknowledged=args.all)
+        status = host_of(args).status(args.since, finished=args.all, acknowledged=args.all)
         if args.all:
             status.runs += _past_runs(args, status)
     if args.json:
@@ -51,4 +51,4 @@ def _past_runs(args: argparse.Namespace, status: Status) -> list[RunView]:
     except UsageError as error:
         warn(f"runs that the daemon has not seen are left out: {error}")
         return []
-    return past_runs.views(settings, state_of(args), period(args, in_fleet=False), status.runs)
+    return past_runs.views(settings, state_of(args), args.since, status.runs)

@@ -6,8 +6,17 @@ import sys
 from functools import partial
 
 from crewwatch.cli import status
-from crewwatch.cli.common import add_json, duration_option, settings_of, state_of, system_daemon_of, warn_if_given
-from crewwatch.cli.fleet import add_fleet, fleet_settings
+from crewwatch.cli.common import (
+    add_fleet,
+    add_json,
+    duration_option,
+    settings_of,
+    state_of,
+    system_daemon_of,
+    warn_if_given,
+)
+from crewwatch.cli.fleet import fleet_settings
+from crewwatch.queries.present import DAY
 
 _SHORTEST_INTERVAL = 0.1
 
@@ -16,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--interval", metavar="TIME", type=duration_option, help="time between refreshes (default: 1s)")
     add_fleet(parser, "show every host, from the broker")
     add_json(parser)
-    parser.set_defaults(all=False, since=None)
+    parser.set_defaults(all=False, since=DAY)
 
 
 def run(args: argparse.Namespace) -> int | None:

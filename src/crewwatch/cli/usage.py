@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from crewwatch.cli.common import (
+    add_fleet,
     add_json,
-    add_mqtt,
     add_period,
     add_roots,
     print_json,
@@ -32,8 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     words = f"{', '.join(_GROUPS[:-1])}, or host with --fleet; may be repeated (default: day)"
     parser.add_argument("--by", metavar="WHAT", choices=_GROUPS, action="append", help=words)
     add_roots(parser)
-    parser.add_argument("--fleet", action="store_true", help="add up every host's days, from the broker")
-    add_mqtt(parser)
+    add_fleet(parser, "add up every host's days, from the broker")
     parser.add_argument("--csv", action="store_true", help="print CSV")
     add_json(parser)
 
