@@ -11,10 +11,10 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Severity
-from crewwatch.history.reading import pieces
 from crewwatch.history.recording import Tape
+from crewwatch.history.runs import readable_runs
 from crewwatch.history.tapes import PastOutcome, play
-from crewwatch.sources.base import Listed, Source
+from crewwatch.sources.base import Listed, Source, pieces
 from crewwatch.sources.io.files import why
 from crewwatch.sources.repositories import repository_of
 
@@ -57,11 +57,10 @@ def run(
     since: float,
     progress: Callable[[Sequence[Listed]], Iterable[Listed]],
 ) -> Backtest:
-    listing = [listed for source in sources.values() for listed in source.listing()]
-    unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
+    listing, unreadable = readable_runs(sources)
     tapes = []
     with SpooledTemporaryFile(_IN_MEMORY) as file:
-        for listed in progress([listed for listed in listing if not listed.problem and listed.written_at >= since]):
+        for listed in progress([listed for listed in listing if listed.written_at >= since]):
             source = sources[listed.key.source]
             tape = Tape(listed.key, file)
             tape.record(_facts(source, listed, unreadable), time.time(), in_order=source.reads_in_order)

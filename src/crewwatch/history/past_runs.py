@@ -21,7 +21,7 @@ def views(settings: Settings, state: Path, seconds: float, shown: Sequence[RunVi
     """Those that were written within so many seconds and are not shown yet, the oldest first. Copies are left out."""
     wall = time.time()
     sources = runs.sources_on_disk(settings, state, only_given=False)
-    listing = [listed for source in sources.values() for listed in source.listing() if not listed.problem]
+    listing, _ = runs.readable_runs(sources)
     places = {(view.source, view.root, view.run) for view in shown}
     known = {identity_of(it.key) for it in listing if _place(it.key, it.name) in places}
     policy = settings.policy()

@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from crewwatch.core.model import facts as f
@@ -13,13 +12,10 @@ from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ACTIVE, RunState
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.sampler import ProcessSampler
-from crewwatch.sources.base import Reader, Source
+from crewwatch.sources.base import Source, pieces
 from crewwatch.sources.registry import process_traits
 from crewwatch.sources.repositories import repository_of
 from crewwatch.system.users import owner_of
-
-# Larger pieces fall out of the CPU's cache, and their memory is mapped anew each time.
-_PIECE = 2**16
 
 
 class FromFiles(NamedTuple):
@@ -31,16 +27,6 @@ class FromFiles(NamedTuple):
     def leader_alive(self) -> bool | None:
         sample = self.processes[-1] if self.processes else None
         return sample.leader_alive if isinstance(sample, f.Sample) else None
-
-
-def pieces(
-    reader: Reader, size: int = _PIECE, most_bytes: float = math.inf, later: float = 0.0
-) -> Iterator[list[f.Fact]]:
-    """A run's facts to its end, or until about `most_bytes` have been read. The reader is then still dirty."""
-    while reader.dirty and most_bytes > 0:
-        wall = time.time()
-        yield reader.read(Now(wall + later, wall), size)
-        most_bytes -= size
 
 
 def fold_all(key: RunKey, batches: Iterable[Sequence[f.Fact]], wall: float) -> Run:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -41,6 +41,13 @@ def sources_on_disk(settings: Settings, state: Path, *, only_given: bool) -> dic
     with contextlib.suppress(sqlite3.Error, UsageError), stored(state) as store:
         return sources_of(settings, store)
     return sources_of(settings, None)
+
+
+def readable_runs(sources: Mapping[str, Source]) -> tuple[list[Listed], dict[str, str]]:
+    """The runs on disk, and the reason for each place that cannot be read."""
+    listing = [listed for source in sources.values() for listed in source.listing()]
+    unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
+    return [listed for listed in listing if not listed.problem], unreadable
 
 
 def project_roots() -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from crewwatch.core.alerting.alert import Alert, AlertChange
+from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.policy import Policy
 from crewwatch.core.model import facts as f
@@ -143,11 +143,7 @@ class _Schedule:
             else:
                 self._muted_by.pop(alert.message.id, None)
         if at >= self._since:
-            self._alerts += [change.alert.message for change in changes if _fires(change)]
-
-
-def _fires(change: AlertChange) -> bool:
-    return change.announce and change.alert.message.state == "firing"
+            self._alerts += [change.alert.message for change in changes if change.fires]
 
 
 def _standing_for(alerts: Sequence[Alert]) -> str | None:

@@ -1,5 +1,7 @@
 """What the daemon and the commands need from an agent framework's package."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +18,9 @@ from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.prices import Price
+
+# Larger pieces fall out of the CPU's cache, and their memory is mapped anew each time.
+_PIECE = 2**16
 
 
 class Memory(Protocol):
@@ -57,6 +62,16 @@ class Reader(Protocol):
         """Changes when a finished run needs reading again."""
 
     def close(self) -> None: ...
+
+
+def pieces(
+    reader: Reader, size: int = _PIECE, most_bytes: float = math.inf, later: float = 0.0
+) -> Iterator[list[Fact]]:
+    """A run's facts to its end, or until about `most_bytes` have been read. The reader is then still dirty."""
+    while reader.dirty and most_bytes > 0:
+        wall = time.time()
+        yield reader.read(Now(wall + later, wall), size)
+        most_bytes -= size
 
 
 class Listed(NamedTuple):

@@ -77,7 +77,7 @@ def past_alerts(
         change.alert.message
         for at, spent in _past_spending(runs, splitter, budgets_in(policy), now)
         for change in player.step(None, [spent], Now(at, at))
-        if change.announce and change.alert.message.state == "firing"
+        if change.fires
     ]
 
 

@@ -52,9 +52,7 @@ def refresh(
     as_guests: bool = False,
 ) -> RunsOnDisk:
     """Read the runs that were written since then. Guests do not become part of the host's totals."""
-    listing = [listed for source in sources.values() for listed in source.listing()]
-    unreadable = {listed.name: listed.problem for listed in listing if listed.problem}
-    listing = [listed for listed in listing if not listed.problem]
+    listing, unreadable = runs.readable_runs(sources)
     reading = _FileReading(store, sources, given_prices, as_guests=as_guests)
     recent = [listed for listed in listing if listed.written_at >= since - _LONGEST_SPELL]
     if changed := reading.changed(recent):

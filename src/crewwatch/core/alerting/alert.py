@@ -78,3 +78,8 @@ class Alert(Struct, frozen=True):
 class AlertChange(NamedTuple):
     alert: Alert
     announce: bool
+
+    @property
+    def fires(self) -> bool:
+        """Whether people are told that it began or escalated."""
+        return self.announce and self.alert.message.state == "firing"

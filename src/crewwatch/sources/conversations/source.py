@@ -1,15 +1,15 @@
 """One agent's conversations as a source: listing them for commands, and opening them."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from crewwatch.core.model.charges import Item
 from crewwatch.core.model.facts import Now, Reply, RunKey
 from crewwatch.core.units import plural
 from crewwatch.procs.claims import Claim, ProcessTraits
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import Check, EvidenceRequest, Excerpts, Listed, Memory, Source, UsageRead
+from crewwatch.sources.base import Check, EvidenceRequest, Excerpts, Listed, Memory, Source, UsageRead, pieces
 from crewwatch.sources.conversations.catalog import run_at
 from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.conversations.evidence import read_evidence
@@ -23,8 +23,8 @@ from crewwatch.system.watching import Watcher
 
 # How much `doctor` reads to find models without a price.
 _NEWEST = 5
-_MAX_READS = 32
-_BUDGET = 2**19
+_MOST_BYTES = 2**24
+_PIECE = 2**19
 
 
 class Conversations(Source):
@@ -127,12 +127,10 @@ class Conversations(Source):
 
     def _unpriced_models(self, key: RunKey) -> Iterator[str]:
         """The agent's own bills do not count, since they come only when a conversation ends."""
-        wall = time.time()
         with contextlib.closing(self.open(key, None)) as reader:
-            for _ in range(_MAX_READS):
-                for fact in reader.read(Now(wall, wall), _BUDGET) if reader.dirty else ():
-                    if isinstance(fact, Reply) and _lacks_a_price(fact):
-                        yield fact.model
+            for fact in chain.from_iterable(pieces(reader, _PIECE, _MOST_BYTES)):
+                if isinstance(fact, Reply) and _lacks_a_price(fact):
+                    yield fact.model
 
     def transcripts(self, key: RunKey, task: str) -> list[str]:
         """The files that hold a task's words, the latest last."""
