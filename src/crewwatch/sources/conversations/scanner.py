@@ -38,6 +38,8 @@ _UNWATCHED_EVERY = 3.0
 _BRIEF_JOB = 9.0
 # What a process wrote has been found this long after its exit.
 _LAST_WRITES = 2.0
+# This long after the daemon's start, the agents that were already running have been found.
+_PROCESSES_KNOWN = 2.0
 
 
 class ConversationScanner:
@@ -91,9 +93,16 @@ class ConversationScanner:
             self._file(*self.catalog.wanted.popleft())
         if now.t - self._tick_t >= 0.9:
             self._tick(now)
-        due = self._due
+        return self._take_due(now)
+
+    def _take_due(self, now: Now) -> list[RunKey]:
+        shared = self.shared
+        due = [key for key in self._due if key not in shared.readers]
         self._due = {}
-        return [key for key in due if key not in shared.readers and not shared.is_copy(key, self._was_followed)]
+        if 0 <= now.wall - shared.watching_since < _PROCESSES_KNOWN:
+            # Of two equal transcripts, only a process can show which is the original.
+            self._due = {key: None for key in due if any(self.catalog.holding_all_of(key.root, key.run))}
+        return [key for key in due if key not in self._due and not shared.is_copy(key, self._was_followed)]
 
     def _was_followed(self, key: RunKey) -> bool:
         return self._memory.stamp(key) is not None
