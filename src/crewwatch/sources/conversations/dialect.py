@@ -4,6 +4,7 @@ Tailing, sweeping, binding, counting each reply once and judging are shared, so 
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from enum import Enum, StrEnum
 from functools import cached_property
@@ -23,6 +24,7 @@ from crewwatch.sources.io.quotes import Quote
 
 MAIN = constants.MAIN
 INTERPRETERS = ("node", "MainThread", "node-MainThread", "bun", "env")
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _REVISABLE_RECORDS = 8
 
 

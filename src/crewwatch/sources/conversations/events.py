@@ -166,6 +166,11 @@ class Ended(Event):
     may_retry: bool = False  # the agent may be trying again, and writes nothing until that is over
 
 
+def turn_failed(at: float, error: str, diagnosis: Diagnosis, provider: str = "") -> list[Event]:
+    """A request failed, and the agent gave up."""
+    return [Failure(at, error, diagnosis, provider), Ended(at, TurnOutcome.FAILED, error, diagnosis)]
+
+
 class Backgrounded(Event):
     """A subagent or a command goes on in the background, and the agent will be woken when it is over."""
 

@@ -63,3 +63,11 @@ def _without(value: bytes | Raw, steps: list[str | int]) -> bytes:
     if deeper:
         fields[step] = Raw(_without(inner, deeper))
     return msgspec.json.encode(fields)
+
+
+_TEXT = RecordDecoder(str)
+
+
+def text_in(value: bytes | Raw) -> str:
+    """For a value that has not been decoded. Empty if it is no string."""
+    return _TEXT.decode(value) or ""

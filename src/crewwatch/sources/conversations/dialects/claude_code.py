@@ -19,6 +19,7 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.dialect import (
     MAIN,
+    UUID,
     AgentActivity,
     Dialect,
     GivenWork,
@@ -35,7 +36,7 @@ from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.io.files import own_folder, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table, whole
-from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder, text_in
 
 _GATES = {
     "AskUserQuestion": e.Gate.QUESTION,
@@ -77,7 +78,6 @@ _INTERRUPTED = "[Request interrupted by user"
 _NOTIFIED = re.compile(r"<task-notification>\s{0,8}<task-id>([\w-]{1,64})<")
 _FINISHED = re.compile(rb'"<task-notification>.{0,8}<task-id>([\w-]{1,64})<.{0,600}<status>(?:completed|failed)<')
 _POLLS = ("BashOutput", "TaskOutput", "AgentOutputTool")
-_SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # The model words the `description` of these calls anew each time, and it changes nothing.
 _HAVE_DESCRIPTIONS = ("Bash", "Agent", "Task")
 _SUBAGENT_PATH = re.compile(r"/([^/]+)/subagents/(?:[^/]+/)*([^/]+)$")
@@ -226,7 +226,6 @@ class _Row(Struct, gc=False, rename="camel"):
 
 _ROW = RecordDecoder(_Row)
 _ARGUMENTS = RecordDecoder(dict[str, Raw])
-_TEXT = RecordDecoder(str)
 
 
 class ClaudeParser(Parser):
@@ -342,7 +341,7 @@ class ClaudeParser(Parser):
         """Only a job's own answer is judged by its wording."""
         if self.subagent or self.skips_calls or _attended(self.entrypoint or ""):
             return Closing.PLAIN
-        return closing_of("\n".join(_TEXT.decode(block.text) or "" for block in _blocks(message)))
+        return closing_of("\n".join(text_in(block.text) for block in _blocks(message)))
 
     def _call(self, block: _Block) -> e.ToolCall:
         name = label(block.name, 64)
@@ -383,7 +382,7 @@ class ClaudeParser(Parser):
         diagnosis = diagnosis_of(text, self.at, kind, row.api_error_status)
         if row.quota_limits and row.quota_limits.resets_at:
             diagnosis = msgspec.structs.replace(diagnosis, resets_at=row.quota_limits.resets_at)
-        return [e.Failure(self.at, error, diagnosis), e.Ended(self.at, TurnOutcome.FAILED, error, diagnosis)]
+        return e.turn_failed(self.at, error, diagnosis)
 
     def _user(self, row: _Row, message: _Message) -> list[e.Event]:
         if results := [block for block in _blocks(message) if block.type == "tool_result"]:
@@ -450,7 +449,7 @@ class ClaudeParser(Parser):
         if row.subtype == "compact_boundary":
             return [e.ContextCompacted(self.at, unmetered=not self.logs_requests)]
         if row.subtype == "local_command":
-            return self._command_output(_TEXT.decode(row.content) or "")
+            return self._command_output(text_in(row.content))
         if row.subtype == "informational" and row.prevent_continuation:
             return [e.Ended(self.at, TurnOutcome.BLOCKED)]
         if row.subtype != "api_error":
@@ -510,7 +509,7 @@ def _blocks(message: _Message) -> list[_Block]:
 def _first_text(message: _Message) -> str:
     if isinstance(message.content, str):
         return message.content
-    return (_TEXT.decode(message.content[0].text) or "") if message.content else ""
+    return text_in(message.content[0].text) if message.content else ""
 
 
 def _arguments(name: str, given: Raw) -> bytes:
@@ -582,7 +581,7 @@ class ClaudeCode(Dialect):
 
     def original_of(self, run: str) -> str:
         """Sync tools and file managers add words to the name of a copy."""
-        found = _SESSION_ID.match(run)
+        found = UUID.match(run)
         return found[0] if found else run
 
     def launch(self, process: ProcessView) -> Launch | None:

@@ -35,7 +35,7 @@ from crewwatch.sources.conversations.work import effect_of_command, items_not_be
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.io.loose import NULL, is_blank, parsed, table
-from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder, text_in
 
 _COMMANDS_COMPARED = 16
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
@@ -95,7 +95,6 @@ _REFUSED = re.compile(
 _READ_ONLY = re.compile(rb"Read-only file system")
 # Parts of the names of clients that a person uses. Any other is judged by whether its process has a terminal.
 _FOR_A_PERSON = re.compile(r"(?i)tui|cli_rs|vscode|desktop|jetbrains|xcode|cursor|\bzed\b")
-_TEXT = RecordDecoder(str)
 
 
 class _Usage(Struct, gc=False):
@@ -305,17 +304,14 @@ class CodexParser(Parser):
         diagnosis = _diagnosis(at, given)
         if diagnosis.kind is ErrorKind.USAGE_LIMIT and self.resets_at:
             diagnosis = replace(diagnosis, resets_at=self.resets_at)
-        return [
-            e.Failure(at, error, diagnosis, provider=self.provider),
-            e.Ended(at, TurnOutcome.FAILED, error, diagnosis),
-        ]
+        return e.turn_failed(at, error, diagnosis, self.provider)
 
     def _answered(self, at: float, answer: Raw) -> e.Ended:
         if is_blank(answer):
             return e.Ended(at, TurnOutcome.FINISHED if self.reviewed else TurnOutcome.EMPTY)
         if self.attended or self.skips_calls:
             return e.Ended(at, TurnOutcome.FINISHED)
-        return e.Ended(at, TurnOutcome.FINISHED, closing=closing_of(_TEXT.decode(answer) or ""))
+        return e.Ended(at, TurnOutcome.FINISHED, closing=closing_of(text_in(answer)))
 
     def _item(self, at: float, payload: _Payload) -> list[e.Event]:
         if payload.type in _OUTPUTS:

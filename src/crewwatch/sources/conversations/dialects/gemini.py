@@ -33,8 +33,8 @@ from crewwatch.sources.conversations.work import effect_of_command, items_not_be
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import read_error
 from crewwatch.sources.io.files import read_part, read_whole
-from crewwatch.sources.io.loose import NULL, items, parsed, table
-from crewwatch.sources.io.typed import Count, RecordDecoder
+from crewwatch.sources.io.loose import NULL, items, table
+from crewwatch.sources.io.typed import Count, RecordDecoder, text_in
 from crewwatch.system import fs
 
 _MAX_DOCUMENT = 256 * 2**20
@@ -182,7 +182,7 @@ class GeminiParser(RevisingParser):
         if text.startswith("Request cancelled"):
             return [e.Ended(at, TurnOutcome.INTERRUPTED)]
         if text.startswith("[API Error:"):
-            return _failed(at, text.removeprefix("[API Error:").strip(" ]"))
+            return e.turn_failed(at, *read_error(text.removeprefix("[API Error:").strip(" ]"), at))
         return []
 
     def _user(self, at: float, row: _Row, text: str) -> list[e.Event]:
@@ -266,11 +266,6 @@ class GeminiParser(RevisingParser):
             max(0, given.input - given.cached) + given.tool, given.output + given.thoughts, given.cached
         )
         return [e.Used(at, label(row.id), self.model, tokens, copied_from=copied_from)] if tokens.total else []
-
-
-def _failed(at: float, text: str) -> list[e.Event]:
-    error, diagnosis = read_error(text, at)
-    return [e.Failure(at, error, diagnosis), e.Ended(at, TurnOutcome.FAILED, error, diagnosis)]
 
 
 def _has_failed(tool: object, status: object, output: str) -> bool:
@@ -377,7 +372,7 @@ class GeminiCli(Dialect):
             if status.st_mtime < max(since - 1, at - _REPORT_BEFORE_EXIT):
                 break
             if status.st_uid == uid and (found := _REPORTED_ERROR.search(read_part(path, 0, 2**16))):
-                return _failed(at, parsed(b'{"text": %s}' % found[1]).get("text", ""))
+                return e.turn_failed(at, *read_error(text_in(found[1]), at))
         return []
 
     def quote(self, row: dict[str, Any]) -> Iterator[q.Quote]:

@@ -37,7 +37,7 @@ from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import read_error
 from crewwatch.sources.io.files import read_part, read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table
-from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder, text_in
 from crewwatch.system import fs
 
 if TYPE_CHECKING:
@@ -102,7 +102,6 @@ class _Tokens(Struct, gc=False):
 class _ErrorData(Struct, gc=False, rename="camel"):
     message: str = ""
     status_code: Count | None = None
-    response_body: str = ""
 
 
 class _Error(Struct, gc=False):
@@ -164,7 +163,6 @@ class _Record(Struct, gc=False):
 _RECORD = RecordDecoder(_Record)
 _MESSAGE = RecordDecoder(_Message)
 _PART = RecordDecoder(_Part)
-_TEXT = RecordDecoder(str)
 
 
 class OpencodeParser(RevisingParser):
@@ -280,9 +278,7 @@ class OpencodeParser(RevisingParser):
             return [answer, e.Ended(at, TurnOutcome.EMPTY)]
         ended = e.Ended(at, TurnOutcome.FINISHED)
         if not self.skips_calls:
-            ended.closing = closing_of(
-                "\n".join(_TEXT.decode(part.text) or "" for part in parts if part.type == "text")
-            )
+            ended.closing = closing_of("\n".join(text_in(part.text) for part in parts if part.type == "text"))
         return [answer, ended]
 
     def _refusal(self, at: float) -> e.Ended:
@@ -310,7 +306,7 @@ def _failure(at: float, given: _Error, provider: str) -> list[e.Event]:
     data = given.data or _ErrorData()
     kind = _ERROR_KINDS.get(given.name, ErrorKind.UNKNOWN)
     error, diagnosis = read_error(data.message or given.name, at, kind, data.status_code)
-    return [e.Failure(at, error, diagnosis, provider), e.Ended(at, TurnOutcome.FAILED, error, diagnosis)]
+    return e.turn_failed(at, error, diagnosis, provider)
 
 
 # The log

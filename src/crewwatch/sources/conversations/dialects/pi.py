@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -18,13 +17,13 @@ from crewwatch.core.text import label
 from crewwatch.core.units import epoch
 from crewwatch.procs.view import ProcessView
 from crewwatch.sources.conversations import events as e
-from crewwatch.sources.conversations.dialect import Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
+from crewwatch.sources.conversations.dialect import UUID, Dialect, GivenWork, Launch, Owner, Parser, digest, runs_script
 from crewwatch.sources.conversations.work import effect_of_command, prompt_digest
 from crewwatch.sources.io import quotes as q
 from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.io.files import read_whole
 from crewwatch.sources.io.loose import NULL, is_blank, items, parsed, table
-from crewwatch.sources.io.typed import Amount, Count, RecordDecoder
+from crewwatch.sources.io.typed import Amount, Count, RecordDecoder, text_in
 
 # pi waits up to 8 s before it tries a failed request again, and older versions give no sign that they will.
 _LONGEST_BACKOFF = 10.0
@@ -37,7 +36,6 @@ _EFFECTS = {
 }
 # How pi-crew begins a worker's prompt.
 _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROWS_BEFORE_PROMPT = 12
 
 
@@ -91,7 +89,6 @@ class _Row(Struct, gc=False, rename="camel"):
 
 
 _ROW = RecordDecoder(_Row)
-_TEXT = RecordDecoder(str)
 _PARTS = RecordDecoder(list[_Part])
 
 
@@ -170,7 +167,7 @@ class PiParser(Parser):
             return [answer, e.Ended(at, TurnOutcome.EMPTY)]
         ended = e.Ended(at, TurnOutcome.FINISHED)
         if not self.skips_calls:
-            ended.closing = closing_of("\n".join(_TEXT.decode(part.text) or "" for part in parts))
+            ended.closing = closing_of("\n".join(text_in(part.text) for part in parts))
         return [answer, ended]
 
     def _call(self, part: _Part) -> e.ToolCall:
@@ -215,7 +212,7 @@ def _id_in_name(path: str) -> str:
 
 def _run_name(session: str, path: str) -> str:
     """An id from `--session-id` is unique only in its working folder, so a mark of its file is added."""
-    if not session or _UUID.fullmatch(session):
+    if not session or UUID.fullmatch(session):
         return session
     folder, name = os.path.split(path)
     began = name.partition("_")[0]
