@@ -104,7 +104,7 @@ _PROVIDERS = {"msg_bdrk_": "bedrock", "msg_vrtx_": "vertex"}
 _TURN_REQUESTS = ("repl_main_thread", "sdk", "agent")
 
 
-class _Block(Struct, gc=False):
+class _ClaudeBlock(Struct, gc=False):
     type: str = ""
     id: str = ""
     name: str = ""
@@ -123,7 +123,7 @@ class _ServerToolUse(Struct, gc=False):
     web_search_requests: Count = 0
 
 
-class _Usage(Struct, gc=False):
+class _ClaudeUsage(Struct, gc=False):
     input_tokens: Count = 0
     output_tokens: Count = 0
     cache_read_input_tokens: Count = 0
@@ -132,18 +132,18 @@ class _Usage(Struct, gc=False):
     server_tool_use: _ServerToolUse | None = None
     service_tier: str | None = None
     speed: str | None = None
-    iterations: "list[_Usage] | None" = None
+    iterations: "list[_ClaudeUsage] | None" = None
     # Of an iteration
     type: str = ""
     model: str | None = None
 
 
-class _Message(Struct, gc=False):
+class _ClaudeMessage(Struct, gc=False):
     id: str = ""
     model: str = ""
     stop_reason: str | None = None
-    usage: _Usage | None = None
-    content: list[_Block] | str = ""
+    usage: _ClaudeUsage | None = None
+    content: list[_ClaudeBlock] | str = ""
 
 
 class _ModelUsage(Struct, gc=False, rename="camel"):
@@ -177,7 +177,7 @@ class _ToolUseResult(Struct, gc=False, rename="camel"):
 
 class _Compaction(Struct, gc=False, rename="camel"):
     request_id: str = ""
-    usage: _Usage | None = None
+    usage: _ClaudeUsage | None = None
 
 
 class _Attachment(Struct, gc=False, rename="camel"):
@@ -188,10 +188,10 @@ class _Attachment(Struct, gc=False, rename="camel"):
 
 
 class _Progress(Struct, gc=False):
-    message: "_Row | str | None" = None
+    message: "_ClaudeRow | str | None" = None
 
 
-class _Row(Struct, gc=False, rename="camel"):
+class _ClaudeRow(Struct, gc=False, rename="camel"):
     type: str = ""
     subtype: str = ""
     timestamp: str | float = ""
@@ -218,13 +218,13 @@ class _Row(Struct, gc=False, rename="camel"):
     quota_limits: _QuotaLimits | None = None
     model_usage: dict[str, _ModelUsage] | None = None
     has_unknown_model_cost: bool = False
-    message: _Message | str | None = None
+    message: _ClaudeMessage | str | None = None
     tool_use_result: _ToolUseResult | str | list[Raw] | None = None
     attachment: _Attachment | None = None
     data: _Progress | None = None
 
 
-_ROW = RecordDecoder(_Row)
+_ROW = RecordDecoder(_ClaudeRow)
 _ARGUMENTS = RecordDecoder(dict[str, Raw])
 
 
@@ -233,7 +233,7 @@ class ClaudeParser(Parser):
     subagent: bool | None = None
     entrypoint: str | None = None
     reply: str = ""  # each block of a reply has a row of its own
-    usage: _Usage | None = None  # of that reply
+    usage: _ClaudeUsage | None = None  # of that reply
     spoke: bool = False
     request: int = 0  # the digest of a request that has had neither a reply nor an error
     copying: bool = False
@@ -248,7 +248,7 @@ class ClaudeParser(Parser):
         if row is None:
             return None
         self.at = epoch(row.timestamp) or self.at
-        if type(row.message) is _Message and row.type in ("assistant", "user") and self.at:
+        if type(row.message) is _ClaudeMessage and row.type in ("assistant", "user") and self.at:
             if row.entrypoint == self.entrypoint:
                 return self._message(row, row.message)
             return self._setting(row) + self._message(row, row.message)
@@ -272,7 +272,7 @@ class ClaudeParser(Parser):
                 return [*self._bill(row), *self._over_budget(row), e.Left(self.at)]
         return unknown_record(record)
 
-    def _setting(self, row: _Row) -> list[e.Event]:
+    def _setting(self, row: _ClaudeRow) -> list[e.Event]:
         if self.subagent is None:
             self.subagent = row.is_sidechain
         if label(row.entrypoint) == self.entrypoint:
@@ -280,7 +280,7 @@ class ClaudeParser(Parser):
         self.entrypoint = label(row.entrypoint)
         return [e.Setting(self.at, label(row.cwd, 4096), _attended(self.entrypoint))]
 
-    def _message(self, row: _Row, message: _Message) -> list[e.Event]:
+    def _message(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
         # The oldest versions keep their subagents' rows in the main transcript.
         if row.is_sidechain and not self.subagent:
             return [e.Alive(self.at), *_usage(self.at, message)]
@@ -297,7 +297,7 @@ class ClaudeParser(Parser):
             return [*_usage(self.at, message, label(parent)), e.Ended(self.at, TurnOutcome.FINISHED, unless_within=0)]
         return self._assistant(message)
 
-    def _assistant(self, message: _Message) -> list[e.Event]:
+    def _assistant(self, message: _ClaudeMessage) -> list[e.Event]:
         reply = label(message.id)
         continued = bool(reply) and reply == self.reply
         self.reply = reply
@@ -337,13 +337,13 @@ class ClaudeParser(Parser):
             events.append(e.Ended(self.at, TurnOutcome.EMPTY))
         return events
 
-    def _closing(self, message: _Message) -> Closing:
+    def _closing(self, message: _ClaudeMessage) -> Closing:
         """Only a job's own answer is judged by its wording."""
         if self.subagent or self.skips_calls or _attended(self.entrypoint or ""):
             return Closing.PLAIN
         return closing_of("\n".join(text_in(block.text) for block in _blocks(message)))
 
-    def _call(self, block: _Block) -> e.ToolCall:
+    def _call(self, block: _ClaudeBlock) -> e.ToolCall:
         name = label(block.name, 64)
         arguments = _arguments(name, block.input)
         command = arguments if name == "Bash" else b""
@@ -360,7 +360,7 @@ class ClaudeParser(Parser):
             call.planned = self._plan_after(call.name, parsed(bytes(block.input)))
         return call
 
-    def _result(self, row: _Row, block: _Block) -> e.Result:
+    def _result(self, row: _ClaudeRow, block: _ClaudeBlock) -> e.Result:
         result = self.result(self.at, label(block.tool_use_id), bytes(block.content), failed=block.is_error is True)
         if block.is_error:
             result.denied = bool(row.tool_denial_kind or _DENIED.match(block.content))
@@ -375,7 +375,7 @@ class ClaudeParser(Parser):
             self.plan[item] = arguments["status"] != "pending"
         return list(self.plan.values()).count(False)
 
-    def _gave_up(self, row: _Row, message: _Message) -> list[e.Event]:
+    def _gave_up(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
         text = _first_text(message)
         error = self.excerpt(text) or "no reason given"
         kind = _ERROR_CODES.get(row.api_error) or _ERROR_CODES.get(label(row.error), ErrorKind.UNKNOWN)
@@ -384,7 +384,7 @@ class ClaudeParser(Parser):
             diagnosis = msgspec.structs.replace(diagnosis, resets_at=row.quota_limits.resets_at)
         return e.turn_failed(self.at, error, diagnosis)
 
-    def _user(self, row: _Row, message: _Message) -> list[e.Event]:
+    def _user(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
         if results := [block for block in _blocks(message) if block.type == "tool_result"]:
             return [] if self.copying else self._results(row, results)
         text = _first_text(message)
@@ -405,7 +405,7 @@ class ClaudeParser(Parser):
             return [e.ReportedBack(self.at, notified[1]), e.Prompt(self.at, automatic=True, brings_news=True)]
         return [e.Prompt(self.at, digest=prompt_digest(text))]
 
-    def _results(self, row: _Row, blocks: list[_Block]) -> list[e.Event]:
+    def _results(self, row: _ClaudeRow, blocks: list[_ClaudeBlock]) -> list[e.Event]:
         events: list[e.Event] = [] if self.skips_calls else [self._result(row, block) for block in blocks]
         detail = row.tool_use_result
         if type(detail) is _ToolUseResult:
@@ -424,7 +424,7 @@ class ClaudeParser(Parser):
         outcome = _COMMAND_OUTPUT.get(text[: len("<local-command-stdout>")])
         return [e.Ended(self.at, outcome) if outcome else e.Noted(self.at)]
 
-    def _over_budget(self, row: _Row) -> list[e.Event]:
+    def _over_budget(self, row: _ClaudeRow) -> list[e.Event]:
         """The agent exits in mid-turn when it has spent its cap, and writes no reason."""
         budget = self.budget
         self.budget = None
@@ -433,7 +433,7 @@ class ClaudeParser(Parser):
         error = f"it spent its budget of ${budget:g}"
         return [e.Ended(self.at, TurnOutcome.FAILED, error, Diagnosis(ErrorKind.BUDGET))]
 
-    def _request(self, row: _Row) -> list[e.Event]:
+    def _request(self, row: _ClaudeRow) -> list[e.Event]:
         """At a terminal and in subagents, a repeated request is the only sign that the one before failed."""
         if not (row.query_source or "sdk").startswith(_TURN_REQUESTS):
             return []
@@ -445,7 +445,7 @@ class ClaudeParser(Parser):
             return [e.Failure(self.at, "the request failed, and was sent again")]
         return [e.Working(self.at)]
 
-    def _system(self, row: _Row) -> list[e.Event]:
+    def _system(self, row: _ClaudeRow) -> list[e.Event]:
         if row.subtype == "compact_boundary":
             return [e.ContextCompacted(self.at, unmetered=not self.logs_requests)]
         if row.subtype == "local_command":
@@ -462,7 +462,7 @@ class ClaudeParser(Parser):
         diagnosis = diagnosis_of(error.message, self.at, http_status=error.status)
         return [e.Failure(self.at, text or "the request failed", diagnosis)]
 
-    def _attachment(self, row: _Row) -> list[e.Event]:
+    def _attachment(self, row: _ClaudeRow) -> list[e.Event]:
         attachment = row.attachment or _Attachment()
         if attachment.type == "max_turns_reached":
             error = f"it reached its limit of {attachment.max_turns} turns"
@@ -473,17 +473,17 @@ class ClaudeParser(Parser):
             self.budget = attachment.total
         if attachment.came is None:
             return [e.Noted(self.at)]
-        compaction = _Message(attachment.came.request_id or row.uuid, usage=attachment.came.usage)
+        compaction = _ClaudeMessage(attachment.came.request_id or row.uuid, usage=attachment.came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]
 
-    def _progress(self, row: _Row) -> list[e.Event]:
+    def _progress(self, row: _ClaudeRow) -> list[e.Event]:
         """Some versions repeat a subagent's rows here. A running command reports even when it is silent."""
         inner = row.data.message if row.data else None
-        if isinstance(inner, _Row) and isinstance(inner.message, _Message):
+        if isinstance(inner, _ClaudeRow) and isinstance(inner.message, _ClaudeMessage):
             return [e.Alive(self.at), *_usage(self.at, inner.message)]
         return [e.Noted(self.at)]
 
-    def _bill(self, row: _Row) -> list[e.Event]:
+    def _bill(self, row: _ClaudeRow) -> list[e.Event]:
         if row.has_unknown_model_cost:
             return []
         models: dict[str, ModelBill] = {}
@@ -500,13 +500,13 @@ def _attended(entrypoint: str) -> bool | None:
     return entrypoint.startswith(_FOR_A_PERSON) or None
 
 
-def _blocks(message: _Message) -> list[_Block]:
+def _blocks(message: _ClaudeMessage) -> list[_ClaudeBlock]:
     if isinstance(message.content, str):
-        return [_Block("text", text=Raw(msgspec.json.encode(message.content)))]
+        return [_ClaudeBlock("text", text=Raw(msgspec.json.encode(message.content)))]
     return message.content
 
 
-def _first_text(message: _Message) -> str:
+def _first_text(message: _ClaudeMessage) -> str:
     if isinstance(message.content, str):
         return message.content
     return text_in(message.content[0].text) if message.content else ""
@@ -519,7 +519,7 @@ def _arguments(name: str, given: Raw) -> bytes:
     return bytes(given)
 
 
-def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]:
+def _usage(at: float, message: _ClaudeMessage, copied_from: str = "") -> list[e.Event]:
     """An advisor's tokens are only in the reply's iterations. The other iterations are in the reply's own totals."""
     usage = message.usage
     if usage is None:
@@ -535,7 +535,7 @@ def _usage(at: float, message: _Message, copied_from: str = "") -> list[e.Event]
     return events + own
 
 
-def _used(at: float, reply: str, model: str, usage: _Usage, copied_from: str) -> list[e.Event]:
+def _used(at: float, reply: str, model: str, usage: _ClaudeUsage, copied_from: str) -> list[e.Event]:
     tokens = TokenCount(
         usage.input_tokens, usage.output_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens
     )

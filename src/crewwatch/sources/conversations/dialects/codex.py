@@ -97,7 +97,7 @@ _READ_ONLY = re.compile(rb"Read-only file system")
 _FOR_A_PERSON = re.compile(r"(?i)tui|cli_rs|vscode|desktop|jetbrains|xcode|cursor|\bzed\b")
 
 
-class _Usage(Struct, gc=False):
+class _CodexUsage(Struct, gc=False):
     input_tokens: Count = 0  # the cached ones too
     output_tokens: Count = 0
     cached_input_tokens: Count = 0
@@ -105,8 +105,8 @@ class _Usage(Struct, gc=False):
 
 
 class _TokenInfo(Struct, gc=False):
-    total_token_usage: _Usage | None = None
-    last_token_usage: _Usage | None = None
+    total_token_usage: _CodexUsage | None = None
+    last_token_usage: _CodexUsage | None = None
 
 
 class _LimitWindow(Struct, gc=False):
@@ -172,19 +172,19 @@ class _Payload(Struct, gc=False):
     item: _Item | None = None
     # Usage
     response_id: str = ""
-    usage: _Usage | None = None
+    usage: _CodexUsage | None = None
     info: _TokenInfo | None = None
     rate_limits: _RateLimits | None = None
 
 
-class _Row(Struct, gc=False):
+class _CodexRow(Struct, gc=False):
     type: str = ""
     timestamp: str | float = ""
     ordinal: Count = 0
     payload: _Payload | None = None
 
 
-_ROW = RecordDecoder(_Row)
+_ROW = RecordDecoder(_CodexRow)
 
 
 class CodexParser(Parser):
@@ -256,7 +256,7 @@ class CodexParser(Parser):
             self.attended = _attended(payload.source, payload.originator)
         return [e.Setting(at, label(payload.cwd, 4096), self.attended)]
 
-    def _is_copy(self, at: float, row: _Row, payload: _Payload) -> bool:
+    def _is_copy(self, at: float, row: _CodexRow, payload: _Payload) -> bool:
         if self.own_from:
             return row.ordinal < self.own_from
         if self.replaying:
@@ -415,7 +415,7 @@ class CodexParser(Parser):
         inherited = before is None and not self.model
         return [] if inherited else self._usage(at, "", last)
 
-    def _usage(self, at: float, reply: str, usage: _Usage | None, model: str = "") -> list[e.Event]:
+    def _usage(self, at: float, reply: str, usage: _CodexUsage | None, model: str = "") -> list[e.Event]:
         if usage is None:
             return []
         cached = usage.cached_input_tokens

@@ -76,7 +76,7 @@ _SERVER_FLAGS = ("--acp", "--experimental-acp")
 _COMMANDS = ("mcp", "extensions", "skills", "hooks", "--version", "-v", "--help", "-h", "--list-sessions")
 
 
-class _Tokens(Struct, gc=False):
+class _GeminiTokens(Struct, gc=False):
     input: Count = 0  # the cached ones too
     output: Count = 0  # without the thoughts
     cached: Count = 0
@@ -93,7 +93,7 @@ class _FunctionResponse(Struct, gc=False):
     response: _Response | None = None
 
 
-class _Part(Struct, gc=False, rename="camel"):
+class _GeminiPart(Struct, gc=False, rename="camel"):
     text: str = ""
     function_response: _FunctionResponse | None = None
 
@@ -104,11 +104,11 @@ class _ToolCall(Struct, gc=False, rename="camel"):
     args: dict[str, Raw] | None = None
     status: str = ""
     timestamp: str = ""
-    result: list[_Part] | str | None = None
+    result: list[_GeminiPart] | str | None = None
     agent_id: str = ""
 
 
-class _Row(Struct, gc=False, rename="camel"):
+class _GeminiRow(Struct, gc=False, rename="camel"):
     # The header
     session_id: str = ""
     start_time: str = ""
@@ -117,9 +117,9 @@ class _Row(Struct, gc=False, rename="camel"):
     id: str = ""
     type: str = ""
     timestamp: str = ""
-    content: list[_Part] | str = ""
+    content: list[_GeminiPart] | str = ""
     model: str = ""
-    tokens: _Tokens | None = None
+    tokens: _GeminiTokens | None = None
     tool_calls: list[_ToolCall] | None = None
     # Changes to earlier rows. What was spent stays spent, so none is carried out.
     setting: Raw = field(name="$set", default=NULL)
@@ -134,7 +134,7 @@ class _Document(Struct, rename="camel"):
     messages: list[Raw] | None = None
 
 
-_ROW = RecordDecoder(_Row)
+_ROW = RecordDecoder(_GeminiRow)
 _DOCUMENT = RecordDecoder(_Document)
 
 
@@ -172,7 +172,7 @@ class GeminiParser(RevisingParser):
                 self.is_working = not isinstance(event, e.Ended)
         return events
 
-    def _message(self, at: float, row: _Row) -> list[e.Event]:
+    def _message(self, at: float, row: _GeminiRow) -> list[e.Event]:
         text = row.content if isinstance(row.content, str) else "".join(part.text for part in row.content)
         if row.type == "user":
             return self._user(at, row, text)
@@ -185,7 +185,7 @@ class GeminiParser(RevisingParser):
             return e.turn_failed(at, *read_error(text.removeprefix("[API Error:").strip(" ]"), at))
         return []
 
-    def _user(self, at: float, row: _Row, text: str) -> list[e.Event]:
+    def _user(self, at: float, row: _GeminiRow, text: str) -> list[e.Event]:
         if text.startswith(_LOOP_WARNING):
             error = "its own loop detector stopped it"
             stopped = e.Ended(at, TurnOutcome.FAILED, error, unless_within=_LONGEST_REPLY)
@@ -207,7 +207,7 @@ class GeminiParser(RevisingParser):
         compacted = e.ContextCompacted(at, unmetered=True)
         return [compacted] if self.was_working else [compacted, e.Ended(at, TurnOutcome.FINISHED)]
 
-    def _reply(self, at: float, row: _Row, text: str) -> list[e.Event]:
+    def _reply(self, at: float, row: _GeminiRow, text: str) -> list[e.Event]:
         answer = e.Answer(at, self.model)
         events = [answer, *(self._usage(at, row) or [e.Unmetered(at, label(row.id))])]
         if row.tool_calls:
@@ -258,7 +258,7 @@ class GeminiParser(RevisingParser):
         result.denied = call.status == "error" and _DENIED.match(text) is not None
         return result
 
-    def _usage(self, at: float, row: _Row, copied_from: str = "") -> list[e.Event]:
+    def _usage(self, at: float, row: _GeminiRow, copied_from: str = "") -> list[e.Event]:
         if row.tokens is None:
             return []
         given = row.tokens

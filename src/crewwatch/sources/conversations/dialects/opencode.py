@@ -92,7 +92,7 @@ class _CacheTokens(Struct, gc=False):
     write: Count = 0
 
 
-class _Tokens(Struct, gc=False):
+class _OpencodeTokens(Struct, gc=False):
     input: Count = 0
     output: Count = 0
     reasoning: Count = 0
@@ -109,19 +109,19 @@ class _Error(Struct, gc=False):
     data: _ErrorData | None = None
 
 
-class _Message(Struct, gc=False):
+class _OpencodeMessage(Struct, gc=False):
     role: str = ""
     time: _Times | None = None
     model: str = msgspec.field(name="modelID", default="")
     provider: str = msgspec.field(name="providerID", default="")
-    tokens: _Tokens | None = None
+    tokens: _OpencodeTokens | None = None
     cost: Amount = 0.0
     finish: str = ""
     error: _Error | None = None
     summary: Raw = NULL  # `true` on a compaction's summary, and diffs on a prompt
 
 
-class _Metadata(Struct, gc=False, rename="camel"):
+class _ToolMetadata(Struct, gc=False, rename="camel"):
     exit: int | None = None
     session_id: str = ""
 
@@ -131,11 +131,11 @@ class _ToolState(Struct, gc=False):
     input: dict[str, Raw] | None = None
     output: Raw = NULL
     error: str = ""
-    metadata: _Metadata | None = None
+    metadata: _ToolMetadata | None = None
     time: _Times | None = None
 
 
-class _Part(Struct, gc=False):
+class _OpencodePart(Struct, gc=False):
     type: str = ""
     text: Raw = NULL
     synthetic: bool = False
@@ -155,14 +155,14 @@ class _Record(Struct, gc=False):
     id: str = ""
     timestamp: float = 0.0
     session: _Session | None = None
-    message: _Message | None = None
-    parts: list[_Part] | None = None
+    message: _OpencodeMessage | None = None
+    parts: list[_OpencodePart] | None = None
     notes: list[_Note] | None = None
 
 
 _RECORD = RecordDecoder(_Record)
-_MESSAGE = RecordDecoder(_Message)
-_PART = RecordDecoder(_Part)
+_MESSAGE = RecordDecoder(_OpencodeMessage)
+_PART = RecordDecoder(_OpencodePart)
 
 
 class OpencodeParser(RevisingParser):
@@ -195,7 +195,7 @@ class OpencodeParser(RevisingParser):
         self.is_headless = _Permission("question", "deny") in (session.permission or ()) and not session.parent
         return [e.Setting(at, label(session.directory, 4096), False if self.is_headless else None)]
 
-    def _reply(self, at: float, row: _Record, message: _Message) -> list[e.Event]:
+    def _reply(self, at: float, row: _Record, message: _OpencodeMessage) -> list[e.Event]:
         parts = row.parts or []
         model = label(message.model)
         provider = label(message.provider)
@@ -224,7 +224,9 @@ class OpencodeParser(RevisingParser):
             events += self._ending(last_at, message, parts, e.Answer(last_at, model, provider=provider))
         return events
 
-    def _tool(self, began_at: float, record_id: str, part: _Part, state: _ToolState, answer: e.Answer) -> list[e.Event]:
+    def _tool(
+        self, began_at: float, record_id: str, part: _OpencodePart, state: _ToolState, answer: e.Answer
+    ) -> list[e.Event]:
         times = state.time or _Times()
         answer.at = epoch(times.start) or began_at
         events: list[e.Event] = [answer]
@@ -234,7 +236,7 @@ class OpencodeParser(RevisingParser):
         if state.status not in ("completed", "error") or self.knows_result(record_id, call):
             return events
         at = max(epoch(times.end) or 0.0, answer.at)
-        metadata = state.metadata or _Metadata()
+        metadata = state.metadata or _ToolMetadata()
         if not self.skips_calls:
             output = bytes(state.output) if state.status == "completed" else msgspec.json.encode(state.error)
             result = self.result(at, call, output, failed=state.status == "error" or bool(metadata.exit))
@@ -244,7 +246,7 @@ class OpencodeParser(RevisingParser):
             events.append(e.ReportedBack(at, label(metadata.session_id)))
         return events
 
-    def _call(self, part: _Part, state: _ToolState) -> e.ToolCall:
+    def _call(self, part: _OpencodePart, state: _ToolState) -> e.ToolCall:
         name = label(part.tool, 64)
         arguments = {key: value for key, value in (state.input or {}).items() if key != "description"}
         written = msgspec.json.encode(arguments)
@@ -255,7 +257,9 @@ class OpencodeParser(RevisingParser):
         self.digests.called(call.id, call.digest, command)
         return call
 
-    def _ending(self, at: float, message: _Message, parts: list[_Part], answer: e.Answer) -> list[e.Event]:
+    def _ending(
+        self, at: float, message: _OpencodeMessage, parts: list[_OpencodePart], answer: e.Answer
+    ) -> list[e.Event]:
         if message.error and message.error.name == "MessageAbortedError":
             return [e.Ended(at, TurnOutcome.INTERRUPTED)]
         if message.error:
@@ -290,14 +294,14 @@ class OpencodeParser(RevisingParser):
         )
 
 
-def _prompt(at: float, parts: list[_Part]) -> list[e.Event]:
+def _prompt(at: float, parts: list[_OpencodePart]) -> list[e.Event]:
     """A prompt's parts are written after it. The agent's own prompts are followed by a reply like any other."""
     texts = [bytes(part.text) for part in parts if part.type != "compaction" and not part.synthetic]
     return [e.Prompt(at, digest=prompt_digest(b"".join(texts)))] if texts else []
 
 
-def _tokens(message: _Message) -> TokenCount:
-    given = message.tokens or _Tokens()
+def _tokens(message: _OpencodeMessage) -> TokenCount:
+    given = message.tokens or _OpencodeTokens()
     cache = given.cache or _CacheTokens()
     return TokenCount(given.input, given.output + given.reasoning, cache.read, cache.write)
 
@@ -409,7 +413,7 @@ class _StoredMessage(Struct):
     id: str
     created: int  # milliseconds
     data: bytes
-    message: _Message
+    message: _OpencodeMessage
 
     @property
     def is_open_reply(self) -> bool:
@@ -420,7 +424,7 @@ def _stored(message_id: str, created: int, data: bytes) -> _StoredMessage:
     message = _MESSAGE.decode(data)
     if message is None:
         # A prompt holds the diffs of its whole turn, which may be too large to read.
-        message = _Message("user" if re.search(rb'"role": ?"user"', data[:500]) else "")
+        message = _OpencodeMessage("user" if re.search(rb'"role": ?"user"', data[:500]) else "")
         data = msgspec.json.encode(message)
     return _StoredMessage(message_id, created, data, message)
 

@@ -39,7 +39,7 @@ _CREW_PROMPT = b"# pi-crew Worker Runtime Context"
 _ROWS_BEFORE_PROMPT = 12
 
 
-class _Part(Struct, gc=False):
+class _PiPart(Struct, gc=False):
     type: str = ""
     id: str = ""
     name: str = ""
@@ -55,7 +55,7 @@ class _Cost(Struct, gc=False, rename="camel"):
     total: Amount = 0.0
 
 
-class _Usage(Struct, gc=False, rename="camel"):
+class _PiUsage(Struct, gc=False, rename="camel"):
     input: Count = 0
     output: Count = 0
     cache_read: Count = 0
@@ -64,32 +64,32 @@ class _Usage(Struct, gc=False, rename="camel"):
     cost: _Cost | None = None
 
 
-class _Message(Struct, gc=False, rename="camel"):
+class _PiMessage(Struct, gc=False, rename="camel"):
     role: str = ""
     content: Raw = NULL  # a result's is digested as it was written
     model: str = ""
     provider: str = ""
-    usage: _Usage | None = None
+    usage: _PiUsage | None = None
     stop_reason: str = ""
     error_message: str = ""
     tool_call_id: str = ""
     is_error: bool = False
 
 
-class _Row(Struct, gc=False, rename="camel"):
+class _PiRow(Struct, gc=False, rename="camel"):
     type: str = ""
     id: str = ""
     timestamp: str | float = ""
     cwd: str = ""
     parent_session: str = ""
     branched_from: str = ""
-    message: _Message | None = None
+    message: _PiMessage | None = None
     model: str = ""
-    usage: _Usage | None = None
+    usage: _PiUsage | None = None
 
 
-_ROW = RecordDecoder(_Row)
-_PARTS = RecordDecoder(list[_Part])
+_ROW = RecordDecoder(_PiRow)
+_PARTS = RecordDecoder(list[_PiPart])
 
 
 class PiParser(Parser):
@@ -110,7 +110,7 @@ class PiParser(Parser):
             self.began_at = at
             self.parent = _id_in_name(label(row.parent_session or row.branched_from, 4096))
             return [e.Setting(at, label(row.cwd, 4096))]
-        message = row.message if row.type == "message" and row.message else _Message()
+        message = row.message if row.type == "message" and row.message else _PiMessage()
         self.model = label(message.model) or self.model
         self.provider = label(message.provider) or self.provider
         events = self._usage(at, row, message.usage or row.usage)
@@ -121,7 +121,7 @@ class PiParser(Parser):
     def _is_copy(self, at: float) -> bool:
         return bool(self.parent) and at < self.began_at
 
-    def _events(self, at: float, row: _Row, message: _Message) -> list[e.Event]:
+    def _events(self, at: float, row: _PiRow, message: _PiMessage) -> list[e.Event]:
         if row.type == "compaction":
             events: list[e.Event] = [e.ContextCompacted(at, unmetered=row.usage is None)]
             if self.failure and self.failure.unless_within == _LONGEST_COMPACTION:
@@ -148,7 +148,7 @@ class PiParser(Parser):
         self.failure = replace(failure, at=at, unless_within=_LONGEST_COMPACTION)
         return self.failure
 
-    def _reply(self, at: float, message: _Message) -> list[e.Event]:
+    def _reply(self, at: float, message: _PiMessage) -> list[e.Event]:
         self.failure = None
         if message.stop_reason == "aborted":
             return [e.Ended(at, TurnOutcome.INTERRUPTED)]
@@ -170,7 +170,7 @@ class PiParser(Parser):
             ended.closing = closing_of("\n".join(text_in(part.text) for part in parts))
         return [answer, ended]
 
-    def _call(self, part: _Part) -> e.ToolCall:
+    def _call(self, part: _PiPart) -> e.ToolCall:
         arguments = bytes(part.arguments)
         call = e.ToolCall(label(part.id), label(part.name, 64), digest(arguments), polls=sleeps(arguments))
         is_shell = call.name == "bash"
@@ -187,7 +187,7 @@ class PiParser(Parser):
         self.failure = e.Ended(at, TurnOutcome.FAILED, error, diagnosis, unless_within=patience, may_retry=may_retry)
         return [e.Failure(at, error, diagnosis, provider=self.provider), self.failure]
 
-    def _usage(self, at: float, row: _Row, usage: _Usage | None) -> list[e.Event]:
+    def _usage(self, at: float, row: _PiRow, usage: _PiUsage | None) -> list[e.Event]:
         if usage is None:
             return []
         tokens = TokenCount(usage.input, usage.output, usage.cache_read, usage.cache_write)
