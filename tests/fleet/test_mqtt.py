@@ -19,8 +19,9 @@ def storm(run, task="build"):
 
 
 def present(broker):
-    """What is retained, but for the days of usage, which outlast every run."""
-    return {topic: payload for topic, payload in broker.retained().items() if "/usage/" not in topic}
+    """What is retained, but for jobs and the days of usage, which outlast every run."""
+    retained = broker.retained()
+    return {topic: retained[topic] for topic in retained if "/usage/" not in topic and "/jobs/" not in topic}
 
 
 def kill_workers(daemon, run, tasks):
