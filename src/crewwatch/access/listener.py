@@ -68,7 +68,7 @@ class UserListener:
             server.close()
             log.warning("no_users_socket", reason=str(error), effect="only root can ask this daemon")
             return
-        threading.Thread(target=self._accept, args=(server,), name="users", daemon=True).start()
+        threads.start_loop("users", lambda: self._accept(server))
 
     def _accept(self, server: socket.socket) -> None:
         while True:

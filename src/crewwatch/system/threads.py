@@ -23,12 +23,17 @@ def start(work: Callable[[], T]) -> Future[T]:
     future.set_running_or_notify_cancel()
     if not _idle_threads.acquire(blocking=False):
         try:
-            threading.Thread(target=_serve, name="worker", daemon=True).start()
+            start_loop("worker", _serve)
         except RuntimeError:
             future.set_exception(BlockingIOError(0, "no thread can be started"))
             return future
     _waiting.put((work, future))
     return future
+
+
+def start_loop(name: str, loop: Callable[[], None]) -> None:
+    """For work that lasts as long as the program, on a thread of its own. Raises RuntimeError."""
+    threading.Thread(target=loop, name=name, daemon=True).start()
 
 
 def run_here(work: Callable[[], T]) -> Future[T]:
