@@ -46,7 +46,7 @@ class Sampler(Section, frozen=True):
     interval: Annotated[float, v.interval] = 1.0
 
 
-class Store(Section, frozen=True):
+class StoreLimits(Section, frozen=True):
     max_age: Annotated[float, v.seconds] = 30 * 86400.0
     max_size: Annotated[float, v.megabytes] = 1e9
     outbox: Annotated[int, v.count] = 10_000
@@ -127,7 +127,7 @@ class HostOffline(NamedTuple):
 class Settings(Struct, frozen=True):
     watch: Watch = field(default_factory=Watch)
     sampler: Sampler = field(default_factory=Sampler)
-    store: Store = field(default_factory=Store)
+    store: StoreLimits = field(default_factory=StoreLimits)
     outputs: Outputs = field(default_factory=Outputs)
     mqtt: Mqtt = field(default_factory=Mqtt)
     metrics: Metrics = field(default_factory=Metrics)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import structlog
 
-from crewwatch.config.model import Store as Limits
+from crewwatch.config.model import StoreLimits
 from crewwatch.core.alerting.alert import Alert, AlertChange
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.notices import NOTICES
@@ -54,7 +54,9 @@ class Past(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, folder: Path, limits: Limits, wall: float, checkpointer: Checkpointer | None = None) -> None:
+    def __init__(
+        self, folder: Path, limits: StoreLimits, wall: float, checkpointer: Checkpointer | None = None
+    ) -> None:
         """Raises UsageError for a store of a newer version."""
         self.limits = limits
         self.batch = Batch()

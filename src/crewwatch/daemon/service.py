@@ -234,7 +234,7 @@ class _Service:
         while not self._stopping:
             if monitor.busy:
                 if time.monotonic() - rested_t > _WORK_BETWEEN_RESTS:
-                    # Long enough for the outputs and the log's thread to get their turn.
+                    # Long enough for the outputs and the log's thread to run.
                     await asyncio.sleep(0.002)
                     rested_t = time.monotonic()
                 self._take_events()

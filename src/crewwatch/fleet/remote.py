@@ -50,7 +50,7 @@ class Addressed(NamedTuple):
     request: Request
 
 
-class Answers(NamedTuple):
+class FleetAnswers(NamedTuple):
     """What the fleet said to a request. Whoever is down, or lacks `mqtt.accept_control`, says nothing."""
 
     acked: list[Message]
@@ -67,7 +67,7 @@ class Answers(NamedTuple):
 
 async def acknowledge(
     settings: Settings, alerts: Sequence[Message], *, prefixes: Sequence[str] = (), everything: bool = False
-) -> Answers:
+) -> FleetAnswers:
     """`prefixes` name alerts that the fleet view lacks, as it may with some brokers. Raises UsageError."""
 
     seen_on = defaultdict(list)
@@ -97,7 +97,7 @@ async def acknowledge(
     return await _send(settings, requests, is_enough)
 
 
-def shortfalls(answers: Answers, wanted: list[Message], unlisted: list[str]) -> list[str]:
+def shortfalls(answers: FleetAnswers, wanted: list[Message], unlisted: list[str]) -> list[str]:
     """Why some of the `wanted` alerts, or of the `unlisted` prefixes, were not acknowledged."""
     acked = {alert.id for alert in answers.acked}
     problems = [
@@ -125,7 +125,7 @@ def shortfalls(answers: Answers, wanted: list[Message], unlisted: list[str]) -> 
     return problems
 
 
-async def set_silence(settings: Settings, silence: Silence) -> Answers:
+async def set_silence(settings: Settings, silence: Silence) -> FleetAnswers:
     """It goes to the silence's host, or to every host if it names none. Raises UsageError."""
 
     if silence.until > time.time() + LONGEST_SILENCE:
@@ -143,7 +143,7 @@ async def set_silence(settings: Settings, silence: Silence) -> Answers:
     return await _send(settings, [Addressed(silence.host or EVERY_HOST, request)], is_enough)
 
 
-async def end_silence(settings: Settings, silence_id: str, host: str | None = None) -> Answers:
+async def end_silence(settings: Settings, silence_id: str, host: str | None = None) -> FleetAnswers:
     """Only a silence that was set through the broker can be ended so. Raises UsageError."""
 
     return await set_silence(settings, Silence(label(silence_id), time.time() - CLOCK_SLACK, host=host))
@@ -153,7 +153,9 @@ def _daemons_in(receipts: list[Receipt]) -> set[str]:
     return {receipt.by for receipt in receipts if receipt.role == "daemon"}
 
 
-async def _send(settings: Settings, requests: list[Addressed], is_enough: Callable[[list[Receipt]], bool]) -> Answers:
+async def _send(
+    settings: Settings, requests: list[Addressed], is_enough: Callable[[list[Receipt]], bool]
+) -> FleetAnswers:
 
     try:
         receipts = await _exchange(settings.mqtt, requests, is_enough)
@@ -161,7 +163,7 @@ async def _send(settings: Settings, requests: list[Addressed], is_enough: Callab
         raise UsageError(f"The request cannot be sent: {error}.") from None
     obeyed = [receipt for receipt in receipts if receipt.acked or receipt.silence]
     acked = {alert.key: alert for receipt in receipts for alert in receipt.acked}
-    return Answers(
+    return FleetAnswers(
         acked=list(acked.values()),
         hosts=sorted({label(receipt.by) for receipt in obeyed if receipt.role == "daemon"}),
         subscribers=sorted({label(receipt.by) for receipt in obeyed if receipt.role == "subscriber"}),

@@ -23,7 +23,7 @@ class Moment(NamedTuple):
     facts: list[f.Fact]
 
 
-class _Block(NamedTuple):
+class _TapeBlock(NamedTuple):
     """Some moments, sorted by time, and where they lie in the file."""
 
     began_at: float
@@ -37,7 +37,7 @@ class Tape:
     def __init__(self, key: RunKey, file: IO[bytes]) -> None:
         self.key = key
         self._file = file
-        self._blocks: list[_Block] = []
+        self._blocks: list[_TapeBlock] = []
         self._first_status: f.RunStatus | None = None
 
     def __bool__(self) -> bool:
@@ -87,7 +87,7 @@ class Tape:
 
     def _write(self, by_time: dict[float, list[f.Fact]]) -> None:
         data = zlib.compress(msgspec.msgpack.encode(sorted(by_time.items())), 1)
-        self._blocks.append(_Block(min(by_time), self._file.tell(), len(data)))
+        self._blocks.append(_TapeBlock(min(by_time), self._file.tell(), len(data)))
         self._file.write(data)
 
     def _in_order(self) -> Iterator[Moment]:
@@ -102,7 +102,7 @@ class Tape:
             if moments:
                 heapq.heappush(due, (moments[0].at, number, moments))
 
-    def _read(self, block: _Block) -> deque[Moment]:
+    def _read(self, block: _TapeBlock) -> deque[Moment]:
         self._file.seek(block.offset)
         return deque(msgspec.msgpack.decode(zlib.decompress(self._file.read(block.size)), type=list[Moment]))
 

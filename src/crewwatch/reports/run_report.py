@@ -11,7 +11,7 @@ from crewwatch.queries.report import ReportInput
 from crewwatch.reports import charts, sections
 from crewwatch.reports.analysis import analyse
 from crewwatch.reports.safe import OutputFolder, file_name, inline, table
-from crewwatch.reports.sections import Section
+from crewwatch.reports.sections import ReportSection
 
 _EVENT_COLUMNS = ("seq", "elapsed_ms", "delta_ms", "type", "taskId", "worker_pid", "rss_bytes", "cpu_pct")
 
@@ -65,7 +65,7 @@ def _subtitle(report: dict[str, Any]) -> str:
     return f"{sections.date(report['summary']['startedAt'])} · {report['source']['framework']} · {report['runId']}"
 
 
-def _markdown(parts: Iterable[Section]) -> Iterator[str]:
+def _markdown(parts: Iterable[ReportSection]) -> Iterator[str]:
     for section in parts:
         yield f"## {section.title}"
         if section.rows:

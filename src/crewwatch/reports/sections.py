@@ -18,7 +18,7 @@ _TITLE_CHARS = 100
 _TOOLS_NAMED = 4
 
 
-class Section(NamedTuple):
+class ReportSection(NamedTuple):
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -105,7 +105,7 @@ def _throughput(report: Json) -> str:
     return f"{summary['tokensPerSec']} output tokens and {events}"
 
 
-def summary_section(report: Json) -> Section:
+def summary_section(report: Json) -> ReportSection:
     summary = report["summary"]
     rows = {
         "Started": summary["startedAt"],
@@ -115,10 +115,10 @@ def summary_section(report: Json) -> Section:
         "Throughput": _throughput(report),
         "Root": report["source"]["root"],
     }
-    return Section("Summary", ["", ""], [[name, value] for name, value in rows.items() if value])
+    return ReportSection("Summary", ["", ""], [[name, value] for name, value in rows.items() if value])
 
 
-def anomalies_section(report: Json, task: str | None = None) -> Section:
+def anomalies_section(report: Json, task: str | None = None) -> ReportSection:
     rules = {item["id"]: item["category"] for item in report["anomalies"]}
     rows = [
         [item["severity"].lower(), item["category"], item["subagent"], item["message"], rules.get(item["mutedBy"], "")]
@@ -128,7 +128,7 @@ def anomalies_section(report: Json, task: str | None = None) -> Section:
     return listed("Anomalies", ["Severity", "Rule", "Task", "What happened", "Muted by"], rows)
 
 
-def turns_section(report: Json) -> Section:
+def turns_section(report: Json) -> ReportSection:
     turns = report["turns"]
     rows = [
         [
@@ -149,7 +149,7 @@ def turns_section(report: Json) -> Section:
     if abs(sum(turn["cost"] or 0 for turn in turns) - report["summary"]["totalCost"]) >= 0.01:
         notes.append("The total cost is not their sum: an agent may report its own figure only for the whole.")
     headers = ["Turn", "Began", "Took", "Ended", "Replies", "Calls", "Tokens", "Cost"]
-    return Section("Turns", headers, rows, " ".join(notes))
+    return ReportSection("Turns", headers, rows, " ".join(notes))
 
 
 def _turn_ending(turn: Json) -> str:
@@ -171,12 +171,12 @@ def _turn_work(turn: Json) -> str:
     return ", ".join(parts) or NONE
 
 
-def task_sections(tasks: list[Json]) -> list[Section]:
+def task_sections(tasks: list[Json]) -> list[ReportSection]:
     return [_phases_section(tasks), _usage_section(tasks), _resources_section(tasks)]
 
 
-def _phases_section(tasks: list[Json]) -> Section:
-    return Section(
+def _phases_section(tasks: list[Json]) -> ReportSection:
+    return ReportSection(
         "Tasks and phases",
         ["Task", "Role", "Status", *_PHASES.values(), "Longest gap"],
         [
@@ -188,8 +188,8 @@ def _phases_section(tasks: list[Json]) -> Section:
     )
 
 
-def _usage_section(tasks: list[Json]) -> Section:
-    return Section(
+def _usage_section(tasks: list[Json]) -> ReportSection:
+    return ReportSection(
         "Tokens, cost and models",
         [
             "Task",
@@ -220,9 +220,9 @@ def _usage_section(tasks: list[Json]) -> Section:
     )
 
 
-def _resources_section(tasks: list[Json]) -> Section:
+def _resources_section(tasks: list[Json]) -> ReportSection:
     sampled = [task["resource"] for task in tasks if task["resource"] and task["resource"]["attributed"]]
-    return Section(
+    return ReportSection(
         "Resources by task",
         ["Task", *_RESOURCE_HEADERS, "CPU time"],
         [
@@ -245,17 +245,17 @@ def _chain(task: Json) -> str:
     )
 
 
-def listed(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], empty: str = "None.") -> Section:
-    return Section(title, headers, rows, "" if rows else empty)
+def listed(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], empty: str = "None.") -> ReportSection:
+    return ReportSection(title, headers, rows, "" if rows else empty)
 
 
-def recommendations_section(report: Json) -> Section:
+def recommendations_section(report: Json) -> ReportSection:
     return listed(
         "Recommendations", ["Rule", "What to do"], [text.split(": ", 1) for text in report["recommendations"]]
     )
 
 
-def live_alerts_section(report: Json) -> Section:
+def live_alerts_section(report: Json) -> ReportSection:
     rows = [
         [date(alert["started_at"]), alert["severity"], alert["rule"], alert["summary"], _state(alert)]
         for alert in report["alerts"]
@@ -270,7 +270,7 @@ def _state(alert: Json) -> str:
     return "announced" if alert["kind"] == "finding" else str(alert["state"])
 
 
-def detail_sections(report: Json) -> Iterator[Section]:
+def detail_sections(report: Json) -> Iterator[ReportSection]:
     """A conversation has no phases, graph or event log."""
     tasks = report["subagents"]
     if not report["turns"]:
@@ -283,7 +283,7 @@ def detail_sections(report: Json) -> Iterator[Section]:
         yield from _log_sections(report)
 
 
-def _log_sections(report: Json) -> Iterator[Section]:
+def _log_sections(report: Json) -> Iterator[ReportSection]:
     yield _graph_section(report["graph"])
     yield listed("Tasks with empty output", ["Task"], [[task] for task in report["emptyOutputs"]])
     yield listed(
@@ -307,7 +307,7 @@ def _log_sections(report: Json) -> Iterator[Section]:
     yield listed("Events", ["Type", "Count"], Counter(report["typeCounts"]).most_common())
 
 
-def _processes_section(processes: list[Json]) -> Section:
+def _processes_section(processes: list[Json]) -> ReportSection:
     largest = sorted(processes, key=lambda item: -item["peakRss"])[:_MAX_PROCESSES]
     rows = [
         [
@@ -320,14 +320,14 @@ def _processes_section(processes: list[Json]) -> Section:
         for item in largest
     ]
     note = f"The {len(largest)} largest of {len(processes)}." if len(largest) < len(processes) else ""
-    return Section("Resources by process", ["Pid", "Name", "Task", *_RESOURCE_HEADERS], rows, note)
+    return ReportSection("Resources by process", ["Pid", "Name", "Task", *_RESOURCE_HEADERS], rows, note)
 
 
-def _graph_section(graph: Json) -> Section:
+def _graph_section(graph: Json) -> ReportSection:
     path = graph["criticalPath"]
     rows = [
         [task["taskId"], ", ".join(task["dependsOn"]) or NONE, task["queue"], "yes" if task["taskId"] in path else ""]
         for task in graph["tasks"]
     ]
     note = f"Critical path: {' → '.join(path) or NONE} ({millis(graph['criticalPathMs'])})."
-    return Section("Task graph", ["Task", "Depends on", "Queue", "Critical"], rows, note)
+    return ReportSection("Task graph", ["Task", "Depends on", "Queue", "Critical"], rows, note)

@@ -56,15 +56,15 @@ class _Provider(Struct, array_like=True):
     models: Raw  # decoded only for the providers that are used
 
 
-class _Table(Struct):
+class _PriceTable(Struct):
     version: str
     providers: list[_Provider]
 
 
 @cache
-def _table() -> _Table:
+def _table() -> _PriceTable:
     with open(TABLE, "rb") as file:
-        return msgspec.json.decode(file.read(), type=_Table)
+        return msgspec.json.decode(file.read(), type=_PriceTable)
 
 
 def version() -> str:

@@ -22,7 +22,7 @@ from crewwatch.reports.terminal import plain
 from crewwatch.system.threads import in_thread
 
 if TYPE_CHECKING:
-    from crewwatch.fleet.remote import Answers
+    from crewwatch.fleet.remote import FleetAnswers
 
 _RECONNECT_AFTER = 2.0
 # What a feed may raise when it is asked for something.
@@ -160,7 +160,7 @@ def fleet_picture(fleet: FleetStatus) -> Picture:
     return Picture(fleet.hosts, health)
 
 
-def _check(answers: "Answers", *, is_done: bool) -> None:
+def _check(answers: "FleetAnswers", *, is_done: bool) -> None:
     if not is_done:
         raise UsageError(" ".join(answers.problems) or "No answer. The host is down, or lacks mqtt.accept_control.")
 

@@ -19,7 +19,7 @@ _LAST_RECORDS = 500
 
 
 class _Packed(io.RawIOBase):
-    """A file that is opened for each read, so that no descriptor waits on a mount or for another file's turn."""
+    """A file that is opened for each read, so that none stays open on a mount, or while others are read."""
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -80,7 +80,7 @@ class _Mount:
             self._slow_seconds += seconds
 
 
-class _Table:
+class _MountTable:
     """The mounts that can hang. The kernel says when the list changes, so asking is cheap."""
 
     def __init__(self) -> None:
@@ -137,7 +137,7 @@ class _Table:
         self._deepest_first = sorted(by_id.values(), key=lambda mount: len(mount.path))[::-1]
 
 
-_table = _Table()
+_table = _MountTable()
 
 
 def split_root(path: str) -> tuple[str, str]:
