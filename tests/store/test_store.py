@@ -99,7 +99,7 @@ def test_an_idle_monitor_writes_nothing(night):
     assert {path: path.stat().st_mtime_ns for path in night.state.iterdir()} == before
 
 
-@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
 def test_a_store_of_each_released_format_opens_whole(night, cli, version):
     shutil.copy(FIXTURES / f"store-v{version}.db", night.state / schema.FILE)
     options = ["--state-dir", night.state, "--json"]

@@ -47,7 +47,6 @@ MIGRATIONS = (
     CREATE INDEX open_incidents ON alerts (at) WHERE incident;
     """,
 )
-VERSION = len(MIGRATIONS)
 
 
 def connect_reading(path: Path, *, alone: bool = False) -> sqlite3.Connection:

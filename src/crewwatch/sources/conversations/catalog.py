@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -12,13 +11,11 @@ from typing import NamedTuple
 from crewwatch.core.model.facts import RunKey
 from crewwatch.core.text import label
 from crewwatch.sources.conversations.copies import lead_of
-from crewwatch.sources.conversations.dialect import MAIN, Dialect, Owner
+from crewwatch.sources.conversations.dialect import MAIN, UUID, Dialect, Owner
 from crewwatch.sources.conversations.layout import FileLayout
 from crewwatch.sources.conversations.storage import HEAD_BYTES, Stored
 from crewwatch.sources.io.files import read_part
 from crewwatch.system import fs
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Filed(NamedTuple):
@@ -184,7 +181,7 @@ class TranscriptCatalog:
             return owner
         # Its header is damaged or of a new kind. The rest may be fine, and if not, the reader says so.
         name = os.path.splitext(os.path.basename(path))[0]
-        found = _UUID.search(name)
+        found = UUID.search(name)
         return Owner(found[0] if found else label(name))
 
 
