@@ -80,7 +80,7 @@ def test_the_system_unit_names_what_systemd_did_to_a_job(tmp_path):
             lines = machine.run("journalctl", "-q", "-o", "json", "--all", "CREWWATCH_RULE=worker_died").splitlines()
             return {entry["CREWWATCH_RUN"]: entry["MESSAGE"] for entry in map(json.loads, lines)}
 
-        machine.give_to_dev(home)
+        machine.give_to_user(home, 1000)
         machine.run(SCRIPT, "install", "--system")
         machine.run("sh", "-ec", SETUP)
         until(lambda: {"stopped.service", "killed.service"} <= bound(), lambda: machine.run("journalctl"))
