@@ -84,7 +84,6 @@ _ORDINARY_WORDS = frozenset(
 )
 _PUNCTUATION = ".,:;!?()[]{}<>"
 
-_MARKER = re.compile(_NAME, re.IGNORECASE)
 _SHORT_WORD = re.compile(r"[A-Za-z0-9]{4,}")
 _LONG_WORD = re.compile(r"[\w+=-]{8,}")
 _ASCII_RUN = re.compile(r"[!-~]{8,}")
@@ -108,7 +107,7 @@ def excerpt(value: object, limit: int = EXCERPT_CHARS) -> str:
 def _masked(first_line: str, limit: int) -> str:
     """Errors come in storms of the same text."""
     line = printable(first_line.replace("\r", " "))[: 4 * limit]
-    marked = _MARKER.search(line) is not None
+    marked = re.search(_NAME, line, re.IGNORECASE) is not None
     line = _mask_places(line, is_marked=marked)
     line = _ASCII_RUN.sub(_mask_if_jumbled, line)
     line = _LONG_WORD.sub(_mask_long_word, line)

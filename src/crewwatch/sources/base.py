@@ -4,9 +4,10 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple, Protocol
+
+from msgspec import Struct, field
 
 from crewwatch.core.alerting.catalog import Overrides
 from crewwatch.core.evidence import Command, QuotedCall
@@ -105,8 +106,7 @@ class Check(NamedTuple):
     fix: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvidenceRequest:
+class EvidenceRequest(Struct, frozen=True, kw_only=True):
     """What `crewwatch show` gives the source that has the run among its roots."""
 
     run: Run
@@ -116,8 +116,7 @@ class EvidenceRequest:
     processes: Iterable[ProcessView] = ()  # all of the host's
 
 
-@dataclass(kw_only=True)
-class Excerpts:
+class Excerpts(Struct, kw_only=True):
     """What a run's files say now. It quotes prompts and results, so it is never stored or sent."""
 
     goal: str = ""  # or the prompt

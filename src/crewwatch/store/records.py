@@ -1,10 +1,10 @@
 """What goes into the store and comes out of it."""
 
 import zlib
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Struct, field
 
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
@@ -44,8 +44,7 @@ class Original(NamedTuple):
     progress: float
 
 
-@dataclass(slots=True)
-class RunBatch:
+class RunBatch(Struct):
     """One run's part of a batch, or the host's."""
 
     steps: list[Step] = field(default_factory=list)
@@ -58,8 +57,7 @@ class RunBatch:
     snapshot: bytes | None = None  # the run's state after `steps`
 
 
-@dataclass(slots=True)
-class OutboxChanges:
+class OutboxChanges(Struct):
     """The messages that have joined or left a queue since the last write, by output and number."""
 
     queued: dict[tuple[str, int], Message] = field(default_factory=dict)
@@ -73,8 +71,7 @@ class OutboxChanges:
             self.dequeued.add((output, number))
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(Struct):
     """What commits together, so that a crash keeps all of it or none."""
 
     runs: dict[RunKey | None, RunBatch] = field(default_factory=dict)

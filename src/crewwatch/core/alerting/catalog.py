@@ -1,8 +1,9 @@
 """Every rule and cause there is: the shared ones, and those that the frameworks bring."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from crewwatch.core.alerting import notices
 from crewwatch.core.alerting.causes import SHARED_CAUSES, Cause
@@ -17,8 +18,7 @@ from crewwatch.core.text import label
 Overrides = Mapping[str, Mapping[str, Any]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Judging:
+class Judging(Struct, frozen=True, kw_only=True):
     """How one framework's runs are judged."""
 
     signals: frozenset[Signal]

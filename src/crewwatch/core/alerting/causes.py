@@ -5,8 +5,9 @@ A framework adds rows only for what no shared row says.
 """
 
 import math
-from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+
+from msgspec import Struct
 
 from crewwatch.core.rules.base import CauseRole
 from crewwatch.core.rules.breach import Label
@@ -37,8 +38,7 @@ class Notice(IntEnum):
     OWN_PAGE = auto()  # a page for this very alert, and really sent
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Cause:
+class Cause(Struct, frozen=True, kw_only=True):
     """One row. Alerts are named as `rule`, as `rule:variety` for one variety of a rule, or by a role."""
 
     name: str

@@ -1,9 +1,11 @@
 """Which rules are in force, at what severity and with what limits, for the host and for each run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from crewwatch.core.alerting.catalog import Overrides, RuleCatalog
 from crewwatch.core.jobs.naming import DeclaredJob, is_within
@@ -31,8 +33,7 @@ PARSERS: dict[LimitType, Callable[[object], Any]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class ConfiguredRule:
+class ConfiguredRule(Struct, frozen=True):
     """A rule with the settings applied."""
 
     rule: Rule

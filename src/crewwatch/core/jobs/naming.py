@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from crewwatch.core.model.facts import NO_DUTIES, Duties, JobKey, Place, Schedule
 from crewwatch.core.text import encodable, label
@@ -18,8 +19,7 @@ _NOT_ONE_JOB = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class DeclaredJob:
+class DeclaredJob(Struct, frozen=True):
     """One `[jobs.NAME]`. A run belongs to it if it matches every selector that is set."""
 
     name: str

@@ -127,11 +127,10 @@ def guess(starts: Sequence[float]) -> Schedule | None:
     latest = sorted(starts)[-10:]
     if len(latest) < _STARTS_FOR_A_GUESS:
         return None
-    # It brings in `random` and `fractions`, and every command imports this module.
-    from statistics import median
-
     gaps = [later - earlier for earlier, later in pairwise(latest)]
-    period = median(gaps)
+    # The median. `statistics` is slow to import.
+    in_order = sorted(gaps)
+    period = (in_order[len(gaps) // 2] + in_order[(len(gaps) - 1) // 2]) / 2
     even = [gap for gap in gaps if abs(gap - period) <= period / 10]
     if period < 5 or len(even) < 0.75 * len(gaps):
         return None

@@ -1,9 +1,10 @@
 """What a rule is."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from crewwatch.core.alerting.messages import AlertKind
 from crewwatch.core.model.constants import LEADER
@@ -76,8 +77,7 @@ def severity_limit(default: Severity, meaning: str) -> Limit:
     return Limit(LimitType.SEVERITY, default, meaning)
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(Struct, frozen=True):
     name: str
     kind: AlertKind
     severity: Severity

@@ -1,9 +1,10 @@
 """What a rule says when something is wrong."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from crewwatch.core.alerting.messages import Context
 from crewwatch.core.model.diagnosis import Diagnosis
@@ -63,8 +64,7 @@ class Timing(NamedTuple):
     final: bool = False  # this one cannot resolve, so it is announced as a finding
 
 
-@dataclass(slots=True)
-class Breach:
+class Breach(Struct):
     """What is wrong right now. The lifecycle decides whether that is news.
 
     `summary`, `hint` and `context` leave the host, so a run's own text goes in `error` and nowhere else.

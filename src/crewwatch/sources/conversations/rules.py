@@ -1,8 +1,9 @@
 """How conversations are judged. A turn's end says what happened, and who was there says how much it matters."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from crewwatch.core.alerting.catalog import Judging
 from crewwatch.core.alerting.causes import AFTERMATH, NEAR, OUTAGE, SAME_FAULT, SAME_TASK, Action, Cause, Notice

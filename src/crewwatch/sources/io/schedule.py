@@ -1,7 +1,8 @@
 """When to look at each of many places: the recently written ones often, and the rest in rotation."""
 
 from collections import deque
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
@@ -12,8 +13,7 @@ _TICK_SLACK = 0.1
 _LONGEST_ROUND = 10.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pace:
+class Pace(Struct, frozen=True, kw_only=True):
     every: float  # seconds between rounds. Each round looks at all the hot places and a share of the cold ones.
     newest: int  # so many of the most recently written places are hot
     hot_for: float = 0.0  # and so is any place that was written within this many seconds

@@ -8,10 +8,11 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cache, partial
 from stat import S_ISDIR
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from crewwatch.core.model.facts import Now
 from crewwatch.sources.io.files import stamp_of, why
@@ -66,8 +67,7 @@ def look_at_file(path: str) -> FileLook:
     return FileLook(stamp_of(status), status.st_mtime)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layout:
+class Layout(Struct, frozen=True, kw_only=True):
     """What a source tells the sweeper."""
 
     inside: LookInside
@@ -81,16 +81,14 @@ class Layout:
     is_main: Callable[[str, int], bool] = lambda folder, depth: False
 
 
-@dataclass(slots=True)
-class _File:
+class _File(Struct):
     root: str
     appeared: bool
     reported: bool = False
     stamp_hash: int | None = None  # None if it was not seen. Whole stamps would take 3 MB for 10,000 files.
 
 
-@dataclass(slots=True)
-class _Folder:
+class _Folder(Struct):
     root: str
     depth: int
     stamp: object = None

@@ -1,6 +1,6 @@
 """`run_not_completed` for pi-crew's runs: it adds the foreground deadline, and waits for a goal loop's turn."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from crewwatch.core.model.facts import Now
 from crewwatch.core.model.run import Run

@@ -2,8 +2,9 @@
 
 import contextlib
 import glob
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from crewwatch.core.evidence import Command
 from crewwatch.core.model.statuses import RUN_ACTIVE, RunState

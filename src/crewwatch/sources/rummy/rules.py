@@ -1,7 +1,9 @@
 """How rummy's runs are judged. Its own rules report the marks that its reader sets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from crewwatch.core.alerting.catalog import Judging
 from crewwatch.core.alerting.causes import SAME_RUN, Cause
@@ -17,8 +19,7 @@ USUAL_TURN_CAP = 99
 _LOST_DATABASE = ("exfil_fail", "digest_failed")
 
 
-@dataclass(frozen=True)
-class _Marked:
+class _Marked(Struct, frozen=True):
     """A check that fires once a life on a rule's marks."""
 
     rule: str

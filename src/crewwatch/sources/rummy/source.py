@@ -4,11 +4,12 @@ import contextlib
 import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from sqlite3 import Connection
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
 from crewwatch.core.model.facts import Now, RunKey
@@ -47,8 +48,7 @@ class _Dated(NamedTuple):
     written_at: float | None
 
 
-@dataclass(slots=True)
-class _Database:
+class _Database(Struct):
     path: str
     appeared: bool  # while we watched, so all of its runs are news
     certain: bool  # it is meant to be rummy's, so it is reported if it is not

@@ -4,8 +4,9 @@ import enum
 import re
 import sqlite3
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from crewwatch.core.units import epoch
 from crewwatch.sources.io.loose import amount, parsed, whole
@@ -77,8 +78,7 @@ def id_in(key: str) -> int:
     return int(key.partition("@")[0])
 
 
-@dataclass(slots=True)
-class LoopRow:
+class LoopRow(Struct):
     id: int
     number: int
     status: int
@@ -86,8 +86,7 @@ class LoopRow:
     at: float | None
 
 
-@dataclass(slots=True)
-class TurnRow:
+class TurnRow(Struct):
     id: int
     loop: int  # the loop's id
     place: TurnPlace
@@ -102,8 +101,7 @@ class TurnRow:
     at: float | None
 
 
-@dataclass(slots=True)
-class LogEntry:
+class LogEntry(Struct):
     id: int
     view: int
     place: TurnPlace
@@ -118,8 +116,7 @@ class LogEntry:
     at: float | None
 
 
-@dataclass(slots=True)
-class History:
+class History(Struct):
     """A run, or the part of it past a cursor."""
 
     generation: Generation
