@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from crewwatch.delivery.base import finding_ends
+from tests.sources.conversations.test_exits import under_timeout
 from tests.support.conversations import TALKS, ClaudeTalk, watch
 
 
@@ -128,6 +129,38 @@ def test_the_stall_before_each_kill_is_announced_once(night):
         run.kill()
         night.wait(2)
     assert [told[:2] for told in night.told()] == [("medium", "stalled"), ("high", "stalled"), ("high", "worker_died")]
+
+
+def test_a_stall_that_outlasts_those_before_the_kills_pages(night):
+    run = begin(night).work()
+    night.wait(30)
+    run.kill()
+    night.wait(2)
+    hung = begin(night).work()
+    night.wait(30)
+    assert len(night.pages()) == 2
+    night.pass_time(400)
+    night.wait(3)
+    assert night.of("stalled", severity="high", state="firing", run=hung.name)
+
+
+def test_a_time_limit_is_another_kind_of_death_than_the_same_signal_from_elsewhere(night):
+    killed(night, signal.SIGTERM)
+    for ends in (lambda job: job.kill(signal.SIGTERM), ClaudeTalk.vanish):
+        job = under_timeout(night, ClaudeTalk, "3")
+        night.wait(3)
+        ends(job)
+        night.wait(2)
+    assert heard(night) == [PAGE, PAGE]
+
+
+@pytest.mark.parametrize("is_seen_first", [True, False])
+def test_a_death_whose_signal_an_older_kernel_hides_is_no_new_kind(night, is_seen_first):
+    for is_seen in (is_seen_first, not is_seen_first):
+        run = begin(night)
+        run.kill(signal.SIGTERM) if is_seen else run.vanish()
+        night.wait(3)
+    assert heard(night) == [PAGE]
 
 
 def test_a_silenced_failure_stands_for_no_later_one(night, command):

@@ -27,6 +27,7 @@ class ToldAlert(NamedTuple):
 
     id: str
     severity: Severity
+    lasted: float = 0.0  # for a condition: from its start until its run failed
 
 
 class Incident(Struct, frozen=True):

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.alert import HISTORY, Alert, AlertChange, Incident, ToldAlert
 from crewwatch.core.alerting.causes import REFUSAL_GOES_ON, Notice
-from crewwatch.core.alerting.inhibition import Explanation
-from crewwatch.core.alerting.messages import resolved
+from crewwatch.core.alerting.inhibition import Effect, Explanation
+from crewwatch.core.alerting.messages import Context, resolved
 from crewwatch.core.alerting.wording import FoundBreach
 from crewwatch.core.model.constants import MAIN
 from crewwatch.core.model.diagnosis import REFUSALS, UNDIAGNOSED
@@ -38,6 +38,11 @@ _REFUSAL_LASTS = 86400.0
 _SAME_RESET = 120.0
 # A death is dated by when it was seen, and a retry may have begun by then.
 _SEEN_LATE = 1.0
+# A condition that came before earlier failures is news again once it has lasted twice as long, and this much more.
+_OUTLASTS_BY = 300.0
+_DEATHS = ("worker_died", "leader_died")
+_CAUSE_UNSEEN = "unseen"
+_PLAIN_DEATHS = ("SIG", "exit", _CAUSE_UNSEEN)
 _MOST_KINDS = 16
 _COUNTED = " runs in a row. The first: "
 
@@ -68,17 +73,21 @@ class Incidents:
                 yield Explanation(REFUSAL_GOES_ON, alert.message.id, Notice.OWN_PAGE)
 
     def told_before(
-        self, found: FoundBreach, job: Job, labels: Mapping[Label, str], severity: Severity, now: Now
+        self, found: FoundBreach, job: Job, effect: Effect, severity: Severity, now: Now
     ) -> ToldAlert | None:
         """The alert of an earlier run that has said this already, at least as loudly."""
         if job.key not in self._open or not _can_repeat(found, job.key):
             return None
-        kind = _kind_of(found, labels)
+        labels = effect.labels
+        kind = self._kind_among(job.key, found, labels)
         for alert in self._open[job.key].values():
             if alert.labels.get(Label.USER) != labels.get(Label.USER):
                 continue
             incident = _incident_of(alert)
             told = incident.warnings.get(_variety_of(found)) if found.is_condition else None
+            # A run that hangs for good never fails, so nothing would ever count it.
+            if told and now.wall - effect.began_at > 2 * told.lasted + _OUTLASTS_BY:
+                told = None
             if incident.kind == kind and alert.told:
                 told = ToldAlert(alert.message.id, alert.told)
             is_loud_enough = told is not None and RANK[told.severity] >= RANK[severity]
@@ -97,8 +106,8 @@ class Incidents:
         is_failure = alert.slot.rule in _FAILURES and not found.is_condition and alert.natural != "low"
         if not is_failure or alert.muted_by == HISTORY or not _can_repeat(found, job.key):
             return [change]
-        kind = _kind_of(found, alert.labels)
-        warnings = _warnings(others)
+        kind = self._kind_among(job.key, found, alert.labels)
+        warnings = _warnings(others, now)
         earlier = self._open.get(job.key, {}).get(kind)
         if earlier and not change.announce and _goes_on(_incident_of(earlier), found, job, now):
             if _incident_of(earlier).last_run == alert.labels[Label.RUN]:
@@ -141,6 +150,21 @@ class Incidents:
                 if alert.job and len(self._ended_by_reply) < MAX_JOBS:
                     self._ended_by_reply[alert.job] = incident
         return changes
+
+    def _kind_among(self, job: JobKey, found: FoundBreach, labels: Mapping[Label, str]) -> str:
+        """An older kernel shows how a process ended only now and then, so an unseen end matches any signal or code."""
+        kind = _kind_of(found, labels)
+        kinds = self._open.get(job, {})
+        if kind in kinds or found.configured.rule.name not in _DEATHS:
+            return kind
+        rule, cause, user = kind.split(" ", 2)
+        for known in kinds:
+            known_rule, known_cause, known_user = known.split(" ", 2)
+            causes = (cause, known_cause)
+            are_alike = _CAUSE_UNSEEN in causes and all(each.startswith(_PLAIN_DEATHS) for each in causes)
+            if are_alike and (rule, user) == (known_rule, known_user):
+                return known
+        return kind
 
     def _count(self, earlier: Alert, repeat: Alert, warnings: dict[str, ToldAlert], now: Now) -> AlertChange:
         incident = _incident_of(earlier)
@@ -222,15 +246,26 @@ def _kind_of(found: FoundBreach, labels: Mapping[Label, str]) -> str:
     A declared job may have several users. Each has kinds of their own, since only they and root see their alerts.
     """
     breach = found.breach
+    if found.configured.rule.name in _DEATHS:
+        return f"{found.configured.rule.name} {_cause_of_death(breach.context)} {labels.get(Label.USER)}"
     known = labels.get(Label.FAULT) or (breach.diagnosis or UNDIAGNOSED).kind or breach.context.get("reason")
     cause = known or labels.get(Label.SYMPTOM) or signature(breach.error)
     return f"{_variety_of(found)} {cause} {labels.get(Label.USER)}"
 
 
-def _warnings(alerts: Iterable[Alert]) -> dict[str, ToldAlert]:
+def _cause_of_death(context: Context) -> str:
+    """A time limit, a stop and a reboot all send one signal, and each needs another remedy."""
+    if context.get("oom_kill"):
+        return "memory"
+    if known := context.get("stopped_by") or context.get("signal"):
+        return str(known).replace(" ", "_")
+    return _CAUSE_UNSEEN if context.get("exit_code") is None else "exit"
+
+
+def _warnings(alerts: Iterable[Alert], now: Now) -> dict[str, ToldAlert]:
     """The conditions that were announced before a run failed. The next run will probably meet them again."""
     return {
-        f"{alert.slot.rule}:{alert.variety}": ToldAlert(alert.message.id, alert.told)
+        f"{alert.slot.rule}:{alert.variety}": ToldAlert(alert.message.id, alert.told, now.wall - alert.began_at)
         for alert in alerts
         if alert.told and alert.message.kind == "condition"
     }

@@ -228,7 +228,7 @@ class Lifecycle:
         decision = decide(candidate, chain(causes, self.incidents.explanations(found, effect.labels, now)))
         if job is None or decision.muted_by:
             return decision
-        earlier = self.incidents.told_before(found, self._job(job), effect.labels, decision.severity, now)
+        earlier = self.incidents.told_before(found, self._job(job), effect, decision.severity, now)
         return decision._replace(muted_by=earlier.id) if earlier else decision
 
     def _job(self, key: JobKey) -> Job:
