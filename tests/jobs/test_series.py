@@ -25,11 +25,11 @@ def work(*commands, prompt=1):
     return done
 
 
-def loop(runs, each, *, pause=2, rig=None, job=lambda _: JOB):
+def loop(runs, each, *, takes=20, pause=2, rig=None, job=lambda _: JOB):
     rig = rig or Rig(Settings().policy())
     for number in range(runs):
         began_at = rig.now.wall
-        rig.t += 20
+        rig.t += takes
         key = f.RunKey(PLACE.source, PLACE.root, f"run-{rig.t}")
         rig.step(
             None, f.JobRunEnded(job(number), key, key.run, rig.now.wall, PLACE, began_at, "done", "", **each(number))
@@ -67,11 +67,21 @@ def test_a_loop_that_gets_nowhere_fires_at_its_limit(runs, each):
         pytest.param(2, lambda _: {"work": work(("grep new inbox", 3, True))}, id="grep finds nothing"),
         pytest.param(2, lambda n: {"work": work(FAILS, ("tickets close", n, False))}, id="works after a failure"),
         pytest.param(880, lambda _: {"work": work(FAILS)}, id="scheduled check"),
+        pytest.param(280, lambda _: {"work": work(FAILS)}, id="cron each five minutes"),
+        pytest.param(300, lambda _: {"work": work(("tickets new", 0, True))}, id="sleeps, and a check says nothing"),
         pytest.param(40, lambda _: {"work": work()}, id="asked each minute"),
     ],
 )
 def test_healthy_series_are_silent(pause, each):
     assert told(loop(40, each, pause=pause)) == []
+
+
+@pytest.mark.parametrize(
+    ("takes", "pause", "severities"), [(600, 2, ["high"]), (620, 300, ["high"]), (20, 300, ["medium"])]
+)
+def test_a_slow_loop_that_gets_nowhere_is_announced_once(takes, pause, severities):
+    rig = loop(40, lambda _: {"work": work(FAILS)}, takes=takes, pause=pause)
+    assert told(rig) == [("no_progress", "firing", severity) for severity in severities]
 
 
 @pytest.mark.parametrize("ending", ["advances", "stops"])

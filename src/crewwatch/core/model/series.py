@@ -1,5 +1,7 @@
 """What a job's runs come to when they follow each other closely, in constant work for each run."""
 
+from math import remainder
+
 from msgspec import Struct
 
 from crewwatch.core.model.facts import JobRunEnded, TurnWork
@@ -7,13 +9,17 @@ from crewwatch.core.model.turn_endings import RunOutcome
 
 # A check that runs each minute would pass any limit in the end, so a series begins anew after this long.
 _LONGEST_SERIES = 86400.0
-# Runs further apart than this are on a schedule, and a scheduled check may rightly find the same each time.
+# Runs further apart than this may be on a schedule, and a scheduled check may rightly find the same each time.
 _LOOP_PAUSE = 120.0
+# A loop may sleep this long. Cron and timers start runs a whole number of minutes apart, give or take a little.
+_SLOW_LOOP_PAUSE = 660.0
+_START_JITTER = 5.0
 # A run that calls no tool may be a check that the model answers, which a timer can make each minute.
 _IDLE_LOOP_PAUSE = 30.0
 _REMEMBERED_RUNS = 8
 # A series has stopped advancing after this many runs in a row that showed no advance.
 _STALE_RUNS = 5
+WORDLESS_FAILURE = 1  # as TurnWork.failure
 
 
 class RunSeries(Struct):
@@ -59,11 +65,41 @@ class Rut(Struct):
     commit: str
     results: list[int]  # of the latest runs, as in TurnWork
     runs: int = 1
+    last_began_at: float = 0.0
+    slow_starts: int = 0  # the runs that began after a long pause
+    punctual_starts: int = 0  # those of them that began as a schedule's do
+    rested: float = 0.0  # in those pauses
+
+    @property
+    def is_slow(self) -> bool:
+        return 2 * self.slow_starts >= self.runs
+
+    @property
+    def looks_scheduled(self) -> bool:
+        return 2 * self.punctual_starts >= self.runs
+
+    @property
+    def mostly_rests(self) -> bool:
+        return 2 * self.rested > self.ended_at - self.began_at
 
     def takes(self, run: JobRunEnded) -> bool:
-        pause = _LOOP_PAUSE if self.failure else _IDLE_LOOP_PAUSE
         is_alike = (run.work.prompt, run.work.failure, run.commit) == (self.prompt, self.failure, self.commit)
-        return is_alike and run.began_at - self.ended_at <= pause
+        return is_alike and run.began_at - self.ended_at <= self._longest_pause
+
+    def add(self, run: JobRunEnded) -> None:
+        self.runs += 1
+        pause = run.began_at - self.ended_at
+        if pause > _LOOP_PAUSE:
+            self.slow_starts += 1
+            self.punctual_starts += abs(remainder(run.began_at - self.last_began_at, 60)) <= _START_JITTER
+            self.rested += pause
+
+    @property
+    def _longest_pause(self) -> float:
+        if not self.failure:
+            return _IDLE_LOOP_PAUSE
+        # A command that fails without a word is often a check that has found nothing.
+        return _LOOP_PAUSE if self.failure == WORDLESS_FAILURE else _SLOW_LOOP_PAUSE
 
 
 def series_after(series: RunSeries | None, run: JobRunEnded) -> RunSeries:
@@ -84,13 +120,13 @@ def rut_after(rut: Rut | None, run: JobRunEnded) -> Rut | None:
     if not _got_nowhere(work):
         return None
     if rut is None or not rut.takes(run):
-        return Rut(run.began_at, run.at, work.prompt, work.failure, run.commit, [work.results])
-    # A harmless failure may come before each run's real work, which then has new results.
-    if work.ends_on_failure or work.results in rut.results:
-        rut.runs += 1
+        rut = Rut(run.began_at, run.at, work.prompt, work.failure, run.commit, [])
+    elif work.ends_on_failure or work.results in rut.results:
+        rut.add(run)
     else:
-        rut.runs = 1
-        rut.began_at = run.began_at
+        # A harmless failure may come before each run's real work, which then has new results.
+        rut = Rut(run.began_at, run.at, work.prompt, work.failure, run.commit, rut.results)
+    rut.last_began_at = run.began_at
     rut.ended_at = max(rut.ended_at, run.at)
     rut.results = [*rut.results, work.results][-_REMEMBERED_RUNS:]
     return rut

@@ -17,13 +17,17 @@ def job_gets_nowhere(job: Job, limits: Limits, now: Now) -> Verdict:
     limit = limits["runs"] if rut.failure else limits["idle_runs"]
     if rut.runs < limit:
         return None
+    has_schedule = job.expected is not None and job.expected.schedule is not None
+    if rut.looks_scheduled or (rut.is_slow and has_schedule):
+        return None
     lasted = rut.ended_at - rut.began_at
     what = "met the same failure and changed nothing" if rut.failure else "called no tool"
     return Breach(
         f"{rut.runs:,} runs of the job in a row, with one prompt, {what}, over {duration(lasted)}",
         "The loop is spending tokens and getting nowhere. Stop it, or change its prompt.",
         Measure(rut.runs, limit, "runs"),
-        severity="high" if lasted >= limits["high"] else "medium",
+        # A loop that mostly sleeps may be a check, and it costs little.
+        severity="high" if lasted >= limits["high"] and not rut.mostly_rests else "medium",
         at=rut.began_at,
         about=_latest_run(job),
         identity=Identity(key=f"{rut.began_at:.3f}"),
