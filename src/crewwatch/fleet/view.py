@@ -81,6 +81,8 @@ async def fleet_usage(settings: Mqtt, period: Period, by: Sequence[str]) -> Tota
     hosts, doubts = await _hosts_with(settings, [TopicKind.USAGE])
     if silent := [name for name, host in hosts if host.online is not None and not host.days]:
         doubts.append(f"no usage is published by {', '.join(silent)}: it has had none, or has only just started.")
+    if blind := [name for name, host in hosts if host.days and host.days[max(host.days)].incomplete]:
+        doubts.append(f"some runs cannot be read on {', '.join(blind)}: `crewwatch doctor` there says which.")
     rows = [
         replace(row, host=name, day=day)
         for name, host in hosts

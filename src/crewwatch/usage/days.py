@@ -109,6 +109,14 @@ class DaySums:
             self.spent.add(run, row, sign)
 
 
+def marked_incomplete(days: dict[str, bytes], wall: float) -> dict[str, bytes]:
+    """Today's payload carries the mark, even if nothing that can be read was used today."""
+    day = day_of(wall)
+    today = msgspec.json.decode(days[day], type=DayUsage) if day in days else DayUsage(day=day, rows=[])
+    today.incomplete = True
+    return days | {day: msgspec.json.encode(today, order="deterministic")}
+
+
 def _payloads(rows: Iterable[Row]) -> dict[str, bytes]:
     by_day = groupby(grouped(rows, _PUBLISHED_BY), lambda row: row.day)
     return {day: _payload(day, list(its_rows)) for day, its_rows in by_day}

@@ -104,6 +104,7 @@ class DayUsage(Struct, kw_only=True):
     schema: int = SCHEMA
     day: str
     rows: list[Row]
+    incomplete: bool = False  # the host cannot read some place, so any of its days may lack runs
 
 
 class Period(NamedTuple):
