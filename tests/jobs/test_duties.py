@@ -39,6 +39,49 @@ def test_a_run_must_write_its_file_even_if_a_moment_late(night, age, text, is_do
     assert summaries == ([] if is_done else ["The job looks finished, but it wrote no file that matches reports/*.md"])
 
 
+def then_runs(night, name, folder="shop"):
+    command = night.proc.spawn(name, rss=1e6)
+    (night.proc.path / f"{command.pid}/cwd").symlink_to(night.folder / folder)
+    return command
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_script_may_test_before_it_writes_the_file(night, writes):
+    declare(night, 'produces = "report.md"')
+    run_once(night)
+    for name in ("make", "pytest"):
+        command = then_runs(night, name, "shop/tests")
+        night.wait(12)
+        night.proc.kill(command)
+    assert night.told() == []
+    if writes:
+        write(night.folder / "shop/report.md", night.wall)
+    night.wait(8)
+    assert outcomes(night) == [("done", "answered") if writes else ("unfinished", "no_file")]
+    assert len(night.pages()) == (not writes)
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "seconds"), [("make", "blog", 0), ("sleep", "shop", 60), ("node", "shop", 1800)]
+)
+def test_other_work_or_a_pause_or_a_server_does_not_hold_the_page_for_good(night, name, folder, seconds):
+    declare(night, 'produces = "report.md"')
+    run_once(night)
+    then_runs(night, name, folder)
+    night.wait(2)
+    night.pass_time(seconds)
+    night.wait(8)
+    assert night.pages() == [("false_completion", "agent")]
+
+
+def test_the_next_run_of_a_loop_ends_the_wait(night):
+    declare(night, 'produces = "report.md"')
+    run_once(night, seconds=3)
+    ClaudeTalk(night).work()
+    night.wait(8)
+    assert night.pages() == [("false_completion", "agent")]
+
+
 def test_a_crew_must_commit_too(night):
     night.configure(f'[jobs.nightly]\nfolder = "{night.root.parent}"\ncommits = true')
     run = night.run()

@@ -31,6 +31,7 @@ from crewwatch.sources.io.files import why
 from crewwatch.sources.registry import FRAMEWORKS, process_traits
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
+from crewwatch.usage.days import marked_incomplete
 from crewwatch.usage.live import LiveLedger
 
 # The host is at rest this long after the last sign of work. Its headroom is then no longer followed, and only so many
@@ -110,7 +111,7 @@ class Monitor:
         self.engine.start(settings.watch.host, recorder.host_alerts(), now)
         self._steps.take(None, [f.Started(settings.watch.host)], now, 0.0)
         self._schedules = ScheduleWatch(self.engine, self._take_job_facts, now, 0.0 if slept > _A_SLEEP else uptime)
-        self._duties = DutyWatch(self.engine, self._take_job_facts)
+        self._duties = DutyWatch(self.engine, self._take_job_facts, kernel)
         mark = SummaryMark(recorder.meta("summary_schedule", ""), recorder.meta("summary_at", 0.0))
         self.reporter = JobReporter(recorder.folder, self.engine.host.jobs, mark, self._save_summary_mark)
         self._steps.on_job_news = self._schedules.note_news
@@ -222,7 +223,8 @@ class Monitor:
         return self.ledger.cost_today
 
     def usage_by_day(self) -> dict[str, bytes]:
-        return self.ledger.published_days
+        days = self.ledger.published_days
+        return marked_incomplete(days, self.now.wall) if self._settings.mqtt.url and self._problems() else days
 
     def lag(self) -> float:
         """How late the last tick was, or how long a run has been catching up."""

@@ -1,57 +1,131 @@
 """Checking that a run which has ended did what its job must."""
 
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
 
 from crewwatch.core.engine import Engine
+from crewwatch.core.jobs.naming import holds
 from crewwatch.core.jobs.runs import began_at, ended_at
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import Now, Place, RunKey
+from crewwatch.core.model.run import Run
 from crewwatch.core.model.turn_endings import Reason
 from crewwatch.core.text import label
 from crewwatch.core.units import duration
 from crewwatch.jobs import products
 from crewwatch.jobs.expectations import TakeFacts
+from crewwatch.procs.kernel import Kernel
+from crewwatch.procs.stat import list_pids, read_stat
+from crewwatch.procs.view import ProcessView
 from crewwatch.sources.io.files import why
 from crewwatch.sources.repositories import git_folder_of
 from crewwatch.system import fs, threads
 
 _MOST_LOOKS = 4
-# A script may write the file, or commit, just after its agent has ended.
+# A script may write the file, or commit, after its agent has ended. It gets this long after its last command.
 _WAIT_FOR_PRODUCTS = 5.0
+_LOOK_WHILE_WAITING = 2.0
+# Its commands count for this long, unless the job has a max_duration.
+_LONGEST_SCRIPT = 1800.0
+# A longer `sleep` is a loop's pause between two runs.
+_LONGEST_SLEEP = 60.0
+# An exit is noticed, and so dated, up to this late.
+_EXIT_SEEN_LATE = 2.0
 log = structlog.get_logger()
+
+
+@dataclass
+class _Wait:
+    """For one run's products."""
+
+    quiet_since_t: float  # when its script was last seen at work
+    look: Future[tuple[str, str]] | None = None
+    look_t: float = 0.0  # when the next is due
+    command: ProcessView | None = None  # that its script was last seen to run
 
 
 class DutyWatch:
     """Looks at what each run of a job with duties has left. The engine holds back the run's ending until then."""
 
-    def __init__(self, engine: Engine, take: TakeFacts) -> None:
+    def __init__(self, engine: Engine, take: TakeFacts, kernel: Kernel) -> None:
         self._engine = engine
         self._take = take
-        self._since_t: dict[RunKey, float] = {}
-        self._looks: dict[RunKey, Future[tuple[str, str]]] = {}
+        self._kernel = kernel
+        self._waits: dict[RunKey, _Wait] = {}
 
     def tick(self, now: Now) -> None:
         waiting = self._engine.unchecked_runs
-        self._since_t = {key: self._since_t.get(key, now.t) for key in waiting}
-        self._looks = {key: look for key, look in self._looks.items() if key in waiting}
+        self._waits = {key: self._waits.get(key) or _Wait(now.t) for key in waiting}
+        free_looks = _MOST_LOOKS - sum(wait.look is not None for wait in self._waits.values())
         for key, duties in list(waiting.items()):
             run = self._engine.runs[key]
-            if key not in self._looks and len(self._looks) < _MOST_LOOKS:
+            wait = self._waits[key]
+            if wait.look is None and free_looks > 0 and now.t >= wait.look_t:
+                free_looks -= 1
                 folder = self._folder_of(run.place)
-                look = partial(_shortfall, duties, key.root, folder, began_at(run), ended_at(run))
-                self._looks[key] = threads.start(look)
-                threads.finishes(self._looks[key], 0.02)
-            if key in self._looks and self._looks[key].done():
-                done = self._looks.pop(key)
-                reason, evidence = ("", "") if done.exception() else done.result()
-                if reason in {"", Reason.OVERDUE} or now.t - self._since_t[key] >= _WAIT_FOR_PRODUCTS:
+                wait.look = threads.start(partial(_shortfall, duties, key.root, folder, began_at(run), ended_at(run)))
+                threads.finishes(wait.look, 0.02)
+            if wait.look and wait.look.done():
+                reason, evidence = ("", "") if wait.look.exception() else wait.look.result()
+                wait.look = None
+                if reason in {"", Reason.OVERDUE} or not self._may_still_come(run, duties, wait, now):
                     self._take(key, [f.DutiesChecked(run.life, reason, evidence)])
+
+    def _may_still_come(self, run: Run, duties: f.Duties, wait: _Wait, now: Now) -> bool:
+        """Whether the script that started the agent is still at work, or was just now."""
+        if self._has_time(run, duties, now):
+            if not (wait.command and wait.command.again() and _is_at_work(wait.command, now)):
+                wait.command = self._later_command(run, now)
+            if wait.command:
+                wait.quiet_since_t = now.t
+                wait.look_t = now.t + _LOOK_WHILE_WAITING
+        return now.t - wait.quiet_since_t < _WAIT_FOR_PRODUCTS
+
+    def _has_time(self, run: Run, duties: f.Duties, now: Now) -> bool:
+        """The job's next run ends the wait, since what it produces would count for this one too."""
+        jobs = self._engine.host.jobs
+        key = self._engine.origin(run.key).job
+        job = jobs.by_key.get(key) if key else None
+        if job and (job.last_start_at or 0.0) > max(began_at(run), ended_at(run) - _EXIT_SEEN_LATE):
+            return False
+        if duties.max_duration:
+            return now.wall < began_at(run) + duties.max_duration - 2 * _WAIT_FOR_PRODUCTS
+        return now.wall < ended_at(run) + _LONGEST_SCRIPT
+
+    def _later_command(self, run: Run, now: Now) -> ProcessView | None:
+        """A process in the run's service or project that began after its agent had ended."""
+        proc = self._kernel.proc
+        booted_at = now.wall - self._kernel.uptime()
+        since = max(began_at(run), ended_at(run) - _EXIT_SEEN_LATE)
+        place = run.place
+        for pid in list_pids(proc):
+            stat = read_stat(proc, pid)
+            if stat is None or stat.zombie:
+                continue
+            process = ProcessView(proc, pid, stat, booted_at)
+            if process.started_at <= since or not _is_at_work(process, now):
+                continue
+            if place.is_own_unit and place.unit:
+                is_its_own = process.unit is not None and process.unit.name == place.unit
+            else:
+                is_its_own = any(
+                    holds(each, process.cwd) for each in (self._folder_of(place), place.repository) if each
+                )
+            if is_its_own:
+                return process.bare()
+        return None
 
     def _folder_of(self, place: Place) -> str:
         return place.folder or self._engine.policy.catalog.judging(place.source).project_folder(place.root)
+
+
+def _is_at_work(command: ProcessView, now: Now) -> bool:
+    if command.name == "sleep":
+        return now.wall - command.started_at < _LONGEST_SLEEP
+    return command.name != "crewwatch"
 
 
 def _shortfall(duties: f.Duties, root: str, folder: str, began: float, ended: float) -> tuple[str, str]:
