@@ -320,6 +320,8 @@ def one_line(message: Message) -> str:
         line += " (late)"
     if owner := whose(message):
         line += f": {owner}"
+    if (unit := message.context.get("unit")) and str(unit) not in message.summary:
+        line += f" in {unit}"
     line += f": {message.summary}"
     if message.run:
         line += f" [{message.run}]"
