@@ -8,6 +8,7 @@ import math
 import time
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -35,6 +36,7 @@ _UNIT_RESULTS = {
     "watchdog": StopCause.UNIT_WATCHDOG,
     "oom-kill": StopCause.UNIT_OOM,
 }
+_FAILED_BY_ITSELF = ("exit-code", "signal", "core-dump")
 # Messages of systemd's catalog.
 _OUT_OF_MEMORY = "fe6faa94e7774663a0da52717891d8ef"
 _RESTART_SCHEDULED = "5eb03494b6584870a536b337290809b3"
@@ -70,6 +72,11 @@ def time_limit_in(cmdline: tuple[str, ...]) -> float:
     return seconds if math.isfinite(seconds) else 0.0
 
 
+class _SystemdAnswer(NamedTuple):
+    cause: StopCause | None = None
+    unit_failed: bool = False
+
+
 class StopInquiry:
     """Why one process ended. Only a death is worth one, since asking systemd runs programs on another thread."""
 
@@ -78,7 +85,7 @@ class StopInquiry:
         self._pid = pid
         self._give_up_t = now.t + _PATIENCE
         self._found: StopExplained | None = None
-        self._asked: Future[StopCause | None] | None = None
+        self._asked: Future[_SystemdAnswer] | None = None
         self._was_watched = alive_at is None
         since = max(around.started_at, now.wall - _TIME_TO_STOP if alive_at is None else alive_at)
         kernel = Kernel(proc)
@@ -98,26 +105,40 @@ class StopInquiry:
 
     def facts(self) -> list[StopExplained]:
         """The cause, if one was found."""
-        asked = self._asked
-        if asked and asked.done() and not asked.exception() and (cause := asked.result()):
+        if cause := self._answer.cause:
             return [StopExplained(self._pid, cause, is_certain=self._was_watched)]
         return [self._found] if self._found else []
 
+    @property
+    def shows_failure(self) -> bool:
+        """Whether it was seen to be stopped, or its service failed with it. That stands in for an exit status."""
+        return self._was_watched and (self._answer.unit_failed or bool(self.facts()))
 
-def _ask_systemd(unit: InUnit | None, since: float, *, was_watched: bool) -> StopCause | None:
+    @property
+    def _answer(self) -> _SystemdAnswer:
+        asked = self._asked
+        return asked.result() if asked and asked.done() and not asked.exception() else _SystemdAnswer()
+
+
+def _ask_systemd(unit: InUnit | None, since: float, *, was_watched: bool) -> _SystemdAnswer:
     if was_watched and services.properties(None, "SystemState").get("SystemState") == "stopping":
-        return StopCause.REBOOT
+        return _SystemdAnswer(StopCause.REBOOT)
     if unit is None:
-        return None
+        return _SystemdAnswer()
     service = services.Service(unit.name, unit.manager_uid)
     entries: list[dict[str, str]] = []
     for pause in _PAUSES:
         time.sleep(pause)
         entries = services.journal(service, since, time.time())
         if cause := cause_in_journal(entries):
-            return cause
+            return _SystemdAnswer(cause)
+    if any("UNIT_RESULT" in entry for entry in entries):
+        return _SystemdAnswer(None, any(entry.get("UNIT_RESULT") in _FAILED_BY_ITSELF for entry in entries))
+    if entries:
+        return _SystemdAnswer()
     # A daemon that may not read the journal still learns the result, though that does not show a stop.
-    return None if entries else _UNIT_RESULTS.get(services.properties(service, "Result").get("Result", ""))
+    result = services.properties(service, "Result").get("Result", "")
+    return _SystemdAnswer(_UNIT_RESULTS.get(result), result in _FAILED_BY_ITSELF)
 
 
 def cause_in_journal(entries: list[dict[str, str]]) -> StopCause | None:

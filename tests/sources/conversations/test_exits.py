@@ -5,7 +5,10 @@ import signal
 
 import pytest
 
+from crewwatch.core.alerting.messages import one_line
 from crewwatch.core.model.outcomes import ending_of
+from crewwatch.procs import stops
+from crewwatch.system import services
 from tests.support.conversations import ClaudeTalk, CodexTalk, PiTalk
 
 THREE = pytest.mark.parametrize("kind", [ClaudeTalk, CodexTalk, PiTalk])
@@ -139,6 +142,17 @@ def test_the_memory_limit_of_a_cgroup_is_named(night):
     assert reason(night) == "memory"
 
 
+def test_any_page_names_its_unit_once(night):
+    for ends in (lambda job: job.fail("login"), ClaudeTalk.kill):
+        job = ClaudeTalk(night)
+        (job.proc_folder / "cgroup").write_text("0::/system.slice/nightly.service\n")
+        job.work()
+        night.wait(3)
+        ends(job)
+        night.wait(5)
+    assert [one_line(message).count("nightly.service") for _, message in night.heard] == [1, 1]
+
+
 # Never
 
 
@@ -202,6 +216,32 @@ def test_a_job_with_no_transcript_that_leaves_its_state_behind_pages_with_no_exi
     job.vanish()
     night.wait(3)
     assert night.pages() == [("worker_died", "agent")]
+
+
+def test_a_job_with_no_transcript_and_no_exit_status_pages_at_its_timeout(night, monkeypatch):
+    monkeypatch.setattr(CodexTalk, "words", lambda _: ["exec", "--ephemeral", "mend it"])
+    monkeypatch.setattr(CodexTalk, "work", lambda job: job)
+    job = under_timeout(night, CodexTalk, "8")
+    night.wait(8)
+    job.vanish()
+    night.wait(3)
+    assert "stopped by `timeout`" in night.first("worker_died", severity="high").message.summary
+
+
+@pytest.mark.parametrize(("result", "pages"), [("exit-code", 1), ("success", 0)])
+def test_a_job_with_no_transcript_and_no_exit_status_ends_as_its_service_does(night, monkeypatch, result, pages):
+    monkeypatch.setattr(stops, "_PAUSES", (0.0,))
+    monkeypatch.setattr(services, "journal", lambda *_: [])
+    monkeypatch.setattr(services, "properties", lambda _, *names: {"Result": result} if names == ("Result",) else {})
+    last_pid = night.proc.last_pid
+    night.proc.spawn("systemd", pid=1).ppid = 0
+    night.proc.last_pid = last_pid
+    job = CodexTalk(night, flags=["--ephemeral"])
+    (job.proc_folder / "cgroup").write_text("0::/system.slice/nightly.service\n")
+    night.wait(8)
+    job.vanish()
+    night.wait(3)
+    assert night.told() == [("high", "worker_died", "agent")] * pages
 
 
 def test_a_pi_whose_process_was_never_seen_had_no_person(night):

@@ -105,6 +105,7 @@ class ConversationReader:
         self._search_t = NEVER
         self._process_facts: list[Fact] = []
         self._inquiry: StopInquiry | None = None
+        self._failed_by_inquiry = False
         self._read_until = saved.state.last_at  # by an earlier daemon
         self._expects_transcript = False
         self._dropped_t: float | None = None  # since when its live process has not had it
@@ -262,6 +263,7 @@ class ConversationReader:
         if not self._inquiry.is_over(now):
             return False
         self._process_facts += self._inquiry.facts()
+        self._failed_by_inquiry = self._inquiry.shows_failure
         self._inquiry = None
         return True
 
@@ -313,7 +315,9 @@ class ConversationReader:
                 return
             exit_ = agent.exit
             never_began = self._expects_transcript and not self._transcripts and not agent.used
-            if never_began or (not self._state.left and self._shared.agents.left_state_behind(agent)):
+            failed_unrecorded = self._failed_by_inquiry and not self._transcripts and not exit_.known
+            was_cut_short = never_began or failed_unrecorded
+            if was_cut_short or (not self._state.left and self._shared.agents.left_state_behind(agent)):
                 exit_ = exit_._replace(orderly=False)
             self.agent = self._dropped_t = None
             agent.let_go(run)
