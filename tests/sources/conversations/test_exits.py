@@ -150,7 +150,8 @@ def test_any_page_names_its_unit_once(night):
         night.wait(3)
         ends(job)
         night.wait(5)
-    assert [one_line(message).count("nightly.service") for _, message in night.heard] == [1, 1]
+    pages = [night.first(rule).message for rule in ("provider_refused", "worker_died")]
+    assert [one_line(page).count("nightly.service") for page in pages] == [1, 1]
 
 
 # Never
