@@ -21,6 +21,7 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.messages import DaemonView, Status
 from crewwatch.core.alerting.notices import MESSAGE_SET_ASIDE, OUTPUT_FAILING
 from crewwatch.core.errors import UsageError
+from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 from crewwatch.daemon import control
 from crewwatch.daemon.host_watch import HostWatch
@@ -53,6 +54,8 @@ _LONG_PASS = 0.1
 _LONGEST_CATCH_UP = 2.0
 _NO_PROGRESS = 0.05
 _DRAIN_ON_EXIT = 3.0
+# The host counts as at rest for this long after a skipped tick, which bridges the one in five that it takes.
+_REST_LASTS = 2.5
 log = structlog.get_logger()
 
 
@@ -158,6 +161,7 @@ class _Service:
         self._marks = MarkFiles(folder).current
         present = Present(
             firing=monitor.firing,
+            is_at_rest=lambda: time.monotonic() - self._skipped_t < _REST_LASTS,
             marks=self._marks,
             run_views=monitor.run_views,
             cost_today=monitor.cost_today,
@@ -170,6 +174,7 @@ class _Service:
         monitor.reporter.announce = self._delivery.announce
         self._metrics: MetricsServer | None = None
         self._pacing = Pacing()
+        self._skipped_t = NEVER
         self._is_listening = False  # for the next file event, with none gathered
         self._wake = asyncio.Event()
         self._stopping = False
@@ -279,6 +284,7 @@ class _Service:
 
     def _on_tick(self) -> None:
         if self._is_listening and self._monitor.skip_tick_at_rest(self._now()):
+            self._skipped_t = time.monotonic()
             self._set_tick_timer()
         else:
             self._take_events()

@@ -30,10 +30,15 @@ class Present:
     recent: Callable[[], list[Message]] = list  # the findings and resolves of the last day, sent or not
     marks: Callable[[], Marks] = Marks  # the acknowledgements and silences
     healthy: Callable[[], bool] = lambda: True  # whether trouble would be noticed, and a page could get out
+    is_at_rest: Callable[[], bool] = bool  # whether no work is going on, so that little is likely to change
     run_views: Callable[[], list[RunView]] = list
     cost_today: Callable[[], float] = float
     usage_by_day: Callable[[], Mapping[str, bytes]] = dict  # each recent day's `DayUsage`, as JSON
     job_views: Callable[[], Mapping[str, bytes]] = dict  # each `JobView` as JSON, by the last level of its topic
+
+    def seconds_between_looks(self) -> float:
+        """For whatever follows the present. A queued message never waits for that."""
+        return 5.0 if self.is_at_rest() else 1.0
 
 
 class Output:

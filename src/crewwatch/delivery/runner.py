@@ -25,7 +25,6 @@ from crewwatch.delivery.withholding import without_excerpts
 
 # An output that worked for this long before it failed is tried again after its shortest pause.
 _STEADY = 15.0
-_TICK = 1.0
 _DRAIN_POLL = 0.02
 _REMINDERS = "reminders"
 log = structlog.get_logger()
@@ -195,7 +194,7 @@ class Delivery:
 
     async def _keep_ticking(self) -> None:
         while True:
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(self._present.seconds_between_looks())
             self.tick(time.monotonic(), time.time())
 
     def _remember_outputs(self, names: list[str], known: set[str]) -> None:

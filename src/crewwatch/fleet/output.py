@@ -201,7 +201,8 @@ class MqttOutput(Output):
             if listen_until is not None and time.monotonic() >= listen_until:
                 listen_until = None
                 await link.unsubscribe(self._own_filters)
-            await queue.wait(1.0 if listen_until is None else 0.25)
+            pause = present.seconds_between_looks() if listen_until is None else 0.25
+            await queue.wait(min(pause, max(1.0, online_due_t - time.monotonic())))
 
     def _repeat_present(self) -> None:
         """With nothing retained, a subscriber that was away learns of conditions and silences only from a repeat."""
