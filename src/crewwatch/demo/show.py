@@ -11,6 +11,8 @@ from pathlib import Path
 
 from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.errors import UsageError
+from crewwatch.core.rules.base import Rule
+from crewwatch.core.rules.expected import JOB_MISSED
 from crewwatch.demo import night
 
 _SETTINGS = """\
@@ -46,16 +48,20 @@ def perform(out: str | None) -> None:
                 raise UsageError(f"`crewwatch {words[0]}` failed: {done.stderr.strip()}")
             return done.stdout
 
+        def has_announced(rule: Rule) -> bool:
+            return alerts.exists() and rule.name in alerts.read_text()
+
         daemon = subprocess.Popen(command("watch", "--log-format", "console"), env=env)
         try:
             _wait(daemon, "start", lambda: json.loads(output_of("status", "--json"))["daemon"]["pid"])
             staged.perform()
+            _wait(daemon, "notice the missed start", lambda: has_announced(JOB_MISSED) or has_announced(DAILY_SUMMARY))
             folder = out or tempfile.mkdtemp(prefix="crewwatch-report-")
             output_of("report", "latest", "--root", str(staged.crew_root), "--out", folder)
             print(f"\nA report on the crew's run is in {folder}\n\n$ crewwatch jobs", flush=True)
             subprocess.run(command("jobs"), env=env, check=True)
             print("\nAt 06:00 comes the morning summary, which you would get on your phone:\n", flush=True)
-            _wait(daemon, "send its summary", lambda: alerts.exists() and DAILY_SUMMARY.name in alerts.read_text())
+            _wait(daemon, "send its summary", lambda: has_announced(DAILY_SUMMARY))
         finally:
             daemon.terminate()
             daemon.wait()
