@@ -9,7 +9,7 @@ from crewwatch.cli.common import warn_if_given
 from crewwatch.demo.show import perform
 
 _INTRODUCTION = """\
-The last 25 seconds of a night, on a host with five staged jobs:
+The last half minute of a night, on a host with five staged jobs:
 
   nightly    exits 0 with its work in shop undone
   parser     is a loop that gets nowhere

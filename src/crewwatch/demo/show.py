@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,33 +14,23 @@ from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.errors import UsageError
 from crewwatch.core.rules.base import Rule
 from crewwatch.core.rules.expected import JOB_MISSED
-from crewwatch.demo import night
+from crewwatch.demo.night import StagedNight
 
-_SETTINGS = """\
-[watch]
-host = "devbox"
-discover = false
-roots = [".claude", "website/.crew"]
-
-[alert_file]
-path = "alerts.jsonl"
-"""
-_PATIENCE = 60.0
+_PATIENCE = 90.0
 
 
 def perform(out: str | None) -> None:
     """`out` is the folder for the report."""
     with tempfile.TemporaryDirectory(prefix="crewwatch-demo-") as scratch:
         home = Path(scratch).resolve()
-        staged = night.StagedNight(home)
-        (home / "settings.toml").write_text(f"{_SETTINGS}\n{night.SETTINGS}")
+        staged = StagedNight(home)
         alerts = home / "alerts.jsonl"
         # The user's own settings must not send staged alerts to a real broker or phone.
         env = {name: it for name, it in os.environ.items() if not name.startswith(("CREWWATCH_", "NOTIFY_SOCKET"))}
-        env["TZ"] = night.time_zone(time.time())
+        env["TZ"] = staged.time_zone
 
         def command(*words: str) -> list[str]:
-            options = ["--config", f"{home}/settings.toml", "--state-dir", f"{home}/state"]
+            options = ["--config", str(staged.settings), "--state-dir", f"{home}/state"]
             return [sys.executable, "-m", "crewwatch", *words, *options]
 
         def output_of(*words: str) -> str:
@@ -54,13 +45,15 @@ def perform(out: str | None) -> None:
         daemon = subprocess.Popen(command("watch", "--log-format", "console"), env=env)
         try:
             _wait(daemon, "start", lambda: json.loads(output_of("status", "--json"))["daemon"]["pid"])
+            staged.set_schedules()
+            daemon.send_signal(signal.SIGHUP)
             staged.perform()
-            _wait(daemon, "notice the missed start", lambda: has_announced(JOB_MISSED) or has_announced(DAILY_SUMMARY))
+            _wait(daemon, "notice the missed start", lambda: has_announced(JOB_MISSED))
             folder = out or tempfile.mkdtemp(prefix="crewwatch-report-")
             output_of("report", "latest", "--root", str(staged.crew_root), "--out", folder)
             print(f"\nA report on the crew's run is in {folder}\n\n$ crewwatch jobs", flush=True)
             subprocess.run(command("jobs"), env=env, check=True)
-            print("\nAt 06:00 comes the morning summary, which you would get on your phone:\n", flush=True)
+            print("\nIn a moment comes the morning summary, which you would get on your phone:\n", flush=True)
             _wait(daemon, "send its summary", lambda: has_announced(DAILY_SUMMARY))
         finally:
             daemon.terminate()
