@@ -33,7 +33,7 @@ BENCHMARKS = {
     "recordings": busy.recordings,
 }
 # These mostly wait, and measure CPU time, memory or counts. So they run at the same time, after the others.
-_TOGETHER = {"idle", "conversations", "watcher", "recordings"}
+_TOGETHER = {"idle", "conversations", "churn", "watcher", "recordings"}
 
 
 def _run(flags, name):

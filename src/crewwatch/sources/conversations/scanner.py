@@ -58,7 +58,7 @@ class ConversationScanner:
             inside=self.links.inside,
             is_main=self.links.is_main,
             folder_pace=Pace(every=2, newest=8),
-            file_pace=Pace(every=4, newest=16, cold_every=600),
+            file_pace=Pace(every=4, newest=16, hot_for=60, cold_every=600),
         )
         self._sweeper = sweep.Sweeper(layout, watcher)
         self._roots_t = self._tick_t = self._unwatched_t = self._starting_until_t = NEVER

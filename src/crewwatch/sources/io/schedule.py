@@ -24,21 +24,22 @@ class Pace(Struct, frozen=True, kw_only=True):
 class Schedule:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self._written_at: dict[str, float] = {}
-        self._hot: dict[str, None] = {}
+        self._places: dict[str, None] = {}
+        self._hot: dict[str, float] = {}  # with when each was written
         self._rotation: deque[str] = deque()
         self._round_t = NEVER
 
     def note(self, path: str, written_at: float) -> None:
         """Add a place, or say that it has changed. It is hot until a round finds enough newer ones."""
-        self._written_at[path] = written_at
-        self._hot[path] = None
+        self._places[path] = None
+        self._hot[path] = written_at
 
     def written_at(self, path: str) -> float:
-        return self._written_at.get(path, 0.0)
+        """0 for a cold place."""
+        return self._hot.get(path, 0.0)
 
     def remove(self, path: str) -> None:
-        self._written_at.pop(path, None)
+        self._places.pop(path, None)
         self._hot.pop(path, None)
 
     def is_due(self, now: Now) -> bool:
@@ -49,17 +50,17 @@ class Schedule:
         seconds = min(max(now.t - self._round_t, self._pace.every), _LONGEST_ROUND)
         self._round_t = now.t
         places = list(self._hot) if len(self._hot) <= self._pace.newest else self._cool(now)
-        cold = len(self._written_at) - len(self._hot)
+        cold = len(self._places) - len(self._hot)
         share = max(self._pace.least_cold, 1 + int(cold * seconds / self._pace.cold_every))
         if cold and not self._rotation:
-            self._rotation.extend(path for path in self._written_at if path not in self._hot)
+            self._rotation.extend(path for path in self._places if path not in self._hot)
         places += (self._rotation.popleft() for _ in range(min(share, len(self._rotation))))
         return places
 
     def _cool(self, now: Now) -> list[str]:
         """Keep the places that are still hot, and return them."""
-        ranked = sorted(self._hot, key=lambda path: (self._written_at[path], path), reverse=True)
+        ranked = sorted(self._hot, key=lambda path: (self._hot[path], path), reverse=True)
         hot = ranked[: self._pace.newest]
-        hot += (path for path in ranked[len(hot) :] if abs(now.wall - self._written_at[path]) < self._pace.hot_for)
-        self._hot = dict.fromkeys(hot)
+        hot += (path for path in ranked[len(hot) :] if abs(now.wall - self._hot[path]) < self._pace.hot_for)
+        self._hot = {path: self._hot[path] for path in hot}
         return hot

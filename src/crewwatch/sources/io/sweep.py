@@ -12,7 +12,7 @@ from functools import cache, partial
 from stat import S_ISDIR
 from typing import NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from crewwatch.core.model.facts import Now
 from crewwatch.sources.io.files import stamp_of, why
@@ -81,7 +81,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     is_main: Callable[[str, int], bool] = lambda folder, depth: False
 
 
-class _File(Struct):
+class _File(Struct, gc=False):
     root: str
     appeared: bool
     reported: bool = False
@@ -94,7 +94,7 @@ class _Folder(Struct):
     stamp: object = None
     watched_inode: int | None = None
     revived: bool = False
-    children: set[str] = field(default_factory=set)
+    children: Sequence[str] = ()
     depends_on: Sequence[str] = ()
 
 
@@ -249,10 +249,12 @@ class Sweeper:
         self._set_children(folder, inside)
 
     def _set_children(self, folder: _Folder, inside: Inside) -> None:
-        children = {*inside.folders, *inside.files}
-        for path in folder.children - children - self._roots:
+        listed = {*inside.folders, *inside.files}
+        before = folder.children
+        for path in set(before) - listed - self._roots:
             self._forget(path)
-        folder.children = children
+        # A known path keeps its old string, which the other tables share.
+        folder.children = (*(path for path in before if path in listed), *listed.difference(before))
         for path in inside.folders:
             if path not in self._folders:
                 self._add_folder(path, folder.root, folder.depth + 1)
