@@ -1,6 +1,5 @@
 """The engine: facts in, changes of alerts out. The same steps always give the same changes."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from crewwatch.core.alerting.lifecycle import Lifecycle, SetKey
 from crewwatch.core.alerting.policy import Policy, RuleCheck, RuleSet
 from crewwatch.core.alerting.wording import FoundBreach
 from crewwatch.core.jobs import schedules
+from crewwatch.core.jobs.agenda import JobAgenda
 from crewwatch.core.jobs.runs import duties_to_check, news_of
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import LEADER, MAIN, NEVER
@@ -39,8 +39,6 @@ _UNEVENTFUL = frozenset({f.SignOfLife, f.ToolStarted, f.ToolEnded, f.Logged})
 PLAIN_WORK = _UNEVENTFUL | {f.Reply, f.ToolResult}
 # These facts say that time has passed, so everything that is live is judged.
 _TIME_PASSES = frozenset({f.Tick, f.Sample})
-# Time alone may end a job's condition, so a job that has one is judged this often.
-_JOB_WATCH_EVERY = 300.0
 
 
 @dataclass(slots=True)
@@ -79,9 +77,7 @@ class Engine:
         # Each has a number that changes with its every step.
         self.resting: dict[RunKey, int] = {}
         self._step_numbers = count()
-        self._job_checks: dict[JobKey, float] = {}  # when each job that waits for a time is to be judged
-        self.next_job_check_at = math.inf  # the host must take a step by then, even if it is idle
-        self.late_jobs: set[JobKey] = set()  # those that are due and not running, for the daemon to look into
+        self.agenda = JobAgenda()
         self.unchecked_runs: dict[RunKey, f.Duties] = {}  # whose endings wait for the daemon to check their duties
 
     @property
@@ -167,13 +163,13 @@ class Engine:
         jobs = [fact.job for fact in facts if isinstance(fact, f.JobFact)]
         is_only_about_jobs = bool(jobs) and len(jobs) == len(facts)
         changes = [] if is_only_about_jobs else self._judge_host(now)
-        has_come_due = now.wall >= self.next_job_check_at
+        has_come_due = now.wall >= self.agenda.next_check_at
         if has_come_due:
-            jobs += [key for key, at in self._job_checks.items() if at <= now.wall]
+            jobs += self.agenda.to_check(now.wall)
         for key in dict.fromkeys(jobs):
             changes += self._judge_job(key, now)
         if has_come_due:
-            self.next_job_check_at = min(self._job_checks.values(), default=math.inf)
+            self.agenda.find_next_check()
         return changes
 
     def _end_incidents(self, run: Run, facts: Sequence[f.Fact], now: Now) -> list[AlertChange]:
@@ -290,34 +286,24 @@ class Engine:
         sets = self.lifecycle.alert_sets
         job = self.host.jobs.by_key.get(key)
         judgement = _Judgement(None, self.policy.rules_at(job.place) if job else self.policy.rules(), job=job)
-        self.late_jobs.discard(key)
         if job:
             job.next_due_at = schedules.due_at(job)
-            if schedules.is_late(job, now.wall):
-                self.late_jobs.add(key)
             self._check(judgement, judgement.rules.job, "", (job,), now)
         if key not in sets:
             self.lifecycle.open(key, (), now)
         changes = self._conclude(key, judgement, now)
         if job:
             changes += self.lifecycle.incidents.after_success(job, now)
-        check_at = schedules.next_check_at(job, now.wall) if job else math.inf
-        if sets[key].watched:
-            check_at = min(check_at, now.wall + _JOB_WATCH_EVERY)
-        elif not judgement.found:
+        self.agenda.plan(key, job, now.wall, has_condition=bool(sets[key].watched))
+        if not sets[key].watched and not judgement.found:
             self.lifecycle.close(key)
-        self._job_checks.pop(key, None)
-        if check_at < math.inf:
-            self._job_checks[key] = check_at
-            self.next_job_check_at = min(self.next_job_check_at, check_at)
         return changes
 
     def _check_waiting_jobs_again(self) -> None:
         """After a start or new settings, the next step of the host judges each job that is due or has an alert."""
         keys = [key for key, job in self.host.jobs.by_key.items() if job.expected]
         keys += [key for key in self.lifecycle.alert_sets if isinstance(key, JobKey)]
-        self._job_checks = dict.fromkeys(keys, 0.0)
-        self.next_job_check_at = 0.0 if keys else math.inf
+        self.agenda.start_over(keys)
 
     def _judge_run(self, judgement: _Judgement, run: Run, now: Now) -> list[AlertChange]:
         rules = judgement.rules

@@ -181,8 +181,8 @@ class Monitor:
             now.t - self._ticked_t >= _TICK_AT_REST - 0.1
             or now.t - self._stirred_t < _AT_REST_AFTER
             or len(engine.runs) > len(engine.resting)
-            or now.wall >= engine.next_job_check_at
-            or bool(engine.late_jobs)
+            or now.wall >= engine.agenda.next_check_at
+            or bool(engine.agenda.late)
             or now.t >= self.recorder.due_t
             or self._sampler.may_have_newcomers()
         )
@@ -255,7 +255,7 @@ class Monitor:
             host, self._problems(), self.recorder, self.now, watching=watching, at_work=at_work
         ):
             self._steps.take(None, facts, self.now, IDLE)
-        elif self.now.wall >= self.engine.next_job_check_at:
+        elif self.now.wall >= self.engine.agenda.next_check_at:
             self._steps.take(None, [f.Tick()], self.now, IDLE)
 
     def _take_job_facts(self, key: RunKey | None, facts: Sequence[Fact]) -> None:

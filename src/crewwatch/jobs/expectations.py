@@ -114,7 +114,7 @@ class ScheduleWatch:
     def _look_at_late_jobs(self, now: Now) -> None:
         before = self._next_look_at
         self._next_look_at = {}
-        for key in list(self._engine.late_jobs):
+        for key in list(self._engine.agenda.late):
             job = self._jobs.by_key.get(key)
             if job and job.expected and (due := job.next_due_at):
                 look_at = before.get((key, due)) or _next_look(job.expected, due, due)
