@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from crewwatch.core.alerting.messages import Message, SilenceView
 from crewwatch.core.model.facts import Silence
@@ -74,31 +74,13 @@ class Marks:
 
 
 def silence_view(silence: Silence) -> SilenceView:
-    return SilenceView(
-        id=silence.id,
-        until=iso(silence.until),
-        rule=silence.rule,
-        run=silence.run,
-        task=silence.task,
-        comment=silence.comment,
-        project=silence.project,
-        host=silence.host,
-        job=silence.job,
-        user=silence.user,
-    )
+    fields = asdict(silence)
+    fields["until"] = iso(silence.until)
+    return SilenceView(**fields)
 
 
 def silence_from(view: SilenceView) -> Silence:
     """One whose time cannot be read has expired."""
-    return Silence(
-        id=view.id,
-        until=epoch(view.until) or 0.0,
-        rule=view.rule,
-        run=view.run,
-        task=view.task,
-        comment=view.comment,
-        project=view.project,
-        host=view.host,
-        job=view.job,
-        user=view.user,
-    )
+    fields = asdict(view)
+    fields["until"] = epoch(view.until) or 0.0
+    return Silence(**fields)
