@@ -1,4 +1,4 @@
-"""When each job is to be judged next. A start is missed just when the host is idle, so no fact may bring that about."""
+"""When each job is to be judged next. A missed start produces no fact, so the daemon must wake for it."""
 
 import math
 from collections.abc import Iterable

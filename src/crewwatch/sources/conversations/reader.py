@@ -21,7 +21,7 @@ from crewwatch.sources.conversations.dialect import MAIN, AgentActivity, Dialect
 from crewwatch.sources.conversations.endings import Exit
 from crewwatch.sources.conversations.events import UNKNOWN_PARENT, Bill, Copied, Used
 from crewwatch.sources.conversations.spending import Spending
-from crewwatch.sources.conversations.transcripts import Place, Transcripts
+from crewwatch.sources.conversations.transcripts import ReadingPlace, Transcripts
 from crewwatch.sources.prices import PriceList
 from crewwatch.system import fs
 
@@ -75,7 +75,7 @@ class Shared:
 
 class _Cursor(Struct):
     state: State
-    places: dict[str, Place]
+    places: dict[str, ReadingPlace]
     written_at: float
 
 
@@ -209,7 +209,7 @@ class ConversationReader:
             if shared.agents.can_see and state.status not in RUN_ENDED:
                 self._without_process(now, quiet)
         if quiet > GIVE_UP:
-            self._transcripts.forgive(facts)
+            self._transcripts.clear_blind_spots(facts)
         unbound = self.agent is None and state.status is RunState.IDLE and quiet <= _SEARCH_AGAIN
         if unbound or self._dropped_t is not None or self._inquiry:
             shared.restless.add(self._key)

@@ -25,7 +25,7 @@ _LEAST_BUDGET = 4096
 _SLICE = 2**16
 
 
-class Place(Struct, array_like=True):
+class ReadingPlace(Struct, array_like=True):
     """How far one file has been read. It is saved with the cursor, under the file's name."""
 
     path: bytes
@@ -42,8 +42,8 @@ class TaskEvent(NamedTuple):
     event: Event
 
 
-class _File:
-    def __init__(self, place: Place, parser: Parser, feed: RecordFeed) -> None:
+class _FollowedTranscript:
+    def __init__(self, place: ReadingPlace, parser: Parser, feed: RecordFeed) -> None:
         self.task = place.task
         self.place = place
         self.parser = parser
@@ -53,14 +53,14 @@ class _File:
 
 
 class Transcripts:
-    def __init__(self, dialect: Dialect, places: dict[str, Place]) -> None:
+    def __init__(self, dialect: Dialect, places: dict[str, ReadingPlace]) -> None:
         """Raises ValueError if a place is damaged."""
         self._dialect = dialect
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, _FollowedTranscript] = {}
         for name, place in places.items():
             path = os.fsdecode(place.path)
             parser = msgspec.json.decode(place.parser, type=dialect.parser)
-            self._files[name] = _File(place, parser, dialect.storage(path).open(path, place.position))
+            self._files[name] = _FollowedTranscript(place, parser, dialect.storage(path).open(path, place.position))
         self._unread = set(self._files)
         self.grew = False  # in the latest read
 
@@ -92,10 +92,10 @@ class Transcripts:
             if storage.is_older_layout and self._in_layout(task, is_older=False):
                 return
             feed = storage.open(path)
-            place = Place(os.fsencode(path), task, feed.cursor(), Raw(b"{}"))
+            place = ReadingPlace(os.fsencode(path), task, feed.cursor(), Raw(b"{}"))
             if not storage.is_older_layout:
                 self._replace_older_layout(place)
-            self._files[name] = _File(place, self._dialect.parser(), feed)
+            self._files[name] = _FollowedTranscript(place, self._dialect.parser(), feed)
         elif file.feed.path != path:
             file.feed.close()
             file.feed = storage.open(path, file.feed.cursor())
@@ -106,7 +106,7 @@ class Transcripts:
         files = ((name, file.feed.path) for name, file in self._files.items() if file.task == task)
         return [name for name, path in files if self._dialect.storage(path).is_older_layout == is_older]
 
-    def _replace_older_layout(self, place: Place) -> None:
+    def _replace_older_layout(self, place: ReadingPlace) -> None:
         """An upgraded agent has copied the transcript into its new layout, so what was read is there again."""
         for name in self._in_layout(place.task, is_older=True):
             place.read_until = max(place.read_until, self._files.pop(name).place.last_at)
@@ -168,14 +168,14 @@ class Transcripts:
             reached[file.task] = max(reached.get(file.task, 0.0), file.place.last_at)
         return sorted(self._unread, key=lambda name: (reached[self._files[name].task], name))
 
-    def places(self) -> dict[str, Place]:
+    def places(self) -> dict[str, ReadingPlace]:
         for file in self._files.values():
             file.place.position = file.feed.cursor()
             file.place.parser = Raw(msgspec.json.encode(file.parser))
         return {name: file.place for name, file in self._files.items()}
 
-    def forgive(self, facts: list[f.Fact]) -> None:
-        """Files that stopped growing long ago hide nothing any more."""
+    def clear_blind_spots(self, facts: list[f.Fact]) -> None:
+        """Resolve `monitor_blind` for files that stopped growing long ago."""
         for name, file in self._files.items():
             file.place.strange = 0
             self._report(name, file, "", facts)
@@ -184,7 +184,9 @@ class Transcripts:
         for file in self._files.values():
             file.feed.close()
 
-    def _lines(self, name: str, file: _File, budget: int, facts: list[f.Fact]) -> tuple[list[bytes], int, bool]:
+    def _lines(
+        self, name: str, file: _FollowedTranscript, budget: int, facts: list[f.Fact]
+    ) -> tuple[list[bytes], int, bool]:
         try:
             chunk = file.feed.read(budget)
         except OSError as error:
@@ -201,7 +203,7 @@ class Transcripts:
             facts += [f.Skipped(chunk.too_long), f.Gap()]
         return chunk.lines, chunk.size, chunk.more
 
-    def _parse(self, name: str, file: _File, lines: list[bytes], facts: list[f.Fact]) -> list[TaskEvent]:
+    def _parse(self, name: str, file: _FollowedTranscript, lines: list[bytes], facts: list[f.Fact]) -> list[TaskEvent]:
         place = file.place
         task_events = []
         malformed = 0
@@ -227,7 +229,7 @@ class Transcripts:
         return task_events
 
     @staticmethod
-    def _report(name: str, file: _File, problem: str, facts: list[f.Fact]) -> None:
+    def _report(name: str, file: _FollowedTranscript, problem: str, facts: list[f.Fact]) -> None:
         if problem != file.problem:
             file.problem = problem
             facts.append(f.BlindSpot(name, problem, file.task))

@@ -21,7 +21,7 @@ class Pace(Struct, frozen=True, kw_only=True):
     least_cold: int = 20  # each round takes so many cold places, so that a small set is covered quickly
 
 
-class Schedule:
+class SweepSchedule:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
         self._places: dict[str, None] = {}

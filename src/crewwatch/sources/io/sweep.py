@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from crewwatch.core.model.facts import Now
 from crewwatch.sources.io.files import stamp_of, why
-from crewwatch.sources.io.schedule import Pace, Schedule
+from crewwatch.sources.io.schedule import Pace, SweepSchedule
 from crewwatch.system import fs
 from crewwatch.system.watching import Urgency, Watcher
 
@@ -105,8 +105,8 @@ class Sweeper:
         self._roots: set[str] = set()
         self._folders: dict[str, _Folder] = {}
         self._files: dict[str, _File] = {}
-        self._folder_schedule = Schedule(layout.folder_pace)
-        self._file_schedule = Schedule(layout.file_pace)
+        self._folder_schedule = SweepSchedule(layout.folder_pace)
+        self._file_schedule = SweepSchedule(layout.file_pace)
         self._queue: OrderedDict[str, None] = OrderedDict()
         self._changes: list[FileChange] = []
         self._problems: dict[str, str] = {}
