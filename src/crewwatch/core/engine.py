@@ -275,7 +275,7 @@ class Engine:
             self.host.note_ending(run, fact, now)
 
     def _project_of(self, run: Run) -> str:
-        return self.policy.project_at(run.place) or ""
+        return self.policy.catalog.project_at(run.place) or ""
 
     def _judge_host(self, now: Now) -> list[AlertChange]:
         judgement = _Judgement(None, self.policy.rules())

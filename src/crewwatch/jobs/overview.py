@@ -178,7 +178,7 @@ def _view(
     shown = runs[-max(SHOWN_RUNS, len(in_period) if every_run else 0) :]
     return JobView(
         job=job.name,
-        project=CATALOG.project(place.source, place.root, place.repository or place.folder),
+        project=CATALOG.project_at(place),
         source=place.source or None,
         user=place.user or None,
         unit=(expected.unit if expected else "") or place.unit or None,

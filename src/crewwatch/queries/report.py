@@ -133,7 +133,7 @@ def gather(request: ReportRequest, settings: Settings, store: Store | None, warn
     live = store.alerts_of(stored.id) if store and stored else []
     return ReportInput(
         run=run,
-        project=CATALOG.project(key.source, key.root, run.repository or run.info.folder),
+        project=CATALOG.project_at(run.place),
         anomalies=anomalies,
         live_alerts=live,
         events=reading.events,

@@ -53,7 +53,7 @@ def _judged(source: Source, listed: Listed, policy: Policy) -> DigestedRun:
     alerts = player.judge(run, policy, wall, leader_alive=read.leader_alive)
     if source.status_file and run.status is RunState.UNKNOWN:
         run.reading.blind.setdefault(source.status_file, "it is missing")
-    row = _row(run, alerts) | {"project": policy.project_at(run.place)}
+    row = _row(run, alerts) | {"project": policy.catalog.project_at(run.place)}
     return DigestedRun(row, list(errors(run, alerts)), (listed.name, _problem(run)) if run.reading.blind else None)
 
 

@@ -60,6 +60,9 @@ class RuleCatalog:
         path = folder or self.judging(source).project_folder(root)
         return label(path.rstrip("/").rpartition("/")[2]) or None
 
+    def project_at(self, place: Place) -> str | None:
+        return self.project(place.source, place.root, place.repository or place.folder)
+
     def job(self, place: Place, declared: Iterable[DeclaredJob]) -> JobKey:
         """The job of a headless run."""
         folder = place.folder or self.judging(place.source).project_folder(place.root)

@@ -97,8 +97,8 @@ class Policy:
     def for_run(self, run: Run) -> RuleSet:
         return self.rules_at(run.place, attended=bool(run.info.attended))
 
-    def rules(self, root: str = "", source: str = "", *, folder: str = "", attended: bool = False) -> RuleSet:
-        return self.rules_at(Place(source, root, folder), attended=attended)
+    def rules(self, root: str = "", source: str = "", *, attended: bool = False) -> RuleSet:
+        return self.rules_at(Place(source, root), attended=attended)
 
     def rules_at(self, place: Place, *, attended: bool = False) -> RuleSet:
         patterns = tuple(pattern for pattern in sorted(self._roots, key=len) if is_within(pattern, place))
@@ -141,12 +141,9 @@ class Policy:
         for pattern in sorted(self._labels, key=len):
             if is_within(pattern, place):
                 labels.update(self._labels[pattern])
-        project = self.project_at(place)
+        project = self.catalog.project_at(place)
         folder = self.catalog.project(place.source, place.root, place.folder)
         return Attribution(project, labels, place.user or None, job, None if folder == project else folder)
-
-    def project_at(self, place: Place) -> str | None:
-        return self.catalog.project(place.source, place.root, place.repository or place.folder)
 
     def _find_job(self, place: Place) -> JobKey:
         return self.catalog.job(place, self.jobs.values())
