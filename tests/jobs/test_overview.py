@@ -12,6 +12,7 @@ from crewwatch.fleet.incoming import Incoming, read_job
 from crewwatch.fleet.topics import TopicKind
 from crewwatch.jobs.reporting import summary_of
 from crewwatch.system import threads
+from crewwatch.usage.reading import catch_up
 from tests.jobs.test_schedules import run_once
 from tests.support.conversations import SECRET, TALKS, ClaudeTalk, watch
 
@@ -101,6 +102,26 @@ def test_the_summary_comes_once_a_day_and_after_downtime(night, monkeypatch, is_
     assert "2 runs (1 done, 1 failed)" in body
     assert "✗ shop: failed" in body
     assert SECRET not in repr(summary)
+
+
+def test_the_first_summary_knows_how_runs_from_before_the_first_start_ended(night, monkeypatch):
+    monkeypatch.setattr(threads, "start", threads.run_here)
+    at = f'[summary]\nat = "{datetime.fromtimestamp(time.time() + 3600).astimezone():%H:%M}"'
+    night.configure(at, [night.folder / "dev" / ClaudeTalk.home_folder])
+    night.wall -= 3 * 3600
+    job = ClaudeTalk(night).work()
+    job.answer()
+    job.exit()
+    fail_once(night)
+    night.wall += 3 * 3600
+    catch_up(night.settings, night.state, 0.0)
+    night.start()
+    sent = []
+    night.monitor.reporter.announce = lambda messages, _wall: sent.extend(messages)
+    night.wait(2)
+    night.pass_time(3600)
+    night.wait(8)
+    assert "2 runs (1 done, 1 failed)" in sent[0].summary
 
 
 def test_a_published_job_reads_back_and_the_summary_passes_a_phones_min_severity(night, monkeypatch):

@@ -25,7 +25,8 @@ from crewwatch.core.model.jobs import Job, Jobs
 from crewwatch.core.text import flat
 from crewwatch.core.units import iso, plural
 from crewwatch.delivery.withholding import without_excerpts
-from crewwatch.jobs import overview, words
+from crewwatch.history.runs import sources_on_disk
+from crewwatch.jobs import overview, unwatched, words
 from crewwatch.store.reading import stored
 from crewwatch.system import threads
 from crewwatch.usage.store import with_usage_store
@@ -146,7 +147,11 @@ def _outlook(
     if marks is not None:
         with stored(folder) as store:
             alerts = overview.stored_alerts(store, marks, since, wall)
-    jobs = overview.views(overview.gather(states, usage, alerts, settings.jobs), settings, since, wall)
+    records = overview.gather(states, usage, alerts, settings.jobs)
+    # Only the summary is rare enough to pay for reading whole runs.
+    if marks is not None and (lacking := unwatched.lacking_outcomes(records, since)):
+        unwatched.fill_in_outcomes(lacking, sources_on_disk(settings, folder, only_given=False), wall)
+    jobs = overview.views(records, settings, since, wall)
     return _Outlook(jobs, alerts, time.thread_time() - began)
 
 
