@@ -115,6 +115,25 @@ def test_the_success_of_a_run_that_began_before_the_failure_ends_nothing(night):
     assert heard(night) == [PAGE]
 
 
+@pytest.mark.parametrize("error", ["overloaded", "login"])
+@pytest.mark.parametrize(("unwatched", "pages"), [("FFFF", 1), ("FFFFS", 1), ("SF", 2)])
+def test_runs_that_are_read_late_and_in_any_order_page_as_they_would_have(night, command, error, unwatched, pages):
+    refused(night, error)
+    night.wait(8)
+    command("ack", "--job", "shop")
+    night.stop()
+    night.pass_time(700)
+    for letter in unwatched:
+        run = ClaudeTalk(night).work()
+        night.pass_time(5)
+        run.answer() if letter == "S" else run.fail(error)
+        run.exit(0 if letter == "S" else 1)
+        night.pass_time(30)
+    night.wait(14)
+    assert len(night.pages()) == pages
+    assert len(command("alerts", "--json").json) == (unwatched == "SF")
+
+
 def test_a_failure_after_a_long_rest_is_news(night):
     killed(night)
     night.pass_time(9 * 86400)

@@ -42,6 +42,7 @@ class Incident(Struct, frozen=True):
     is_refusal: bool = False  # a login, a usage limit or no credit
     resets_at: float | None = None
     outlasts_replies: bool = False  # a good reply once seemed to end this refusal, and the job was refused again
+    told_of_at: float | None = None  # when the failure came that people last heard of
 
 
 class Alert(Struct, frozen=True):

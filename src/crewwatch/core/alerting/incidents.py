@@ -6,6 +6,7 @@ job succeeds, and a provider's refusal also when the provider serves that login 
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from crewwatch.core.model.facts import RANK, JobKey, Now, Severity
 from crewwatch.core.model.jobs import MAX_JOBS, Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.task import Task
+from crewwatch.core.model.turn_endings import RunOutcome
 from crewwatch.core.patterns import signature
 from crewwatch.core.rules.breach import Label
 from crewwatch.core.text import encodable
@@ -47,11 +49,19 @@ _MOST_KINDS = 16
 _COUNTED = " runs in a row. The first: "
 
 
+class _Recovery(NamedTuple):
+    """The end of an incident. Failures from before it may still be read, as after a restart."""
+
+    told: ToldAlert
+    at: float
+
+
 class Incidents:
     def __init__(self) -> None:
         self._open: dict[JobKey, dict[str, Alert]] = {}  # by kind; the job that failed longest ago first
         self.refusals: dict[str, Alert] = {}  # some of the same alerts, by id
         self._ended_by_reply: dict[JobKey, Incident] = {}
+        self._recoveries: dict[tuple[JobKey, str], _Recovery] = {}  # by job and kind, the oldest first
 
     def all(self) -> list[Alert]:
         return [alert for kinds in self._open.values() for alert in kinds.values()]
@@ -76,11 +86,14 @@ class Incidents:
         self, found: FoundBreach, job: Job, effect: Effect, severity: Severity, now: Now
     ) -> ToldAlert | None:
         """The alert of an earlier run that has said this already, at least as loudly."""
-        if job.key not in self._open or not _can_repeat(found, job.key):
+        if not _can_repeat(found, job.key):
             return None
         labels = effect.labels
         kind = self._kind_among(job.key, found, labels)
-        for alert in self._open[job.key].values():
+        recovery = self._recoveries.get((job.key, kind))
+        if recovery and _failed_at(found, effect.began_at) < recovery.at and _is_as_loud(recovery.told, severity):
+            return recovery.told
+        for alert in self._open.get(job.key, {}).values():
             if alert.labels.get(Label.USER) != labels.get(Label.USER):
                 continue
             incident = _incident_of(alert)
@@ -90,7 +103,7 @@ class Incidents:
                 told = None
             if incident.kind == kind and alert.told:
                 told = ToldAlert(alert.message.id, alert.told)
-            is_loud_enough = told is not None and RANK[told.severity] >= RANK[severity]
+            is_loud_enough = told is not None and _is_as_loud(told, severity)
             if is_loud_enough and incident.last_run != labels[Label.RUN] and _goes_on(incident, found, job, now):
                 return told
         return None
@@ -123,7 +136,8 @@ class Incidents:
             kind,
             alert.labels[Label.RUN],
             alert.message.run or "",
-            _failed_at(found, alert),
+            _failed_at(found, alert.began_at),
+            told_of_at=_failed_at(found, alert.began_at),
             warnings=warnings,
             is_refusal=_is_refusal(found),
             resets_at=(found.breach.diagnosis or UNDIAGNOSED).resets_at,
@@ -134,8 +148,34 @@ class Incidents:
         return [AlertChange(opened, change.announce), *ended, *self._make_room(job.key)]
 
     def after_success(self, job: Job, now: Now) -> list[AlertChange]:
-        alerts = list(self._open.get(job.key, {}).values())
-        return [self._end(alert, "a success", now) for alert in alerts if _succeeded_after(_incident_of(alert), job)]
+        changes = []
+        for alert in list(self._open.get(job.key, {}).values()):
+            incident = _incident_of(alert)
+            if _succeeded_after(incident, job):
+                self._note_recovery(alert, job.last_success_at)
+                changes.append(self._end(alert, "a success", now))
+            elif alert.told and _succeeded_between(incident, job):
+                changes.append(self._tell_again(alert, now))
+        return changes
+
+    def _note_recovery(self, alert: Alert, at: float) -> None:
+        if alert.job and alert.told:
+            key = (alert.job, _incident_of(alert).kind)
+            self._recoveries.pop(key, None)
+            self._recoveries[key] = _Recovery(ToldAlert(alert.message.id, alert.told), at)
+            if len(self._recoveries) > MAX_JOBS:
+                del self._recoveries[next(iter(self._recoveries))]
+
+    def _tell_again(self, alert: Alert, now: Now) -> AlertChange:
+        """Its latest failure was counted as a repeat, and has turned out to follow a success."""
+        incident = _incident_of(alert)
+        message = alert.message
+        summary = message.summary.removeprefix(f"{incident.runs:,}{_COUNTED}")
+        context = message.context | {"runs": 1, "first_at": iso(now.wall)}
+        message = replace(message, revision=message.revision + 1, summary=summary, context=context, at=iso(now.wall))
+        told = replace(alert, message=message, incident=replace(incident, runs=1, told_of_at=incident.last_at))
+        self._keep(told)
+        return AlertChange(told, announce=True)
 
     def after_good_reply(self, run: Run, task: Task, now: Now) -> list[AlertChange]:
         """An agent keeps its login in its root, so only that root's replies show that a refusal has ended."""
@@ -146,6 +186,7 @@ class Incidents:
             is_same_service = alert.labels.get(Label.SERVICE) in {task.replies.provider, run.key.source}
             is_later = task.replies.asked_at > incident.last_at
             if is_same_login and is_same_service and is_later and not incident.outlasts_replies:
+                self._note_recovery(alert, task.replies.asked_at)
                 changes.append(self._end(alert, "a good reply", now))
                 if alert.job and len(self._ended_by_reply) < MAX_JOBS:
                     self._ended_by_reply[alert.job] = incident
@@ -225,11 +266,15 @@ def _can_repeat(found: FoundBreach, job: JobKey) -> bool:
     return job.is_declared or bool(job.unit) or (main is not None and main.dispatch.in_process)
 
 
-def _failed_at(found: FoundBreach, alert: Alert) -> float:
+def _is_as_loud(told: ToldAlert, severity: Severity) -> bool:
+    return RANK[told.severity] >= RANK[severity]
+
+
+def _failed_at(found: FoundBreach, began_at: float) -> float:
     """A death that no daemon saw is dated by the run's last record, and may have come at any time until the start."""
-    if found.run and alert.slot.rule == "worker_died" and alert.message.late:
-        return max(alert.began_at, found.run.reading.unwatched_until)
-    return alert.began_at
+    if found.run and found.configured.rule.name == "worker_died":
+        return max(began_at, found.run.reading.unwatched_until)
+    return began_at
 
 
 def _is_refusal(found: FoundBreach) -> bool:
@@ -283,6 +328,20 @@ def _was_reset(incident: Incident, found: FoundBreach, now: Now) -> bool:
         return False
     next_reset_at = (found.breach.diagnosis or UNDIAGNOSED).resets_at
     return next_reset_at is None or next_reset_at > incident.resets_at + _SAME_RESET
+
+
+def _succeeded_between(incident: Incident, job: Job) -> bool:
+    """Whether a whole good run lies between the failure that people heard of and the latest, with none during it."""
+    told_of_at = incident.told_of_at
+    if told_of_at is None or job.last_success_at <= told_of_at:
+        return False
+    failures = [run.ended_at for run in job.recent if run.outcome != RunOutcome.DONE]
+    return any(
+        told_of_at < run.began_at
+        and run.ended_at < incident.last_at
+        and not any(run.began_at <= at <= run.ended_at for at in failures)
+        for run in job.successes()
+    )
 
 
 def _succeeded_after(incident: Incident, job: Job, before: float = float("inf")) -> bool:
