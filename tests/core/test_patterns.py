@@ -8,7 +8,7 @@ import pytest
 from crewwatch.core import patterns
 from crewwatch.core.model.diagnosis import ErrorKind as Kind
 from crewwatch.core.model.statuses import Closing
-from crewwatch.core.patterns import changes_files, closing_of
+from crewwatch.core.patterns import changes_files, closing_of, hides_exit_code
 from crewwatch.core.units import epoch, iso
 from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.pi_crew.errors import error_kind
@@ -357,3 +357,21 @@ def test_what_the_wording_of_an_answer_suggests(closing, answer):
 )
 def test_which_commands_plainly_change_something(changes, command):
     assert changes_files(json.dumps({"command": command}).encode()) is changes
+
+
+@pytest.mark.parametrize(
+    ("hides", "command"),
+    [
+        (True, "make test 2>&1 | tail"),
+        (True, "cat notes | head; pytest | grep error"),
+        (True, "ls && make || true"),
+        (False, "make test"),
+        (False, "grep -rn error src | head"),
+        (False, "cd shop && cat build.log | tail -20"),
+        (False, "rg 'error|failed' src"),
+        (False, "git --no-pager log --oneline | head"),
+        (False, "docker compose logs web | tail"),
+    ],
+)
+def test_which_pipelines_hide_a_failure(hides, command):
+    assert hides_exit_code(json.dumps({"command": command}).encode()) is hides

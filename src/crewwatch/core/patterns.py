@@ -240,6 +240,11 @@ _KINDS_OF_NOISE = b"|".join([_GENERATED_NAME, _TIME, _MEASURE, _HEX_ID, _LABELLE
 _NOISE = rb"%b(?:(%b)|%b)" % (_NEAR_A_DIGIT, _PROGRESS, _KINDS_OF_NOISE)
 # What agents write around the output of a command that failed without a word.
 _ONLY_AN_EXIT_CODE = rb"(?:[^a-z]|type|text|input|command|process|script failed|exited|exit|with|code|no|output)*+"
+_BETWEEN_STATEMENTS = rb"&&|;|\\n"
+_PRINTS_TEXT = (
+    rb"(?:^|[\"'(]) ?(?:sudo )?(?:z?cat|head|tail|[efz]?grep|rg|ag|sed|awk|jq|nl|sort|diff|find|fd|ls|journalctl|dmesg"
+    rb"|git (?:-\S+ )*(?:log|diff|show|grep|blame)|[\w -]{1,40} (?:logs|--log[\w-]*)) "
+)
 _SLEEP = rb"(?:\b|\\n)sleep +(?:[2-9]|\d\d|\d[mh])"
 
 
@@ -309,8 +314,15 @@ def sleeps(command: bytes) -> bool:
 
 
 def hides_exit_code(command: bytes) -> bool:
-    """A pipeline exits as its last command does, so `make 2>&1 | tail` succeeds whatever make did."""
-    return command.find(b"|") >= 0
+    """A pipeline exits as its last command does, so `make 2>&1 | tail` succeeds whatever make did.
+
+    One that begins by printing files or logs shows errors that are not its own.
+    """
+    if command.find(b"|") < 0:
+        return False
+    statements = _compiled(_BETWEEN_STATEMENTS).split(command[:_START_OF_A_COMMAND])
+    first_stages = [statement.partition(b"|")[0] for statement in statements if b"|" in statement]
+    return not first_stages or not all(map(_compiled(_PRINTS_TEXT).search, first_stages))
 
 
 # The last answer of a job
