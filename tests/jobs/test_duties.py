@@ -8,7 +8,7 @@ import pytest
 from crewwatch.jobs import products
 from crewwatch.sources.repositories import git_folder_of
 from tests.jobs.test_schedules import declare, run_once
-from tests.support.conversations import ClaudeTalk
+from tests.support.conversations import SECRET, ClaudeTalk
 
 
 def git(folder, *words, at=None):
@@ -74,12 +74,35 @@ def test_other_work_or_a_pause_or_a_server_does_not_hold_the_page_for_good(night
     assert night.pages() == [("false_completion", "agent")]
 
 
-def test_the_next_run_of_a_loop_ends_the_wait(night):
+@pytest.mark.parametrize(("prompt", "first_outcome"), [(SECRET, "unfinished"), ("Now write it up.", "done")])
+def test_the_next_runs_file_counts_for_a_step_of_a_script_and_not_for_a_loop(night, prompt, first_outcome):
     declare(night, 'produces = "report.md"')
     run_once(night, seconds=3)
-    ClaudeTalk(night).work()
+    second = ClaudeTalk(night)
+    second.say("busy")
+    second.message("user", prompt)
+    night.wait(10)
+    write(night.folder / "shop/report.md", night.wall)
+    night.wait(3)
+    second.answer()
+    second.exit()
     night.wait(8)
-    assert night.pages() == [("false_completion", "agent")]
+    assert [outcome for outcome, _ in outcomes(night)] == [first_outcome, "done"]
+    assert len(night.pages()) == (first_outcome != "done")
+    assert night.monitor.engine.lifecycle.incidents.all() == []
+
+
+def test_a_helper_that_ends_inside_a_run_owes_no_file_of_its_own(night):
+    declare(night, 'produces = "report.md"')
+    outer = ClaudeTalk(night).work()
+    night.wait(4)
+    run_once(night)
+    night.wait(12)
+    write(night.folder / "shop/report.md", night.wall)
+    outer.answer()
+    outer.exit()
+    night.wait(6)
+    assert night.told() == []
 
 
 def test_a_crew_must_commit_too(night):

@@ -10,8 +10,11 @@ from crewwatch.core.engine import Engine
 from crewwatch.core.jobs.naming import holds
 from crewwatch.core.jobs.runs import began_at, ended_at
 from crewwatch.core.model import facts as f
+from crewwatch.core.model.constants import MAIN
 from crewwatch.core.model.facts import Now, Place, RunKey
+from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
+from crewwatch.core.model.statuses import Stage
 from crewwatch.core.model.turn_endings import Reason
 from crewwatch.core.text import label
 from crewwatch.core.units import duration
@@ -45,6 +48,8 @@ class _Wait:
     look: Future[tuple[str, str]] | None = None
     look_t: float = 0.0  # when the next is due
     command: ProcessView | None = None  # that its script was last seen to run
+    shortfall: tuple[str, str] | None = None  # as the last look found it
+    is_one_step: bool = False  # a later run had another prompt, so this one may be a step of a longer script
 
 
 class DutyWatch:
@@ -63,6 +68,8 @@ class DutyWatch:
         for key, duties in list(waiting.items()):
             run = self._engine.runs[key]
             wait = self._waits[key]
+            if not wait.is_one_step and self._waits_for_next_run(run, duties, wait, now):
+                continue
             if wait.look is None and free_looks > 0 and now.t >= wait.look_t:
                 free_looks -= 1
                 folder = self._folder_of(run.place)
@@ -71,35 +78,49 @@ class DutyWatch:
             if wait.look and wait.look.done():
                 reason, evidence = ("", "") if wait.look.exception() else wait.look.result()
                 wait.look = None
+                wait.shortfall = (reason, evidence)
                 if reason in {"", Reason.OVERDUE} or not self._may_still_come(run, duties, wait, now):
                     self._take(key, [f.DutiesChecked(run.life, reason, evidence)])
 
+    def _waits_for_next_run(self, run: Run, duties: f.Duties, wait: _Wait, now: Now) -> bool:
+        """What a loop's next run produces must not count for this one. Only its end shows whether it is a loop's."""
+        if wait.shortfall is None or wait.look:
+            return False
+        later = [other for other in self._other_runs(run) if began_at(other) > _earliest_exit(run)]
+        if not later:
+            return False
+        prompts = {_prompt_of(other) for other in later if ending_of(other)}
+        if prompts and _prompt_of(run) not in prompts:
+            wait.is_one_step = True
+            return False
+        wait.quiet_since_t = now.t
+        if prompts or not _has_time(run, duties, now):
+            self._take(run.key, [f.DutiesChecked(run.life, *wait.shortfall)])
+        return True
+
+    def _other_runs(self, run: Run) -> list[Run]:
+        """Of its job, that are in memory."""
+        engine = self._engine
+        job = engine.origin(run.key).job
+        others = (other for other in engine.runs.values() if other is not run and not other.info.attended)
+        return [other for other in others if engine.origin(other.key).job == job]
+
     def _may_still_come(self, run: Run, duties: f.Duties, wait: _Wait, now: Now) -> bool:
         """Whether the script that started the agent is still at work, or was just now."""
-        if self._has_time(run, duties, now):
+        if _has_time(run, duties, now):
             if not (wait.command and wait.command.again() and _is_at_work(wait.command, now)):
                 wait.command = self._later_command(run, now)
-            if wait.command:
+            # An agent that another one has called is a part of that one's work.
+            if wait.command or any(other.stage is Stage.ACTIVE for other in self._other_runs(run)):
                 wait.quiet_since_t = now.t
                 wait.look_t = now.t + _LOOK_WHILE_WAITING
         return now.t - wait.quiet_since_t < _WAIT_FOR_PRODUCTS
-
-    def _has_time(self, run: Run, duties: f.Duties, now: Now) -> bool:
-        """The job's next run ends the wait, since what it produces would count for this one too."""
-        jobs = self._engine.host.jobs
-        key = self._engine.origin(run.key).job
-        job = jobs.by_key.get(key) if key else None
-        if job and (job.last_start_at or 0.0) > max(began_at(run), ended_at(run) - _EXIT_SEEN_LATE):
-            return False
-        if duties.max_duration:
-            return now.wall < began_at(run) + duties.max_duration - 2 * _WAIT_FOR_PRODUCTS
-        return now.wall < ended_at(run) + _LONGEST_SCRIPT
 
     def _later_command(self, run: Run, now: Now) -> ProcessView | None:
         """A process in the run's service or project that began after its agent had ended."""
         proc = self._kernel.proc
         booted_at = now.wall - self._kernel.uptime()
-        since = max(began_at(run), ended_at(run) - _EXIT_SEEN_LATE)
+        since = _earliest_exit(run)
         place = run.place
         for pid in list_pids(proc):
             stat = read_stat(proc, pid)
@@ -120,6 +141,21 @@ class DutyWatch:
 
     def _folder_of(self, place: Place) -> str:
         return place.folder or self._engine.policy.catalog.judging(place.source).project_folder(place.root)
+
+
+def _has_time(run: Run, duties: f.Duties, now: Now) -> bool:
+    if duties.max_duration:
+        return now.wall < began_at(run) + duties.max_duration - 2 * _WAIT_FOR_PRODUCTS
+    return now.wall < ended_at(run) + _LONGEST_SCRIPT
+
+
+def _earliest_exit(run: Run) -> float:
+    return max(began_at(run), ended_at(run) - _EXIT_SEEN_LATE)
+
+
+def _prompt_of(run: Run) -> int:
+    last_turn = run.tasks[MAIN].endings.last_turn if MAIN in run.tasks else None
+    return last_turn.work.prompt if last_turn else 0
 
 
 def _is_at_work(command: ProcessView, now: Now) -> bool:
