@@ -1,5 +1,6 @@
 """Folders below an agent's root that are symbolic links."""
 
+import json
 import os
 
 import pytest
@@ -128,6 +129,19 @@ def test_a_history_on_a_missing_disk_is_a_blind_spot_until_it_is_back(night, kin
     night.wait(40)
     assert night.of("monitor_blind", state="resolved")
     assert total(command) == (2 * REPLY, False)
+
+
+def test_the_published_day_is_incomplete_while_a_link_is_refused(night):
+    def marks():
+        night.wait(12)
+        return [json.loads(day)["incomplete"] for day in night.monitor.usage_by_day().values()]
+
+    job = PiTalk(night).work()
+    night.configure("[mqtt]\nurl = 'mqtt://localhost'", [job.root])
+    (job.root / "sessions/--up--").symlink_to("..")
+    assert any(marks())
+    (job.root / "sessions/--up--").unlink()
+    assert not any(marks())
 
 
 def test_a_link_in_a_circle_is_reported_and_hides_nothing_else(night, command):
