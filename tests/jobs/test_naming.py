@@ -11,8 +11,8 @@ from crewwatch import config
 from crewwatch.core.alerting.marks import silence_from, silence_view
 from crewwatch.core.errors import UsageError
 from crewwatch.core.jobs.naming import DeclaredJob
+from crewwatch.core.jobs.state import Jobs
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.jobs import Jobs
 from crewwatch.core.units import iso
 from crewwatch.fleet.control import Request, for_broker, read_request, read_silence
 from crewwatch.fleet.incoming import Incoming

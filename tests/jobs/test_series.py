@@ -3,8 +3,8 @@
 import pytest
 
 from crewwatch.config import Settings
+from crewwatch.core.jobs.state import MAX_JOBS, RECENT_RUNS
 from crewwatch.core.model import facts as f
-from crewwatch.core.model.jobs import MAX_JOBS, RECENT_RUNS
 from crewwatch.sources.conversations.events import Result
 from crewwatch.sources.conversations.work import after_result, effect_of_command
 from crewwatch.store.records import pack_json

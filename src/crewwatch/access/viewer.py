@@ -19,8 +19,8 @@ from crewwatch.core.alerting.marks import silence_from, silence_view
 from crewwatch.core.alerting.messages import DaemonView, Message, OutputView, Status
 from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.jobs.naming import DeclaredJob
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import Opened, Place, Silence
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.rules.hostwide import DISK_EXHAUSTION, MEMORY_EXHAUSTION
 from crewwatch.queries.jobs import JobSources
 from crewwatch.sources.registry import CATALOG

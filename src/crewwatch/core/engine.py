@@ -14,12 +14,12 @@ from crewwatch.core.alerting.wording import FoundBreach
 from crewwatch.core.jobs import schedules
 from crewwatch.core.jobs.agenda import JobAgenda
 from crewwatch.core.jobs.runs import duties_to_check, news_of
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import LEADER, MAIN, NEVER
 from crewwatch.core.model.facts import JobKey, Now, Place, RunKey
 from crewwatch.core.model.fold import fold
 from crewwatch.core.model.host import Host
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import TASK_ENDED, Outcome, Stage
 from crewwatch.core.model.views import Attribution

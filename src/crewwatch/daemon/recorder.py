@@ -14,9 +14,9 @@ from crewwatch.core.alerting.alert import Alert, AlertChange
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.alerting.notices import NOTICES
 from crewwatch.core.engine import refold
+from crewwatch.core.jobs.state import Job, Jobs, run_id
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Fact, Now, RunKey, Step
-from crewwatch.core.model.jobs import Job, Jobs, run_id
 from crewwatch.core.model.run import Run
 from crewwatch.daemon.snapshot_timing import SnapshotTiming
 from crewwatch.daemon.watched import WatchedRoots

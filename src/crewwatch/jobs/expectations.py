@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from crewwatch.core.engine import Engine
 from crewwatch.core.jobs.naming import DeclaredJob
 from crewwatch.core.jobs.schedules import has_started_since, usual_grace
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import JobKey, Now, Place, RunKey
-from crewwatch.core.model.jobs import Job
 from crewwatch.jobs import timers
 from crewwatch.system import threads
 

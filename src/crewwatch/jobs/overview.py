@@ -15,9 +15,9 @@ from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import JobRunView, JobView, Message
 from crewwatch.core.jobs import schedules
 from crewwatch.core.jobs.naming import DeclaredJob
+from crewwatch.core.jobs.state import EndedRun, Job
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import RANK, JobExpected, JobKey, Place
-from crewwatch.core.model.jobs import EndedRun, Job
 from crewwatch.core.model.statuses import CostBasis
 from crewwatch.core.model.timesheet import QUARTER, RunUsage
 from crewwatch.core.model.turn_endings import RunOutcome

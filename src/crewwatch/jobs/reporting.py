@@ -19,9 +19,9 @@ from crewwatch.core.alerting.marks import Marks
 from crewwatch.core.alerting.messages import Context, JobView, Message, notice
 from crewwatch.core.alerting.notices import DAILY_SUMMARY
 from crewwatch.core.jobs.schedules import next_after
+from crewwatch.core.jobs.state import Job, Jobs
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
-from crewwatch.core.model.jobs import Job, Jobs
 from crewwatch.core.text import flat
 from crewwatch.core.units import iso, plural
 from crewwatch.delivery.withholding import without_excerpts

@@ -10,7 +10,7 @@ from crewwatch.config import Settings
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import JobView
 from crewwatch.core.jobs.naming import DeclaredJob
-from crewwatch.core.model.jobs import Job
+from crewwatch.core.jobs.state import Job
 from crewwatch.daemon import control
 from crewwatch.history import runs
 from crewwatch.jobs import overview, unwatched

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import JobKey, RunKey, Step
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.store import outbox, retention, schema, snapshots, sqlite
 from crewwatch.store.records import (

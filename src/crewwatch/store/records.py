@@ -9,8 +9,8 @@ from msgspec import Struct, field
 from crewwatch.core.alerting.alert import Alert
 from crewwatch.core.alerting.messages import Message
 from crewwatch.core.encoding import encode
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import JobKey, RunKey, Step
-from crewwatch.core.model.jobs import Job
 from crewwatch.store import format1
 from crewwatch.store.sqlite import CorruptError
 

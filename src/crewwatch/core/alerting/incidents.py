@@ -15,10 +15,10 @@ from crewwatch.core.alerting.causes import REFUSAL_GOES_ON, Notice
 from crewwatch.core.alerting.inhibition import Effect, Explanation
 from crewwatch.core.alerting.messages import Context, resolved
 from crewwatch.core.alerting.wording import FoundBreach
+from crewwatch.core.jobs.state import MAX_JOBS, Job
 from crewwatch.core.model.constants import MAIN
 from crewwatch.core.model.diagnosis import REFUSALS, UNDIAGNOSED
 from crewwatch.core.model.facts import RANK, JobKey, Now, Severity
-from crewwatch.core.model.jobs import MAX_JOBS, Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.task import Task
 from crewwatch.core.model.turn_endings import RunOutcome

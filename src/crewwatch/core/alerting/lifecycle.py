@@ -36,9 +36,9 @@ from crewwatch.core.alerting.incidents import Incidents
 from crewwatch.core.alerting.inhibition import Candidate, CauseIndex, CauseTable, Decision, Effect, Variety, decide
 from crewwatch.core.alerting.messages import resolved
 from crewwatch.core.alerting.wording import FoundBreach, compose, new_id
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import RANK, JobKey, Now, Place, RunKey, Severity
 from crewwatch.core.model.host import Host
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.statuses import Stage
 from crewwatch.core.model.views import NO_ORIGIN, Attribution
 from crewwatch.core.rules.breach import Label

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from crewwatch.core.alerting.alert import Alert, Slot
 from crewwatch.core.alerting.messages import BEFORE_EXCERPT, Context, Message
 from crewwatch.core.alerting.policy import ConfiguredRule
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.diagnosis import Diagnosis
 from crewwatch.core.model.facts import Now, Severity
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.views import Attribution
 from crewwatch.core.patterns import diagnose

@@ -1,1 +1,1 @@
-"""Jobs: which one a run belongs to, what the host is told of its runs, and when it is judged."""
+"""Jobs: which one a run belongs to, their state, what the host is told of their runs, and when they are judged."""

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from crewwatch.core.jobs import schedules
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import JobKey
-from crewwatch.core.model.jobs import Job
 
 # Time alone may end a job's condition, so a job that has one is judged this often.
 _WATCH_EVERY = 300.0

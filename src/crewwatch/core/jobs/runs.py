@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from crewwatch.core.jobs.state import Jobs
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.constants import MAIN
 from crewwatch.core.model.facts import JobKey, Now, Place
-from crewwatch.core.model.jobs import Jobs
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ENDED, Stage

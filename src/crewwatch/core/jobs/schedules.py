@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import pairwise
 
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import Schedule, ServiceState
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.units import duration
 
 _SHORTEST_GRACE = 60.0

@@ -4,10 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from crewwatch.core.jobs.state import Jobs
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
-from crewwatch.core.model.jobs import Jobs
 from crewwatch.core.model.lineage import Lineage
 from crewwatch.core.model.providers import GoodRequests
 from crewwatch.core.model.run import Run

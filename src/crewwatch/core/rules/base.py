@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from crewwatch.core.alerting.messages import AlertKind
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.constants import LEADER
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, Proc, Severity
 from crewwatch.core.model.host import Host
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import Outcome
 from crewwatch.core.model.task import Task

@@ -4,8 +4,8 @@ from datetime import datetime
 from signal import Signals
 
 from crewwatch.core.jobs.schedules import LOCAL, has_started_since, in_words
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import JobExpected, Now, ServiceState
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.rules.base import Limits, Rule
 from crewwatch.core.rules.breach import UNKNOWN, About, Breach, Identity, Measure, Timing, Verdict
 from crewwatch.core.text import exit_meaning

@@ -1,7 +1,7 @@
 """What `no_progress` and `spend` check on a job, across its runs."""
 
+from crewwatch.core.jobs.state import Job
 from crewwatch.core.model.facts import Now
-from crewwatch.core.model.jobs import Job
 from crewwatch.core.rules.base import Limits
 from crewwatch.core.rules.breach import About, Breach, Identity, Measure, Verdict
 from crewwatch.core.units import compact, duration, money

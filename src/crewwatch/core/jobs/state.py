@@ -10,9 +10,9 @@ from operator import attrgetter
 import msgspec
 from msgspec import Struct
 
+from crewwatch.core.jobs.series import RunSeries, Rut, rut_after, series_after
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import JobKey, Place, RunKey
-from crewwatch.core.model.series import RunSeries, Rut, rut_after, series_after
 from crewwatch.core.model.turn_endings import RunOutcome
 
 RECENT_RUNS = 50
