@@ -56,7 +56,7 @@ class _WorkerMessage(Struct, gc=False, rename="camel"):
     error_message: Any = None
 
 
-class _PiCost(Struct, gc=False, rename="camel"):
+class _WorkerCost(Struct, gc=False, rename="camel"):
     input: Amount = 0.0
     output: Amount = 0.0
     cache_read: Amount = 0.0
@@ -64,14 +64,14 @@ class _PiCost(Struct, gc=False, rename="camel"):
     total: Amount = 0.0
 
 
-class _PiUsage(Struct, gc=False, rename="camel"):
+class _WorkerUsage(Struct, gc=False, rename="camel"):
     """As pi writes it today."""
 
     input: Count
     output: Count
     cache_read: Count
     cache_write: Count
-    cost: _PiCost
+    cost: _WorkerCost
 
 
 class WorkerRecord(Struct, gc=False, rename={"tool_name": "toolName", "token_usage": "tokenUsage"}):
@@ -100,7 +100,7 @@ class _ContentPart(Struct, gc=False):
 
 RECORD = msgspec.json.Decoder(WorkerRecord)
 _ENTRY = msgspec.json.Decoder(_WrappedRecord)
-_PI_USAGE = msgspec.json.Decoder(_PiUsage)
+_PI_USAGE = msgspec.json.Decoder(_WorkerUsage)
 _PARTS = msgspec.json.Decoder(list[_ContentPart] | str | None)
 
 
