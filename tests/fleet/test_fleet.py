@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from jinja2 import Template
 
-from crewwatch.core.alerting.messages import RunView, TaskView, notice
+from crewwatch.core.alerting.messages import JobView, RunView, TaskView, notice
 from crewwatch.core.units import iso
 from crewwatch.fleet.news import outage
 from crewwatch.fleet.subscriber_store import SubscriberReport
@@ -261,9 +261,19 @@ def test_the_view_says_when_a_topic_is_missing_or_unreadable_or_the_replay_does_
     assert "took too long" in incomplete()
 
 
+def test_an_offline_hosts_jobs_are_listed_with_a_warning(broker, cli):
+    client = broker.start().listen("nothing")
+    client.publish("crewwatch/host0/status", b"offline", retain=True)
+    client.publish("crewwatch/host0/jobs/1", msgspec.json.encode(JobView(job="nightly", runs=2)), retain=True)
+    result = cli("jobs", "--mqtt", broker.url, "--json")
+    assert [(job["host"], job["job"], job["runs"]) for job in result.json["jobs"]] == [("host0", "nightly", 2)]
+    assert "the jobs of host0 are as last published" in result.err
+
+
 def test_an_unreachable_broker_is_an_error_not_an_empty_fleet(broker, cli):
-    assert "The fleet cannot be read" in cli("status", "--fleet", "--mqtt", broker.url, expect=2).err
-    assert "No broker is set" in cli("status", "--fleet", expect=2).err
+    for command in ("status", "usage", "jobs"):
+        assert "The fleet cannot be read" in cli(command, "--fleet", "--mqtt", broker.url, expect=2).err
+        assert "No broker is set" in cli(command, "--fleet", expect=2).err
 
 
 def test_the_manuals_acl_lets_each_host_write_only_its_own_topics(daemons, broker):
