@@ -59,7 +59,10 @@ def holdings(pid):
 
 
 def _holdings(pid):
-    infos = [path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir()]
+    infos = []
+    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it has just been closed
+            infos.append(path.read_text())
     return {
         "threads": len(os.listdir(f"/proc/{pid}/task")),
         "descriptors": len(infos),
