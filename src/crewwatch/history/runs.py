@@ -6,7 +6,6 @@ import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -16,11 +15,8 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.sources.base import Listed, Source
 from crewwatch.sources.io.files import expand
 from crewwatch.sources.registry import PLACES, rootless_sources, sources_for
-from crewwatch.store.reading import RunArchive
+from crewwatch.store.reading import RunArchive, stored
 from crewwatch.system import fs
-
-if TYPE_CHECKING:
-    pass
 
 _SHOWN = 8
 
@@ -42,8 +38,6 @@ def sources_on_disk(settings: Settings, state: Path, *, only_given: bool) -> dic
     """For commands that need no store. If there is one, it only adds the roots that the daemon has found."""
     if only_given or not settings.watch.discover:
         return sources_of(settings, None, only_given=True)
-    from crewwatch.store.reading import stored
-
     with contextlib.suppress(sqlite3.Error, UsageError), stored(state) as store:
         return sources_of(settings, store)
     return sources_of(settings, None)
