@@ -20,7 +20,7 @@ _METER = """
 import os, sys, time
 began = time.monotonic()
 _, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
-print(time.monotonic() - began, usage.ru_maxrss * 1024 / 1e6, status)
+print(time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, status)
 """
 
 
@@ -117,12 +117,14 @@ def report(folder, options):
     for name in ("transcripts", "agent logs beside them"):
         rounds = [[_meter(argv, folder) for argv in commands.values()] for _ in range(3)]
         medians = [[statistics.median(part) for part in zip(*own, strict=True)] for own in zip(*rounds, strict=True)]
-        for who, (seconds, memory) in zip(commands, medians, strict=True):
+        for who, (seconds, used, memory) in zip(commands, medians, strict=True):
             show(f"200 MB of {name}: {who}, time", seconds, "s")
+            show(f"200 MB of {name}: {who}, CPU", used, "s")
             show(f"200 MB of {name}: {who}, memory", memory, "MB")
         if options.analyzer:
             show("ratio of time", medians[0][0] / medians[1][0], most=0.85)
-            show("ratio of memory", medians[0][1] / medians[1][1], most=0.2)
+            show("ratio of CPU", medians[0][1] / medians[1][1])
+            show("ratio of memory", medians[0][2] / medians[1][2], most=0.2)
         for task in tasks:
             run.record(task, "session")
             _fill(run.folder / f"agents/{task}/events.jsonl", _entries(run, records), 200e6 / len(tasks))
