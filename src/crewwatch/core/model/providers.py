@@ -1,6 +1,6 @@
 """When each user's providers were seen to work."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -37,8 +37,10 @@ class GoodRequests:
                 del requests[:-_MAX_REQUESTS]
 
     def note_failure(self, run: Run, task: Task, at: float) -> None:
+        # What was served before a resume belongs to an earlier run of the job, which may have succeeded.
+        since = max([at - _FLAKY, *run.lives.resumed_at[-1:]])
         for requests in self._lists_of(run, task):
-            recent = bisect_right(requests, at - _FLAKY, key=_SENT_AT)
+            recent = bisect_left(requests, since, key=_SENT_AT)
             requests[recent:] = [each for each in requests[recent:] if each.run != run.key or each.sent_at > at]
 
     def any_between(self, user: str, provider: str, after: float, until: float) -> bool:

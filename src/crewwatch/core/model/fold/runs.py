@@ -96,7 +96,8 @@ def _change_status(run: Run, before: RunState, fact: f.RunStatus, now: Now) -> N
         already_logged = bool(lives.resumed_at) and lives.resumed_at[-1] >= lives.ended_at - _RESUME_LAG
         # A run that is winding down may say "running" again for a moment. That is no resume.
         flickers = 0 <= fact.at - lives.ended_at < GRACE
-        if not (already_logged or flickers):
+        # A headless conversation has one record of its status, and a loop may resume it at once, however briefly.
+        if fact.attended is False or not (already_logged or flickers):
             lives.unlogged_resumes.append(fact.at)
             _begin_life(run, fact.at, now)
     elif fact.status in RUN_ENDED:
