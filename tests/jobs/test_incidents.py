@@ -6,7 +6,7 @@ import pytest
 
 from crewwatch.delivery.base import finding_ends
 from tests.sources.conversations.test_exits import under_timeout
-from tests.support.conversations import TALKS, ClaudeTalk, watch
+from tests.support.conversations import TALKS, ClaudeTalk, CodexTalk, watch
 
 
 @pytest.fixture
@@ -132,6 +132,31 @@ def test_runs_that_are_read_late_and_in_any_order_page_as_they_would_have(night,
     night.wait(14)
     assert len(night.pages()) == pages
     assert len(command("alerts", "--json").json) == (unwatched == "SF")
+
+
+@pytest.mark.parametrize("pause", [0, 3])
+def test_a_loop_that_resumes_one_conversation_recovers_and_fails_anew(night, pause):
+    name = None
+    for letter in "FFSF":
+        run = ClaudeTalk(night, run=name).work()
+        name = run.run
+        night.wait(3)
+        run.answer() if letter == "S" else run.fail("overloaded")
+        run.exit(0 if letter == "S" else 1)
+        night.wait(pause)
+    night.wait(3)
+    assert heard(night) == [PAGE, OVER, PAGE]
+
+
+@pytest.mark.parametrize("is_status_seen", [True, False])
+def test_a_job_with_no_transcript_pages_again_after_a_run_that_did_not_fail(night, is_status_seen):
+    for code in (1, 0, 1):
+        run = CodexTalk(night, flags=["--ephemeral"])
+        night.wait(8)
+        run.exit(code) if code or is_status_seen else run.vanish()
+        night.wait(3)
+        night.pass_time(0 if is_status_seen else 3600)
+    assert heard(night).count(PAGE) == 2
 
 
 def test_a_failure_after_a_long_rest_is_news(night):

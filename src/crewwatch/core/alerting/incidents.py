@@ -34,6 +34,8 @@ _FAILURES = frozenset(
 )
 # A failure this long after the one before is news again. A weekly job's are not.
 _FORGOTTEN_AFTER = 8 * 86400.0
+# So is one this long after it, if runs whose outcome is unknown lie between: they have probably worked.
+_UNSURE_FOR = 3600.0
 # A refusal that nothing has met for this long may have ended unseen.
 _REFUSAL_LASTS = 86400.0
 # Agents round the time of a reset, so two that are this close are the same one.
@@ -152,7 +154,7 @@ class Incidents:
         for alert in list(self._open.get(job.key, {}).values()):
             incident = _incident_of(alert)
             if _succeeded_after(incident, job):
-                self._note_recovery(alert, job.last_success_at)
+                self._note_recovery(alert, job.successes()[-1].ended_at)
                 changes.append(self._end(alert, "a success", now))
             elif alert.told and _succeeded_between(incident, job):
                 changes.append(self._tell_again(alert, now))
@@ -320,7 +322,13 @@ def _goes_on(incident: Incident, found: FoundBreach, job: Job, now: Now) -> bool
     at = found.began_at(now)
     if at - incident.last_at > _FORGOTTEN_AFTER or _was_reset(incident, found, now):
         return False
+    if at - incident.last_at > _UNSURE_FOR and _ran_unjudged_between(job, incident.last_at, at):
+        return False
     return not _succeeded_after(incident, job, before=at)
+
+
+def _ran_unjudged_between(job: Job, after: float, before: float) -> bool:
+    return any(run.outcome == RunOutcome.UNKNOWN and after < run.began_at < before for run in job.recent)
 
 
 def _was_reset(incident: Incident, found: FoundBreach, now: Now) -> bool:
@@ -333,9 +341,9 @@ def _was_reset(incident: Incident, found: FoundBreach, now: Now) -> bool:
 def _succeeded_between(incident: Incident, job: Job) -> bool:
     """Whether a whole good run lies between the failure that people heard of and the latest, with none during it."""
     told_of_at = incident.told_of_at
-    if told_of_at is None or job.last_success_at <= told_of_at:
+    if told_of_at is None:
         return False
-    failures = [run.ended_at for run in job.recent if run.outcome != RunOutcome.DONE]
+    failures = [run.ended_at for run in job.recent if not run.shows_recovery]
     return any(
         told_of_at < run.began_at
         and run.ended_at < incident.last_at
@@ -346,8 +354,6 @@ def _succeeded_between(incident: Incident, job: Job) -> bool:
 
 def _succeeded_after(incident: Incident, job: Job, before: float = float("inf")) -> bool:
     """A run that was already under way shows no recovery, and a framework may call the failed run itself a success."""
-    if job.last_success_at <= incident.last_at:
-        return False
     return any(
         incident.last_at < run.ended_at < before
         and run.began_at > incident.last_at - (0.0 if run.name == incident.last_name else _SEEN_LATE)

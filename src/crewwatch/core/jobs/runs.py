@@ -9,7 +9,7 @@ from crewwatch.core.model.facts import JobKey, Now, Place
 from crewwatch.core.model.outcomes import ending_of
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ENDED, Stage
-from crewwatch.core.model.turn_endings import RunEnding, may_have_worked
+from crewwatch.core.model.turn_endings import Reason, RunEnding, RunOutcome, may_have_worked
 from crewwatch.core.text import encodable
 
 
@@ -77,4 +77,10 @@ def _ended(run: Run, key: JobKey, place: Place, ending: RunEnding) -> f.JobRunEn
         is_history=ended_at(run) < run.reading.since,
         work=last_turn.work if last_turn else f.NO_WORK,
         commit=run.commit,
+        seems_well=ending.outcome is RunOutcome.UNKNOWN and _seems_well(run, ending, last_turn),
     )
+
+
+def _seems_well(run: Run, ending: RunEnding, last_turn: f.TurnEnded | None) -> bool:
+    has_exited_well = last_turn is not None and last_turn.code == 0
+    return has_exited_well or ending.reason == Reason.ENDED_ON_CHANGE or run.duties is not None

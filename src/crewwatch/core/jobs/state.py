@@ -27,6 +27,12 @@ class EndedRun(Struct, frozen=True, array_like=True, gc=False):
     outcome: str  # a RunOutcome
     reason: str
     cost: float | None
+    seems_well: bool = False  # as in JobRunEnded
+
+    @property
+    def shows_recovery(self) -> bool:
+        """A job that keeps no transcript is never `done`, and its next failure must still be news."""
+        return self.outcome == RunOutcome.DONE or self.seems_well
 
 
 class Job(Struct, omit_defaults=True):
@@ -56,7 +62,7 @@ class Job(Struct, omit_defaults=True):
         return max(starts, default=None)
 
     def successes(self) -> list[EndedRun]:
-        return [run for run in self.recent if run.outcome == RunOutcome.DONE]
+        return [run for run in self.recent if run.shows_recovery]
 
     def has_counted(self, name: str, ended_at: float) -> bool:
         """A run may be read again, after a restart or a change to its files."""
@@ -65,7 +71,7 @@ class Job(Struct, omit_defaults=True):
         return any(run.name == name and run.ended_at >= ended_at for run in self.recent)
 
     def add(self, ended: f.JobRunEnded) -> None:
-        run = EndedRun(ended.name, ended.began_at, ended.at, ended.outcome, ended.reason, ended.cost)
+        run = EndedRun(ended.name, ended.began_at, ended.at, ended.outcome, ended.reason, ended.cost, ended.seems_well)
         insort(self.recent, run, key=attrgetter("ended_at"))
         del self.recent[:-RECENT_RUNS]
         if run is self.recent[-1]:

@@ -730,6 +730,7 @@ class JobRunEnded(StoredRecord, frozen=True, tag=81):
     is_history: bool = False  # it ended before anybody watched its root
     work: TurnWork = NO_WORK  # of its last turn, if it is a conversation
     commit: str = ""  # as in InRepository
+    seems_well: bool = False  # its outcome is unknown, but it exited 0, ended on a change or met its duties
 
 
 class JobRunLeft(StoredRecord, frozen=True, tag=82):
