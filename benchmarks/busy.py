@@ -134,6 +134,7 @@ def latency(folder, _):
         _time_appends("on a quiet host", run, client, pause=1.1)
         with busy_host(daemon.root, 10, _BYSTANDERS):
             until(lambda: _followed(daemon) == 190)
+            time.sleep(2)  # new runs are followed closely for a moment
             _time_appends("on the busy host", run, client)
             with _running([sys.executable, "-c", _RENAMES, run.folder / "agents.json"]):
                 _time_appends("with bursts of renames too", run, client)
