@@ -8,7 +8,7 @@ import pytest
 from crewwatch.core import patterns
 from crewwatch.core.model.diagnosis import ErrorKind as Kind
 from crewwatch.core.model.statuses import Closing
-from crewwatch.core.patterns import changes_files, closing_of, hides_exit_code
+from crewwatch.core.patterns import changes_files, closing_of, hides_exit_code, only_probes
 from crewwatch.core.units import epoch, iso
 from crewwatch.sources.io.errors import diagnosis_of
 from crewwatch.sources.pi_crew.errors import error_kind
@@ -375,3 +375,19 @@ def test_which_commands_plainly_change_something(changes, command):
 )
 def test_which_pipelines_hide_a_failure(hides, command):
     assert hides_exit_code(json.dumps({"command": command}).encode()) is hides
+
+
+@pytest.mark.parametrize(
+    ("probes", "command"),
+    [
+        (True, "ls inbox"),
+        (True, "grep -c TODO notes.md"),
+        (True, "[ -e done ]"),
+        (False, "ls inbox && make"),
+        (False, "lsblk -f"),
+        (False, "pytest test x"),
+    ],
+)
+def test_which_commands_only_look_for_something(probes, command):
+    assert only_probes(command.encode()) is probes
+    assert only_probes(json.dumps({"command": command}).encode()) is probes

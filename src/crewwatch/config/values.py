@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit, urlunsplit
 
+from crewwatch.core.days import clock_time
 from crewwatch.core.jobs.schedules import next_after
 from crewwatch.core.model.facts import Schedule
 from crewwatch.core.units import parse_duration, parse_number, parse_size
@@ -153,10 +154,8 @@ def _checked(schedule: Schedule, advice: str) -> Schedule:
 
 def time_of_day(value: object) -> Schedule:
     """As text, or as TOML's own kind of time."""
-    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(:00)?", str(value).strip())
-    if match is None:
-        raise ValueError('write a time of day such as "07:30"')
-    return Schedule(cron=f"{int(match[2])} {int(match[1])} * * *")
+    clock = clock_time(str(value))
+    return Schedule(cron=f"{clock.minute} {clock.hour} * * *")
 
 
 def file_pattern(value: object) -> str:

@@ -17,12 +17,17 @@ def midnight(at: float, days_later: int = 0) -> float:
     return datetime.combine(day, time()).timestamp()
 
 
+def clock_time(text: str) -> time:
+    """A time of day such as `7:00`, or as TOML writes it. Raises ValueError."""
+    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(:00)?", text.strip())
+    if match is None:
+        raise ValueError('write a time of day such as "07:30"')
+    return time(int(match[1]), int(match[2]))
+
+
 def next_time(text: str, after: float) -> float:
     """When the local clock next shows a time such as `07:00`. Raises ValueError."""
-    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", text.strip())
-    if match is None:
-        raise ValueError("write a time of day such as 07:00")
-    clock = time(int(match[1]), int(match[2]))
+    clock = clock_time(text)
     today = date.fromisoformat(day_of(after))
     times = (datetime.combine(today + timedelta(days=later), clock).timestamp() for later in range(3))
     return next(at for at in times if at > after)

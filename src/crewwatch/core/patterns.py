@@ -411,6 +411,13 @@ _WRITING_PROGRAM = (
     rb"(?:[\"';&|(]|\\n) ?(?:tee|touch|mv|cp|rm|sed -i|git (?:-C \S+ )?(?:commit|push|apply|merge|tag)"
     rb"|gh (?:pr|issue|release) (?:create|comment|review|edit|merge|close))(?![\w-])"
 )
+# It may be the whole text, or a value in JSON.
+_PROBE = rb"""(?:^|(?:command|cmd)[\\"']*: ?[\\"']+)(?:ls|[ef]?grep|rg|pgrep|test|\[|cat|find|stat|jq) (?!.*(?:&&|;))"""
+
+
+def only_probes(command: bytes) -> bool:
+    """Whether it is one command whose exit status only says if it found something."""
+    return _compiled(_PROBE).search(command, 0, 200) is not None
 
 
 def changes_files(command: bytes) -> bool:

@@ -13,12 +13,12 @@ from textual.widgets import Footer, Input, Static
 
 from crewwatch.core.evidence import Evidence
 from crewwatch.core.units import parse_duration
+from crewwatch.queries.respond import LONGEST_SILENCE
 from crewwatch.reports import evidence_view
 from crewwatch.reports.terminal import plain
 from crewwatch.top.feeds import PictureFeed
 from crewwatch.top.rows import ListedRow
 
-_LONGEST_SILENCE = 365 * 86400
 _KEYS = {
     "↑ ↓ j k": "Select a row. PgUp, PgDn, g and G go further",
     "Tab": "Jump between the alerts and the runs",
@@ -105,7 +105,7 @@ class SilenceScreen(ModalScreen[float | None]):
             seconds = parse_duration(event.value)
         except ValueError:
             seconds = 0
-        if 0 < seconds <= _LONGEST_SILENCE:
+        if 0 < seconds <= LONGEST_SILENCE:
             self.dismiss(seconds)
         else:
             self._advice.update(Text("Write a time such as 30m, 2h or 1d.", "bold red"))

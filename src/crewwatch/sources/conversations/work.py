@@ -6,22 +6,18 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from crewwatch.core.model.facts import TurnWork
-from crewwatch.core.patterns import changes_files
+from crewwatch.core.patterns import changes_files, only_probes
 from crewwatch.sources.conversations.events import CallEffect, Result
 
 # Every agent's to-do tool has this status. It may be in JSON, in JSON inside a string, or in a script.
 _NOT_BEGUN = re.compile(rb"""status[\\"']*: ?[\\"']+pending""")
-# One command, whose exit status says whether it found something. It may be the whole text, or a value in JSON.
-_PROBE = re.compile(
-    rb"""(?:^|(?:command|cmd)[\\"']*: ?[\\"']+)(?:ls|[ef]?grep|rg|pgrep|test|\[|cat|find|stat|jq) (?!.*(?:&&|;))"""
-)
 
 
 def effect_of_command(command: bytes) -> CallEffect:
     """For a shell tool's arguments, as they were written."""
     if changes_files(command):
         return CallEffect.CHANGE
-    return CallEffect.PROBE if _PROBE.search(command, 0, 200) else CallEffect.COMMAND
+    return CallEffect.PROBE if only_probes(command) else CallEffect.COMMAND
 
 
 def prompt_digest(text: str | bytes) -> int:
