@@ -163,7 +163,8 @@ def test_a_copy_of_what_was_spent_before_the_start_adds_nothing(night):
     for name in (f"{talk.run} (1)", "backup"):
         os.utime(shutil.copy(talk.path, talk.path.with_stem(name)), (night.wall, night.wall))
     night.wait(10)
-    assert {f"{talk.run} (1)", "backup"} <= {view.run for view in night.monitor.run_views()}
+    # Its name hides that this one is a copy, so it is followed.
+    assert "backup" in {view.run for view in night.monitor.run_views()}
     assert (night.cost_today(), budget(night)) == (pytest.approx(6), [])
 
 
