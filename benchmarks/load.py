@@ -133,7 +133,7 @@ class Conversation:
     def __init__(self, folder, start):
         root = folder / "shop/.claude"
         self.run = str(uuid.uuid4())
-        self.cwd = f"/work/{self.run}"  # failures in one folder would be one incident
+        self.cwd = f"/home/dev/{self.run}"  # failures in one folder would be one incident
         self.path = root / f"projects/-shop/{self.run}.jsonl"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         (root / "sessions").mkdir(exist_ok=True)
