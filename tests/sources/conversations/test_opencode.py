@@ -226,3 +226,20 @@ def test_a_database_that_only_a_container_has_is_copied_up_to_a_limit(night, sta
     monkeypatch.setattr(sqlite, "_MAX_CONTAINED_COPY", 1000)
     source.scan(night.now)
     assert ["too large to copy" in reason for reason in source.problems().values()] == [True]
+
+
+def test_a_copy_has_no_name_while_it_is_read_and_includes_the_wal(tmp_path, monkeypatch):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setattr(sqlite.tempfile, "tempdir", str(temporary))
+    writer = sqlite3.connect(tmp_path / "live.db", isolation_level=None)
+    writer.executescript("PRAGMA journal_mode=WAL; CREATE TABLE session(id); INSERT INTO session VALUES (7)")
+    for suffix in ("", "-wal"):
+        shutil.copy(tmp_path / f"live.db{suffix}", tmp_path / f"opencode.db{suffix}")
+    writer.close()
+
+    def work(db):
+        return list(temporary.glob("*/*")), db.execute("SELECT id FROM session").fetchall()
+
+    assert sqlite.read_tables(str(tmp_path / "opencode.db"), ["session"], work) == ([], [(7,)])
+    assert list(temporary.iterdir()) == []

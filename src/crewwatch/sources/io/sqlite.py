@@ -129,7 +129,7 @@ def _read(path: str, work: Callable[[sqlite3.Connection], T]) -> T:
                 return _query(f"file:{quote(os.fsencode(path))}?mode=ro&readonly_shm=1", work)
         if is_contained or (wal and wal.size):
             with _private_copy(path) as copy:
-                result = _query(f"file:{quote(os.fsencode(copy))}", work)
+                result = _query(f"file:{quote(os.fsencode(copy))}", partial(_unlink_then, copy, work))
         else:
             result = _query(f"file:{quote(os.fsencode(path))}?mode=ro&immutable=1", work)
     except FileNotFoundError:
@@ -181,6 +181,15 @@ def _private_copy(path: str) -> Iterator[str]:
             with open(open_regular(path + suffix), "rb") as source, open(f"{folder}/copy{suffix}", "wb") as copy:
                 shutil.copyfileobj(source, copy)
         yield f"{folder}/copy"
+
+
+def _unlink_then(copy: str, work: Callable[[sqlite3.Connection], T], db: sqlite3.Connection) -> T:
+    """A copy may hold credentials, which a kill must not leave behind. SQLite opens the WAL at its first read."""
+    db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
+    folder = os.path.dirname(copy)
+    for name in os.listdir(folder):
+        os.unlink(f"{folder}/{name}")
+    return work(db)
 
 
 def _query(uri: str, work: Callable[[sqlite3.Connection], T]) -> T:
