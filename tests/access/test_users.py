@@ -1,5 +1,6 @@
 """What ordinary users get from the system daemon. `test_systemd.py` has real users under the real unit."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -19,6 +20,8 @@ from crewwatch.core.errors import UsageError
 from crewwatch.core.model.facts import Silence
 from crewwatch.daemon import control
 from crewwatch.system import folders, fs, users
+from crewwatch.top.feeds import HostFeed
+from tests.top.test_app import watching
 
 # Users with no name, who are known by their numbers.
 OWNERS = {"garden": "61001", "merger": "61002"}
@@ -118,6 +121,43 @@ def test_a_user_acknowledges_only_their_own_alerts(night, team):
     assert {alert["project"] for alert in team("garden", "ack --all --json").json} == {"garden"}
     assert SystemDaemon(folders.USERS_SOCKET).acknowledge([others, disk]) == []
     assert {alert["id"] for alert in team("root", "alerts --json").json} >= {others.id, disk.id}
+
+
+def test_top_shows_silences_and_acknowledges_a_users_own_alert(night, team):
+    failed_run(night, "garden")
+    failed_run(night, "merger")
+    team("garden", "status")
+
+    async def story():
+        async with watching(HostFeed(SystemDaemon(folders.USERS_SOCKET), lambda: night.settings)) as person:
+            assert "merger" not in await person.sees("garden task_failed")
+            await person.press("enter")
+            assert "merger" not in await person.sees(r"HIGH task_failed in garden.*garden\.txt.*Back")
+            await person.press("escape", "s")
+            await person.sees("Silence task_failed")
+            await person.press("enter")
+            await person.sees(r"\(silenced\) garden task_failed")
+            await person.press("a")
+            await person.sees("Alerts none, 1 acknowledged")
+
+    asyncio.run(story())
+    assert [silence["user"] for silence in team("root", "silence --list --json").json] == [OWNERS["garden"]]
+    assert {alert["project"] for alert in team("root", "alerts --json").json} == {"merger"}
+
+
+@pytest.mark.parametrize("first_owner", ["merger", "garden"])
+def test_a_job_that_never_ran_is_missed_by_the_owner_of_its_folder(night, team, first_owner):
+    watch_both(night, f'[jobs.audit]\nfolder = "{night.folder}/{first_owner}/audit"\nevery = "1h"')
+    night.wait(5)
+    watch_both(night, f'[jobs.audit]\nfolder = "{night.folder}/merger/audit"\nevery = "1h"')
+    night.wait(5)
+    night.pass_time(3 * 3600)
+    night.wait(70)
+    missed = night.first("job_missed").message
+    assert [alert["id"] for alert in team("merger", "alerts --json").json] == [missed.id]
+    assert [job["job"] for job in team("merger", "jobs --json").json["jobs"]] == ["audit"]
+    assert (team("garden", "alerts --all --json").json, team("garden", "jobs --json").json["jobs"]) == ([], [])
+    team("merger", f"ack {missed.id}")
 
 
 def test_another_users_run_is_not_given_by_its_number(night, team):

@@ -18,6 +18,7 @@ from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import JobKey, Now, Place, RunKey
 from crewwatch.jobs import timers
 from crewwatch.system import threads
+from crewwatch.system.users import owner_of
 
 # After a start, the runs that came while no daemon was watching have to be found and read.
 _FIRST_LOOK_AFTER = 5.0
@@ -182,7 +183,8 @@ class ScheduleWatch:
         before = job.expected if job else None
         if before and before.schedule == wanted.schedule:
             wanted = replace(wanted, at=before.at)
-        if before is None or replace(wanted, place=before.place) != before:
+        has_moved = job is not None and not job.place.root and job.place != wanted.place
+        if before is None or has_moved or replace(wanted, place=before.place) != before:
             self._take(None, [wanted])
 
 
@@ -191,7 +193,7 @@ def _as_declared(job: DeclaredJob, now: Now) -> f.JobExpected:
     if grace is None:
         grace = usual_grace(job.schedule, now.wall) if job.schedule else 0.0
     unit = "" if "*" in job.unit or "?" in job.unit else job.unit
-    place = Place(job.source, "", job.folder, unit=unit)
+    place = Place(job.source, "", job.folder, user=owner_of(job.folder) if job.folder else "", unit=unit)
     return f.JobExpected(JobKey(job.name, is_declared=True), now.wall, place, job.schedule, grace, job.duties, unit)
 
 

@@ -37,7 +37,7 @@ class EndedRun(Struct, frozen=True, array_like=True, gc=False):
 
 class Job(Struct, omit_defaults=True):
     key: JobKey
-    place: Place  # of its latest run
+    place: Place  # of its latest run, or else as declared
     running: dict[str, f.JobRunBegan] = msgspec.field(default_factory=dict)  # by `run_id`
     recent: list[EndedRun] = msgspec.field(default_factory=list)  # by their ends, oldest first
     latest_run: RunKey | None = None  # the last of those
@@ -116,6 +116,8 @@ class Jobs:
         self.changes += 1
         if isinstance(fact, f.JobExpected):
             job = self.edit(fact.job, fact.place)
+            if not job.place.root:  # no run has told where it works
+                job.place = fact.place
             job.expected = None if fact.is_withdrawn else fact
             self._forget_if_empty(job)
         elif isinstance(fact, f.JobChecked):
