@@ -172,4 +172,4 @@ def test_a_jobs_silence_crosses_the_broker_whole_and_matches_nothing_without_its
 
 
 def test_a_bad_time_for_a_silence_is_refused(command):
-    assert "such as 07:00" in command("silence", "--until", "25:00", expect=2).err
+    assert 'such as "07:30"' in command("silence", "--until", "25:00", expect=2).err
