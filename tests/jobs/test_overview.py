@@ -1,18 +1,24 @@
 """`crewwatch jobs`, and the daily summary."""
 
+import random
 import time
 import tomllib
 from datetime import datetime
 
 import pytest
 
+from crewwatch.config import Settings
+from crewwatch.core.model.facts import TokenCount
+from crewwatch.core.model.timesheet import RunUsage, TimesheetEntry
 from crewwatch.delivery.outbox import OutputQueue
 from crewwatch.delivery.outputs.notify.text import compose
 from crewwatch.fleet.incoming import Incoming, read_job
 from crewwatch.fleet.topics import TopicKind
+from crewwatch.jobs import overview
 from crewwatch.jobs.reporting import summary_of
 from crewwatch.system import threads
 from crewwatch.usage.reading import catch_up
+from crewwatch.usage.totals import Splitter, StoredUsage
 from tests.jobs.test_schedules import run_once
 from tests.support.conversations import SECRET, TALKS, ClaudeTalk, watch
 
@@ -138,3 +144,23 @@ def test_a_published_job_reads_back_and_the_summary_passes_a_phones_min_severity
         queue.stage(summary_of([job], [], night.settings, night.wall - 86400, night.wall))
     queue.release()
     assert [message.context["runs"] for message in queue.waiting.values()] == [1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_adding_up_older_runs_holds_few_and_changes_no_figure(seed):
+    choose = random.Random(seed).choice
+    since, wall = 1_700_003_000.0, 1_700_009_000.0
+    kept = []
+    for number in range(choose([5, 30, 90])):
+        at = 1_700_000_000.0 + 100 * choose(range(80))
+        estimate = choose([0.0] * 20 + [0.125, None])
+        entry = TimesheetEntry(at, "m", reported=choose([0.0, 0.37]), unreported=TokenCount(5), estimate=estimate)
+        job = choose(["shop", "blog"])
+        usage = RunUsage("codex", "/root", f"run{number}", f"/{job}", [entry], [], began_at=at, job=job)
+        usage.ended_at, usage.outcome = at + choose([5, 900]), choose(["done", "failed", "failed", "unfinished", ""])
+        kept.append(StoredUsage(usage.name, usage))
+    added_up = overview.gather([], iter(kept), [], [], add_up=overview.TallyTerms(Splitter({}), since, wall))
+    assert max(len(record.usage) for record in added_up) <= overview.SHOWN_RUNS
+    whole = overview.views(overview.gather([], kept, [], []), Settings(), since, wall)
+    assert overview.views(added_up, Settings(), since, wall) == whole
+    assert sum(job.runs for job in whole) == sum(each.usage.ended_at >= since for each in kept)

@@ -4,8 +4,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -35,12 +37,45 @@ _BAD_OUTCOMES = (RunOutcome.FAILED, RunOutcome.UNFINISHED)
 
 
 @dataclass
+class RunTally:
+    """The sums of a job's runs in a period, and its last success at any time."""
+
+    outcomes: Counter[str] = field(default_factory=Counter)
+    cost: float | None = None
+    cost_is_estimated: bool = False
+    lower_bounds: bool = False
+    success_at: float = 0.0
+
+    def add(self, run: EndedRun, row: Row | None, since: float) -> None:
+        if run.outcome == RunOutcome.DONE:
+            self.success_at = max(self.success_at, run.ended_at)
+        if run.ended_at < since:
+            return
+        self.outcomes[run.outcome] += 1
+        if run.cost is not None:
+            self.cost = (self.cost or 0.0) + run.cost
+        if row is not None and row.basis is CostBasis.ESTIMATED:
+            self.cost_is_estimated = True
+        if run.cost is None or (row is not None and row.unpriced_models):
+            self.lower_bounds = True
+
+
+class TallyTerms(NamedTuple):
+    """How to add up runs as they are gathered. `views` must be given the same prices and times."""
+
+    splitter: Splitter
+    since: float
+    wall: float
+
+
+@dataclass
 class JobRecord:
     """All that is known of one job."""
 
     state: Job
     usage: dict[str, StoredUsage] = field(default_factory=dict)  # by the run's name
     alerts: list[Message] = field(default_factory=list)
+    older: RunTally = field(default_factory=RunTally)  # the runs that were added up, and dropped from `usage`
 
     def names_in_state(self) -> Counter[str]:
         """A conversation that was resumed is there several times."""
@@ -48,9 +83,17 @@ class JobRecord:
 
 
 def gather(
-    states: Iterable[Job], usage: Iterable[StoredUsage], alerts: Iterable[Alert], declared: Sequence[DeclaredJob]
+    states: Iterable[Job],
+    usage: Iterable[StoredUsage],
+    alerts: Iterable[Alert],
+    declared: Sequence[DeclaredJob],
+    *,
+    add_up: TallyTerms | None = None,
 ) -> list[JobRecord]:
-    """Runs from before a job was declared count as that job's."""
+    """Runs from before a job was declared count as that job's.
+
+    With `add_up`, runs too old to be shown are only counted, so that memory does not grow with their number.
+    """
     records: dict[JobKey, JobRecord] = {}
     by_stored_key: dict[JobKey | None, JobRecord] = {}
     by_run: dict[str, JobRecord] = {}
@@ -81,12 +124,23 @@ def gather(
             record.usage[kept.usage.name] = kept
             if not record.state.place.root:
                 record.state.place = place_of_usage(kept.usage)
+            if add_up:
+                _add_up_oldest(record, [it for name, it in record.usage.items() if name not in by_run], add_up)
     for job in declared:
         record_of(JobKey(job.name, is_declared=True), Place(job.source, "", job.folder))
     for alert in alerts:
         if alert.job in by_stored_key and alert.told and alert.message.is_loud:
             by_stored_key[alert.job].alerts.append(alert.message)
     return list(records.values())
+
+
+def _add_up_oldest(record: JobRecord, only_in_ledger: list[StoredUsage], terms: TallyTerms) -> None:
+    if len(only_in_ledger) <= SHOWN_RUNS:
+        return
+    oldest = min(only_in_ledger, key=lambda kept: kept.usage.began_at or min(last_written_at(kept.usage), terms.wall))
+    del record.usage[oldest.usage.name]
+    row = total_of(terms.splitter.rows([oldest], NEVER))
+    record.older.add(_with_cost(_ledger_run(oldest.usage, terms.wall), row), row, terms.since)
 
 
 def views(
@@ -104,7 +158,10 @@ def views(
         costs = {name: total_of(splitter.rows([kept], NEVER)) for name, kept in record.usage.items()}
         runs = _runs_of(record, costs, wall)
         job = _with_schedule(record.state, runs, declared.get(key.name) if key.is_declared else None, wall)
-        view = _view(job, runs, costs, since, wall, every_run=is_named)
+        tally = deepcopy(record.older)
+        for run in runs:
+            tally.add(run, costs.get(run.name), since)
+        view = _view(job, runs, tally, wall, every_run=is_named)
         if is_named or view.runs or view.schedule or record.alerts or (key.is_declared and key.name in declared):
             found.append(with_alerts(view, record.alerts))
     return in_order(found)
@@ -140,17 +197,21 @@ def _runs_of(record: JobRecord, costs: Mapping[str, Row], wall: float) -> list[E
     in_state = record.names_in_state()
     runs = list(record.state.recent)
     runs += [EndedRun(run.name, run.at, wall, RUNNING, "", None) for run in record.state.running.values()]
-    for name, kept in record.usage.items():
-        if name not in in_state:
-            usage = kept.usage
-            ended_at = min(last_written_at(usage), wall)
-            outcome = usage.outcome or RunOutcome.UNKNOWN
-            runs.append(EndedRun(name, usage.began_at or ended_at, ended_at, outcome, usage.reason, None))
+    runs += [_ledger_run(kept.usage, wall) for name, kept in record.usage.items() if name not in in_state]
     for number, run in enumerate(runs):
         if run.name in costs and in_state[run.name] <= 1:
-            row = costs[run.name]
-            runs[number] = replace(run, cost=None if row.basis is CostBasis.UNKNOWN else row.cost)
+            runs[number] = _with_cost(run, costs[run.name])
     return sorted(runs, key=attrgetter("began_at"))
+
+
+def _ledger_run(usage: RunUsage, wall: float) -> EndedRun:
+    ended_at = min(last_written_at(usage), wall)
+    outcome = usage.outcome or RunOutcome.UNKNOWN
+    return EndedRun(usage.name, usage.began_at or ended_at, ended_at, outcome, usage.reason, None)
+
+
+def _with_cost(run: EndedRun, row: Row) -> EndedRun:
+    return replace(run, cost=None if row.basis is CostBasis.UNKNOWN else row.cost)
 
 
 def _with_schedule(state: Job, runs: list[EndedRun], declared: DeclaredJob | None, wall: float) -> Job:
@@ -162,20 +223,16 @@ def _with_schedule(state: Job, runs: list[EndedRun], declared: DeclaredJob | Non
     return replace(state, recent=runs, expected=expected)
 
 
-def _view(
-    job: Job, runs: list[EndedRun], costs: Mapping[str, Row], since: float, wall: float, *, every_run: bool
-) -> JobView:
-    in_period = [run for run in runs if run.ended_at >= since]
-    outcomes = Counter(run.outcome for run in in_period)
+def _view(job: Job, runs: list[EndedRun], tally: RunTally, wall: float, *, every_run: bool) -> JobView:
+    outcomes = tally.outcomes
+    in_period = outcomes.total()
     last = next((run for run in reversed(runs) if run.outcome != RUNNING), None)
-    success_at = max([job.last_success_at, *(run.ended_at for run in runs if run.outcome == RunOutcome.DONE)])
-    known_costs = [run.cost for run in in_period if run.cost is not None]
+    success_at = max(job.last_success_at, tally.success_at)
     due = schedules.due_at(job)
     expected = job.expected
     schedule = expected.schedule if expected else None
     place = job.place
-    estimated = {name for name, row in costs.items() if row.basis is CostBasis.ESTIMATED}
-    shown = runs[-max(SHOWN_RUNS, len(in_period) if every_run else 0) :]
+    shown = runs[-max(SHOWN_RUNS, in_period if every_run else 0) :]
     return JobView(
         job=job.name,
         project=CATALOG.project_at(place),
@@ -183,16 +240,14 @@ def _view(
         user=place.user or None,
         unit=(expected.unit if expected else "") or place.unit or None,
         declared=job.key.is_declared,
-        runs=len(in_period),
+        runs=in_period,
         done=outcomes[RunOutcome.DONE],
         unfinished=outcomes[RunOutcome.UNFINISHED],
         failed=outcomes[RunOutcome.FAILED],
         running=outcomes[RUNNING],
-        cost=round(sum(known_costs), 8) if known_costs or not in_period else None,
-        cost_is_estimated=any(run.name in estimated for run in in_period),
-        lower_bounds=any(
-            run.cost is None or (run.name in costs and costs[run.name].unpriced_models) for run in in_period
-        ),
+        cost=round(tally.cost or 0.0, 8) if tally.cost is not None or not in_period else None,
+        cost_is_estimated=tally.cost_is_estimated,
+        lower_bounds=tally.lower_bounds,
         last_outcome=last.outcome if last else None,
         last_reason=(last.reason or None) if last else None,
         last_run_at=iso(runs[-1].began_at) if runs else None,

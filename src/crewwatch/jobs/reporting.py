@@ -30,6 +30,7 @@ from crewwatch.jobs import overview, unwatched, words
 from crewwatch.store.reading import stored
 from crewwatch.system import threads
 from crewwatch.usage.store import with_usage_store
+from crewwatch.usage.totals import Splitter
 
 _DAY = 86400.0
 _SOONEST_AGAIN = 2.0
@@ -142,12 +143,15 @@ def _outlook(
     folder: Path, states: list[Job], settings: Settings, marks: Marks | None, since: float, wall: float
 ) -> _Outlook:
     began = time.thread_time()
-    usage = with_usage_store(folder, lambda store: list(store.runs(since))).value
     alerts: list[Alert] = []
     if marks is not None:
         with stored(folder) as store:
             alerts = overview.stored_alerts(store, marks, since, wall)
-    records = overview.gather(states, usage, alerts, settings.jobs)
+    # The summary needs every run at hand, to fill in its outcome.
+    terms = overview.TallyTerms(Splitter(settings.prices), since, wall) if marks is None else None
+    records = with_usage_store(
+        folder, lambda ledger: overview.gather(states, ledger.runs(since), alerts, settings.jobs, add_up=terms)
+    ).value
     # Only the summary is rare enough to pay for reading whole runs.
     if marks is not None and (lacking := unwatched.lacking_outcomes(records, since)):
         unwatched.fill_in_outcomes(lacking, sources_on_disk(settings, folder, only_given=False), wall)
