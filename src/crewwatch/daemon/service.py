@@ -35,6 +35,7 @@ from crewwatch.delivery.outputs.log import Format, LogOutput
 from crewwatch.delivery.runner import Delivery, DeliveryStore
 from crewwatch.procs.headroom import Headroom
 from crewwatch.procs.kernel import Kernel
+from crewwatch.procs.stops import answer_listeners
 from crewwatch.sources.io.files import is_absent
 from crewwatch.store.mark_files import MarkFiles
 from crewwatch.system import fs
@@ -223,7 +224,10 @@ class _Service:
         gc.freeze()
         self._listen()
         loop.add_reader(self._monitor.exits_handle, self._on_exit)
+        # A death waits for systemd's answer, but not for the tick after that.
+        answer_listeners.append(lambda: loop.call_soon_threadsafe(self._on_exit))
         await self._passes()
+        answer_listeners.clear()
         loop.remove_reader(self._monitor.exits_handle)
         self._systemd.send("STOPPING=1")
         await self._delivery.stop(_DRAIN_ON_EXIT)

@@ -6,6 +6,7 @@ The kernel does not say who sent a signal. So what could send one is noted while
 import getopt
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -43,6 +44,9 @@ _RESTART_SCHEDULED = "5eb03494b6584870a536b337290809b3"
 _SUCCEEDED = "7ad2d189f7e94e70a38c781354912448"
 # These two have no id. systemd does not translate them.
 _TIME_IS_UP = ("start operation timed out", "reached runtime time limit")
+
+# Each is called, on the asking thread, when systemd has answered an inquiry.
+answer_listeners: list[Callable[[], object]] = []
 
 
 class Surroundings(Struct, frozen=True, array_like=True):
@@ -99,9 +103,14 @@ class StopInquiry:
         init = read_stat(proc, 1)
         if init and init.name == "systemd":
             self._asked = kernel.in_background(partial(_ask_systemd, around.unit, since, was_watched=self._was_watched))
+            self._asked.add_done_callback(_tell_listeners)
+
+    @property
+    def is_answered(self) -> bool:
+        return self._asked is None or self._asked.done()
 
     def is_over(self, now: Now) -> bool:
-        return self._asked is None or self._asked.done() or now.t >= self._give_up_t
+        return self.is_answered or now.t >= self._give_up_t
 
     def facts(self) -> list[StopExplained]:
         """The cause, if one was found."""
@@ -118,6 +127,11 @@ class StopInquiry:
     def _answer(self) -> _SystemdAnswer:
         asked = self._asked
         return asked.result() if asked and asked.done() and not asked.exception() else _SystemdAnswer()
+
+
+def _tell_listeners(_: Future[_SystemdAnswer]) -> None:
+    for listener in answer_listeners:
+        listener()
 
 
 def _ask_systemd(unit: InUnit | None, since: float, *, was_watched: bool) -> _SystemdAnswer:

@@ -2,12 +2,15 @@
 
 import json
 import signal
+from concurrent.futures import Future
 
 import pytest
 
 from crewwatch.core.alerting.messages import one_line
 from crewwatch.core.model.outcomes import ending_of
+from crewwatch.core.model.statuses import StopCause
 from crewwatch.procs import stops
+from crewwatch.procs.kernel import Kernel
 from crewwatch.system import services
 from tests.support.conversations import ClaudeTalk, CodexTalk, PiTalk
 
@@ -243,6 +246,25 @@ def test_a_job_with_no_transcript_and_no_exit_status_ends_as_its_service_does(ni
     job.vanish()
     night.wait(3)
     assert night.told() == [("high", "worker_died", "agent")] * pages
+
+
+def test_systemds_answer_asks_for_a_pass_that_tells_the_death_before_the_next_tick(night, monkeypatch):
+    answer = Future()
+    wakes = []
+    monkeypatch.setattr(Kernel, "in_background", lambda *_: answer)
+    monkeypatch.setattr(stops, "answer_listeners", [lambda: wakes.append(night.now)])
+    last_pid = night.proc.last_pid
+    night.proc.spawn("systemd", pid=1).ppid = 0
+    night.proc.last_pid = last_pid
+    job = ClaudeTalk(night).work()
+    night.wait(8)
+    job.vanish()
+    night.wait(2)
+    assert (night.pages(), wakes) == ([], [])
+    answer.set_result(stops._SystemdAnswer(StopCause.UNIT_TIME_LIMIT))
+    assert wakes[0].t < night.monitor.tick_t
+    night.settle()
+    assert night.pages() == [("worker_died", "agent")]
 
 
 def test_a_pi_whose_process_was_never_seen_had_no_person(night):

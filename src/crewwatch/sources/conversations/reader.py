@@ -87,7 +87,7 @@ class ConversationReader:
         if not cursor:
             shared.counted_replies.forget(key.run)
         self.agent: Agent | None = None
-        self.dirty = True
+        self._dirty = True
         self.behind = False
         self._swept = True
         self._key = key
@@ -121,11 +121,15 @@ class ConversationReader:
         self._transcripts.follow(path, filed.task)
         self._written_at = max(self._written_at, filed.written_at)
         self._state.folder = self._state.folder or filed.folder
-        self.dirty = True
+        self._dirty = True
+
+    @property
+    def dirty(self) -> bool:
+        return self._dirty or (self._inquiry is not None and self._inquiry.is_answered)
 
     def sweep(self) -> None:
         self._swept = True
-        self.dirty = True
+        self._dirty = True
 
     def cursor(self) -> bytes:
         return msgspec.json.encode(_Cursor(self._state, self._transcripts.places(), self._written_at))
@@ -172,7 +176,7 @@ class ConversationReader:
                 conversation.apply_copied(task, event)
         if self._transcripts.grew or self._grew_t is None:
             self._grew_t = now.t
-        self.dirty = self.behind = self._transcripts.unread
+        self._dirty = self.behind = self._transcripts.unread
         if not self.behind:
             if shared.watching:
                 self._watch(now, now.t - self._grew_t, facts)
