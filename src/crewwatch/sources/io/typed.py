@@ -1,6 +1,8 @@
 """Decoding records into typed structs, when any field may hold something else."""
 
 import re
+from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
@@ -24,8 +26,13 @@ class RecordDecoder(Generic[T]):
     """Every field of `kind` needs a default, which stands in for a value of the wrong type."""
 
     def __init__(self, kind: type[T]) -> None:
+        self._kind = kind
+
+    @cached_property
+    def _decode(self) -> Callable[[bytes | Raw], T]:
+        """Made for the first record, since a host has only some of the agents."""
         # Tools that rewrite JSON may quote its numbers, which `strict=False` accepts.
-        self._decode = msgspec.json.Decoder(kind, strict=False).decode
+        return msgspec.json.Decoder(self._kind, strict=False).decode
 
     def decode(self, record: bytes | Raw) -> T | None:
         """None if it is malformed."""

@@ -56,14 +56,15 @@ _EFFECTS = {
     **dict.fromkeys(("search_file_content", "web_fetch", "google_web_search", "invoke_agent"), e.CallEffect.LOOK),
 }
 # A headless job is not offered the tools that would need approval, so it does not find them.
-_DENIED = re.compile(r'Tool (?:execution (?:denied|blocked)|"(?:run_shell_command|write_file|replace)" not found)')
+# Patterns stay text until `re` first needs them, so that a host without this agent compiles none.
+_DENIED = r'Tool (?:execution (?:denied|blocked)|"(?:run_shell_command|write_file|replace)" not found)'
 _POLLS = ("read_background_output", "list_background_processes")
 _CALL_ENDS = ("success", "error", "cancelled")
-_PROCESS_GROUP = re.compile(r"^(?:Process Group PGID|Background PIDs): .*$", re.MULTILINE)
-_BAD_EXIT = re.compile(r"^(?:Exit Code: -?[1-9]|Signal: \w)", re.MULTILINE)
-_SUBAGENT_PATH = re.compile(r"/chats/([^/]+)/([^/]+)\.jsonl$")
+_PROCESS_GROUP = r"(?m)^(?:Process Group PGID|Background PIDs): .*$"
+_BAD_EXIT = r"(?m)^(?:Exit Code: -?[1-9]|Signal: \w)"
+_SUBAGENT_PATH = r"/chats/([^/]+)/([^/]+)\.jsonl$"
 _ERROR_REPORTS = "gemini-client-error-Turn.run-*.json"
-_REPORTED_ERROR = re.compile(rb'"message": *("(?:[^"\\]|\\.)*+")')
+_REPORTED_ERROR = rb'"message": *("(?:[^"\\]|\\.)*+")'
 _REPORT_BEFORE_EXIT = 10.0
 _EXITS = {
     41: ("it could not log in", ErrorKind.LOGIN),
@@ -255,7 +256,7 @@ class GeminiParser(RevisingParser):
             text = call.result or ""
         output = msgspec.json.encode(_without_wrapper(text))
         result = self.result(at, label(call.id), output, failed=_has_failed(call.name, call.status, text))
-        result.denied = call.status == "error" and _DENIED.match(text) is not None
+        result.denied = call.status == "error" and re.match(_DENIED, text) is not None
         return result
 
     def _usage(self, at: float, row: _GeminiRow, copied_from: str = "") -> list[e.Event]:
@@ -270,7 +271,7 @@ class GeminiParser(RevisingParser):
 
 def _has_failed(tool: object, status: object, output: str) -> bool:
     """A command that fails is a `success` all the same."""
-    return status != "success" or (tool == _SHELL and _BAD_EXIT.search(output[-300:]) is not None)
+    return status != "success" or (tool == _SHELL and re.search(_BAD_EXIT, output[-300:]) is not None)
 
 
 class _SessionDocument(RewrittenDocument):
@@ -318,7 +319,7 @@ class GeminiCli(Dialect):
         return _SESSION_DOCUMENT if path.endswith(".json") else APPENDED_LINES
 
     def owner(self, path: str, first_record: Callable[[], bytes]) -> Owner | None:
-        if inside := _SUBAGENT_PATH.search(path):
+        if inside := re.search(_SUBAGENT_PATH, path):
             return Owner(label(inside[1]), label(inside[2]))
         row = _ROW.decode(first_record())
         if row is None or not row.session_id:
@@ -371,7 +372,7 @@ class GeminiCli(Dialect):
             status = fs.lstat(path)
             if status.st_mtime < max(since - 1, at - _REPORT_BEFORE_EXIT):
                 break
-            if status.st_uid == uid and (found := _REPORTED_ERROR.search(read_part(path, 0, 2**16))):
+            if status.st_uid == uid and (found := re.search(_REPORTED_ERROR, read_part(path, 0, 2**16))):
                 return e.turn_failed(at, *read_error(text_in(found[1]), at))
         return []
 
@@ -400,7 +401,7 @@ def _quoted_output(result: Any) -> str:
 
 def _without_wrapper(text: str) -> str:
     text = text.removeprefix("<untrusted_context>\n").removesuffix("</untrusted_context>")
-    return _PROCESS_GROUP.sub("", text).strip().removeprefix("Output: ")
+    return re.sub(_PROCESS_GROUP, "", text).strip().removeprefix("Output: ")
 
 
 def _arguments(process: ProcessView) -> tuple[str, ...] | None:

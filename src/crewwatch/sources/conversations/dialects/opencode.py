@@ -320,8 +320,9 @@ _LOG_BYTES = 8 * 2**20  # how far back it is read
 _LAST_LINE_BYTES = 2**16
 _MAX_REMEMBERED = 1000  # sessions, and processes
 _MAX_NOTES = 64
-_RUN = re.compile(rb"^timestamp=\S+ level=\w+ run=(\w+) ", re.MULTILINE)
-_LOG_LINE = re.compile(
+# Patterns stay text until `re` first needs them, so that a host without this agent compiles none.
+_RUN = rb"(?m)^timestamp=\S+ level=\w+ run=(\w+) "
+_LOG_LINE = (
     rb"\ntimestamp=(?P<at>\S+) level=\w+ run=(?P<run>\w+) message=(?:"
     rb"(?:created |loop session\.)id=(?P<working>ses_\w+)|asking id=per_"
     rb'|"stream error" [^"\n]*?session\.id=(?P<failed>ses_\w+) small=false [^\n]*?error[\w.]*=(?P<error>[^\n]*))'
@@ -351,7 +352,7 @@ class _Log:
             return
         end = data.rfind(b"\n") + 1
         self._offset = start + end
-        for line in _LOG_LINE.finditer(b"\n" + data[:end]):
+        for line in re.finditer(_LOG_LINE, b"\n" + data[:end]):
             self._take(line)
 
     def _take(self, line: re.Match[bytes]) -> None:
@@ -637,7 +638,7 @@ class Opencode(Dialect):
         log = _log_in(root)
         start = max(0, position - _LAST_LINE_BYTES)
         try:
-            runs = _RUN.findall(read_part(log.path, start, position - start))
+            runs = re.findall(_RUN, read_part(log.path, start, position - start))
         except OSError:
             return None
         sessions = log.sessions.get(runs[-1]) if runs else None
