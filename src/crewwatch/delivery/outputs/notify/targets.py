@@ -1,6 +1,7 @@
 """What crewwatch needs of Apprise: one target at a time, its limits, its priorities and why it refused."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import logging
@@ -32,6 +33,7 @@ _MAX_BYTES = 4000
 # Some services have no title, and Apprise then puts it above the body with a little markup.
 _TITLE_MARKUP_CHARS = 20
 _TYPES: dict[Grade, str] = {"high": "failure", "medium": "warning", "low": "info", "resolved": "success"}
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
@@ -154,7 +156,9 @@ def _trusted_authorities() -> Iterator[str]:
     for file in files:
         with contextlib.suppress(OSError):
             certificates.update(_CERTIFICATE.findall(file.read_bytes()))
-    with open(os.memfd_create("authorities"), "wb", buffering=0) as bundle:
+    # In memory, since a page must get out when the disk is full. conda-forge's Python has no `os.memfd_create`.
+    handle = ctypes.CDLL(None).memfd_create(b"authorities", _CLOSE_ON_EXEC)
+    with open(handle, "wb", buffering=0) as bundle:
         bundle.write(b"\n".join(certificates))
         yield f"/proc/self/fd/{bundle.fileno()}"
 
