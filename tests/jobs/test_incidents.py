@@ -66,6 +66,20 @@ def test_repeats_are_counted_on_the_first_page_until_a_success(night, command, k
     assert heard(night) == [PAGE, OVER, PAGE]
 
 
+def test_runs_that_fail_side_by_side_are_one_page_and_a_note_for_each_other(night, command):
+    runs = [begin(night) for _ in range(3)]
+    for run in runs:
+        run.kill()
+    night.wait(2)
+    killed(night)
+    page, *notes = [message for _, message in night.heard]
+    assert heard(night) == [PAGE]
+    assert sorted(message.run for message in [page, *notes]) == sorted(run.name for run in runs)
+    assert [(note.severity, note.context["related"]) for note in notes] == [("low", page.id)] * 2
+    (incident,) = [alert for alert in command("alerts", "--json").json if alert["severity"] == "high"]
+    assert incident["context"]["runs"] == 4
+
+
 def test_an_incident_and_its_acknowledgement_outlast_a_restart(night, command):
     killed(night)
     assert len(command("ack", "--job", "shop", "--json").json) == 1

@@ -43,6 +43,7 @@ class Incident(Struct, frozen=True):
     resets_at: float | None = None
     outlasts_replies: bool = False  # a good reply once seemed to end this refusal, and the job was refused again
     told_of_at: float | None = None  # when the failure came that people last heard of
+    first_at: float = 0.0  # when the first failure came
 
 
 class Alert(Struct, frozen=True):

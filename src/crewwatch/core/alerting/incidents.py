@@ -110,6 +110,14 @@ class Incidents:
                 return told
         return None
 
+    def was_beside_the_first(self, found: FoundBreach, job: JobKey, alert_id: str) -> bool:
+        """Whether a failed run was under way when an incident began. It is then other work, and no retry."""
+        began_at = found.run.info.created_at if found.run else None
+        if began_at is None or found.is_condition:
+            return False
+        incidents = (_incident_of(alert) for alert in self._open.get(job, {}).values() if alert.message.id == alert_id)
+        return any(began_at < incident.first_at - _SEEN_LATE for incident in incidents)
+
     def note(
         self, found: FoundBreach, job: Job, change: AlertChange, others: Iterable[Alert], now: Now
     ) -> list[AlertChange]:
@@ -124,7 +132,8 @@ class Incidents:
         kind = self._kind_among(job.key, found, alert.labels)
         warnings = _warnings(others, now)
         earlier = self._open.get(job.key, {}).get(kind)
-        if earlier and not change.announce and _goes_on(_incident_of(earlier), found, job, now):
+        is_repeat = not change.announce or alert.told == "low"
+        if earlier and is_repeat and _goes_on(_incident_of(earlier), found, job, now):
             if _incident_of(earlier).last_run == alert.labels[Label.RUN]:
                 return [change]
             return [change, self._count(earlier, alert, warnings, now)]
@@ -140,6 +149,7 @@ class Incidents:
             alert.message.run or "",
             _failed_at(found, alert.began_at),
             told_of_at=_failed_at(found, alert.began_at),
+            first_at=_failed_at(found, alert.began_at),
             warnings=warnings,
             is_refusal=_is_refusal(found),
             resets_at=(found.breach.diagnosis or UNDIAGNOSED).resets_at,

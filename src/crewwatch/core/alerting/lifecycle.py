@@ -229,7 +229,11 @@ class Lifecycle:
         if job is None or decision.muted_by:
             return decision
         earlier = self.incidents.told_before(found, self._job(job), effect, decision.severity, now)
-        return decision._replace(muted_by=earlier.id) if earlier else decision
+        if earlier is None:
+            return decision
+        if self.incidents.was_beside_the_first(found, job, earlier.id):
+            return decision._replace(severity="low", related=earlier.id)
+        return decision._replace(muted_by=earlier.id)
 
     def _job(self, key: JobKey) -> Job:
         """A run that is read late may fail before the host has heard of its job."""
