@@ -5,7 +5,6 @@ user's own process, which takes one at a time. So a user who floods or stalls ho
 """
 
 import contextlib
-import os
 import pickle
 import socket
 import struct
@@ -20,6 +19,7 @@ import structlog
 
 from crewwatch.config import Settings
 from crewwatch.system import threads
+from crewwatch.system.memory_file import memory_file
 
 MAX_USERS = 16
 # The kernel doubles this, and counts some 770 bytes for each connection that waits for its user's process.
@@ -97,7 +97,7 @@ class UserListener:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _QUEUE_BYTES)
         ours.setblocking(False)
-        with theirs, open(os.memfd_create("terms"), "w+b") as terms:
+        with theirs, memory_file() as terms:
             pickle.dump(AnsweringTerms(uid, self._folder, self._settings), terms)
             terms.seek(0)
             handle = theirs.fileno()

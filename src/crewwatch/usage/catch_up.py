@@ -16,6 +16,7 @@ from crewwatch.core.days import midnight
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import Now
 from crewwatch.sources.prices import Price
+from crewwatch.system.memory_file import memory_file
 
 # Only a budget is in a hurry, and only for today. The rest leaves the daemon's start alone.
 _FIRST_AFTER = 20.0
@@ -100,7 +101,7 @@ def _start(settings: Settings, folder: Path, since: float) -> "subprocess.Popen[
     roots = [os.fsencode(root) for root in watch.roots]
     request = CatchUpRequest(os.fsencode(folder), roots, watch.discover, watch.sources, settings.prices, since)
     # A pipe could fill up, and hold the daemon until the program has started.
-    with open(os.memfd_create("request"), "w+b") as given:
+    with memory_file() as given:
         given.write(msgspec.json.encode(request))
         given.seek(0)
         argv = [sys.executable, "-P", "-m", "crewwatch.usage.reading"]

@@ -15,6 +15,7 @@ from crewwatch.core.alerting.messages import Message
 from crewwatch.core.errors import UsageError
 from crewwatch.core.units import duration
 from crewwatch.delivery.sending import BatchOutput, BatchRefusedError
+from crewwatch.system.memory_file import memory_file
 
 _STANDARD_ERROR = 2
 # Our settings may hold passwords and tokens. The others would let the program speak to systemd in our name.
@@ -64,7 +65,7 @@ class HookOutput(BatchOutput):
 
     async def _start(self, message: Message) -> asyncio.subprocess.Process:
         # A file in memory, since a pipe would block us if the program did not read it.
-        with open(os.memfd_create("alert"), "w+b") as text:  # noqa: ASYNC230 - it cannot block
+        with memory_file() as text:
             text.write(msgspec.json.encode(message) + b"\n")
             text.seek(0)
             return await asyncio.create_subprocess_exec(

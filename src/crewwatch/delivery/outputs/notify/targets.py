@@ -1,7 +1,6 @@
 """What crewwatch needs of Apprise: one target at a time, its limits, its priorities and why it refused."""
 
 import contextlib
-import ctypes
 import hashlib
 import json
 import logging
@@ -27,13 +26,13 @@ from crewwatch.core.text import flat
 from crewwatch.delivery.outputs.http import network_fault
 from crewwatch.delivery.outputs.notify.incidents import incident_update
 from crewwatch.delivery.outputs.notify.text import Grade, Notification, compose
+from crewwatch.system.memory_file import memory_file
 
 # ntfy takes 4,096 bytes, though Apprise declares more. No phone shows more than this, so it holds for all.
 _MAX_BYTES = 4000
 # Some services have no title, and Apprise then puts it above the body with a little markup.
 _TITLE_MARKUP_CHARS = 20
 _TYPES: dict[Grade, str] = {"high": "failure", "medium": "warning", "low": "info", "resolved": "success"}
-_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
@@ -156,10 +155,9 @@ def _trusted_authorities() -> Iterator[str]:
     for file in files:
         with contextlib.suppress(OSError):
             certificates.update(_CERTIFICATE.findall(file.read_bytes()))
-    # In memory, since a page must get out when the disk is full. conda-forge's Python has no `os.memfd_create`.
-    handle = ctypes.CDLL(None).memfd_create(b"authorities", _CLOSE_ON_EXEC)
-    with open(handle, "wb", buffering=0) as bundle:
+    with memory_file() as bundle:
         bundle.write(b"\n".join(certificates))
+        bundle.flush()
         yield f"/proc/self/fd/{bundle.fileno()}"
 
 
