@@ -204,10 +204,10 @@ _LONG_SUCCESS = 2000
 _LONG_FAILURE = 8000
 _COLOUR = rb"\\+u001b\[[0-9;]*m"
 _FILE_NAME = rb"(?<![\w.-])[\w.-]*+/[\w./-]+|\b[\w-]++\.[a-z]{1,4}\b"
-# Text that holds none of these is no error, and looking for them is far quicker than a pattern.
+# Text that holds none of these is no error, and looking for them is far quicker than a pattern. A colour may hide one.
 _HINTS_OF_ERROR = (  # noqa: SIM905 - easier to read as words
     "err|fail|fatal|denied|refused|exception|can't|not|unable|unavailable|no s|too many|timed out|killed|read-only"
-    "|exit|fault|traceback|panic|abort"
+    "|exit|fault|traceback|panic|abort|\\u001b"
 ).split("|")
 _NO_ERRORS = rb"\b(?:0|no|without) (?:\w+ )?(?:errors?|fail\w*)|\b(?:errors?|fail\w*)[:= ]+(?:0|none|null|false)\b"
 _SURE_ERROR = (
@@ -251,8 +251,9 @@ _SLEEP = rb"(?:\b|\\n)sleep +(?:[2-9]|\d\d|\d[mh])"
 def reads_as_error(result: bytes) -> bool:
     """For a result that has no error flag to be trusted. A long one may hold any word, so it needs a sure sign."""
     is_short = len(result) <= SHORT_RESULT
-    text = _plain(result if is_short else result[:_ENDS_OF_A_LONG_RESULT] + result[-_ENDS_OF_A_LONG_RESULT:])
-    if _has_hint_of_error(text):
+    part = result if is_short else result[:_ENDS_OF_A_LONG_RESULT] + result[-_ENDS_OF_A_LONG_RESULT:]
+    if _has_hint_of_error(part):
+        text = _plain(part)
         text = _compiled(_NO_ERRORS).sub(b"", _compiled(_FILE_NAME).sub(b"", text))
         if _compiled(_SURE_ERROR).search(text) or (is_short and _compiled(_LIKELY_ERROR).search(text)):
             return True
@@ -261,7 +262,7 @@ def reads_as_error(result: bytes) -> bool:
 
 def _has_hint_of_error(result: bytes) -> bool:
     """`in` is several times quicker on text than on bytes, where it first tries the word as a number."""
-    text = result.decode("latin-1")
+    text = result.lower().decode("latin-1")
     for hint in _HINTS_OF_ERROR:  # noqa: SIM110 - `any` takes twice as long
         if hint in text:
             return True

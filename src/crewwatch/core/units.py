@@ -11,6 +11,7 @@ _BYTES = {"b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*")
+_from_iso = datetime.fromisoformat  # looked up once, since every record has a time
 _SIZE = re.compile(r"(?P<amount>\d+(?:\.\d+)?)\s*(?P<unit>[a-z]+)")
 
 
@@ -106,8 +107,8 @@ def iso(epoch: float) -> str:
 def epoch(value: object) -> float | None:
     """Seconds since 1970 from ISO text (UTC unless it says) or epoch milliseconds; None if implausible."""
     try:
-        if isinstance(value, str):
-            moment = datetime.fromisoformat(value)
+        if type(value) is str:
+            moment = _from_iso(value)
             seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         elif isinstance(value, int | float):
             seconds = value / 1000

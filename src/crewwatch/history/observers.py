@@ -17,6 +17,7 @@ from crewwatch.history.turns import Turns
 _GAPS = 15
 _MAX_POINTS = 600
 _MAX_PROCESSES = 1000
+_OF_THE_RUN = frozenset({Logged, Resumed, TurnBegan})
 
 
 class Pause(NamedTuple):
@@ -39,6 +40,9 @@ class Events:
         self._spool: IO[bytes] | None = tempfile.TemporaryFile() if keep else None  # noqa: SIM115 - `kept` closes it
 
     def watch(self, facts: Sequence[Fact]) -> Sequence[Fact]:
+        # A worker's log has none of these, and is most of a long run.
+        if not self.turns.latest and _OF_THE_RUN.isdisjoint(map(type, facts)):
+            return facts
         for fact in facts:
             if type(fact) is Logged:
                 self._note(fact)

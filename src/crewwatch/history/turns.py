@@ -44,7 +44,7 @@ class Turns:
         turn.last_at = max(turn.last_at, fact.at)
         match fact:
             case f.Reply():
-                turn.usage.add(fact.tokens, fact.cost.total, fact.cost.total if fact.estimated else 0.0)
+                turn.usage.add(fact.tokens, fact.cost.total, is_estimate=fact.estimated)
                 if fact.outcome is Outcome.ERROR:
                     turn.failed_requests += 1
                 elif not fact.part:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 from zlib import crc32
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from crewwatch.core.alerting.messages import SCHEMA
 from crewwatch.core.days import day_of, midnight
@@ -191,7 +190,7 @@ class Splitter:
         """Rows name their job only if `jobs`, the declared ones, are given."""
         self._prices = prices
         self._jobs = jobs
-        self._day_of = cache(day_of)
+        self._day_of = lru_cache(maxsize=256)(day_of)
 
     def rows(self, runs: Iterable[StoredUsage], start: float, end: float = math.inf) -> Iterator[Row]:
         for kept in runs:

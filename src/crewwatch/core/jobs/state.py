@@ -4,15 +4,15 @@ It is stored as JSON, so a field that has a default can be added without a new f
 """
 
 from bisect import insort
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from crewwatch.core.jobs.series import RunSeries, Rut, rut_after, series_after
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.facts import JobKey, Place, RunKey
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.turn_endings import RunOutcome
 
 RECENT_RUNS = 50
@@ -84,8 +84,7 @@ class Job(Struct, omit_defaults=True):
             self.rut = rut_after(self.rut, ended)
 
 
-@dataclass(slots=True)
-class Jobs:
+class Jobs(Mutable):
     by_key: dict[JobKey, Job] = field(default_factory=dict)  # the one that changed longest ago first
     changed: set[JobKey] = field(default_factory=set)  # since they were stored; one that is gone is to be deleted
     changes: int = 0  # goes up with each

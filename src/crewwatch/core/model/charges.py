@@ -18,7 +18,7 @@ class Pricing(IntEnum):
     REPORTED = 3
 
 
-class Charge(Struct, gc=False):
+class Charge(Struct, array_like=True, gc=False):
     """All that one reply has used so far. It may come again, the same or higher, and in a copy of its file."""
 
     id: str

@@ -1,14 +1,16 @@
 """What is known of the host, and of all runs taken together."""
 
 from collections import deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import field
 
 from crewwatch.core.jobs.state import Jobs
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.diagnosis import ErrorKind
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.lineage import Lineage
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.providers import GoodRequests
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.stats import Trail
@@ -44,8 +46,7 @@ class TaskFailure(NamedTuple):
     cause: ErrorKind
 
 
-@dataclass(slots=True)
-class Host:
+class Host(Mutable):
     name: str = ""
     started: Now = field(default_factory=lambda: Now(0.0, 0.0))
     runs: dict[RunKey, Run] = field(default_factory=dict)

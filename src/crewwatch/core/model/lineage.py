@@ -1,10 +1,12 @@
 """Which runs' agents were started by other runs' agents."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import field
+
 from crewwatch.core.model.facts import RunKey
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.run import Run
 
 # An agent may start the next one and exit, so a descendant is remembered this long after it started.
@@ -21,8 +23,7 @@ class Descendant(NamedTuple):
     depth: int  # 2 if the first agent started it
 
 
-@dataclass(slots=True)
-class Lineage:
+class Lineage(Mutable):
     descendants: dict[AgentId, Descendant] = field(default_factory=dict)
 
     def update(self, runs: Mapping[RunKey, Run], wall: float) -> None:

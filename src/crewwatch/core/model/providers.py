@@ -1,11 +1,13 @@
 """When each user's providers were seen to work."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec import field
+
 from crewwatch.core.model.facts import RunKey
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.task import Task
 
@@ -22,8 +24,7 @@ class _GoodRequest(NamedTuple):
     run: RunKey
 
 
-@dataclass(slots=True)
-class GoodRequests:
+class GoodRequests(Mutable):
     """When requests were sent that got a good reply. The reply's own time says less: it may have been on its way."""
 
     _sent: dict[tuple[str, str], list[_GoodRequest]] = field(default_factory=dict)  # by user and provider, in order

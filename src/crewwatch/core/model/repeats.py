@@ -1,12 +1,12 @@
 """Finding tool calls that get nowhere, in constant work for each call."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
 from itertools import islice
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from crewwatch.core.model.facts import ToolResult, ToolStarted
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.streaks import Streak, Streaks
 
 MAX_PERIOD = 12
@@ -36,7 +36,6 @@ class CallDigest(Struct, frozen=True, gc=False):
     polls: bool
 
 
-@dataclass(slots=True)
 class CallLoop(Streak):
     """A cycle of calls that came round at least twice. `count` is its rounds."""
 
@@ -49,8 +48,7 @@ class CallLoop(Streak):
         return self.tool_seconds / self.calls_timed * len(self.cycle)
 
 
-@dataclass(slots=True)
-class Cycles:
+class Cycles(Mutable):
     loops: Streaks[CallLoop] = field(default_factory=Streaks)
     seen: int = 0
     recent: deque[CallDigest] = field(default_factory=lambda: deque(maxlen=MAX_PERIOD))
@@ -61,12 +59,15 @@ class Cycles:
     def add(self, call: CallDigest, at: float, seconds: float) -> None:
         self.seen += 1
         self.times.append(at)
-        before = self.matches
-        self.matches = {}
         if call not in self.recent:
             self.recent.append(call)
-            self.loops.end()
+            # With no match there was no loop to end.
+            if self.matches:
+                self.matches = {}
+                self.loops.end()
             return
+        before = self.matches
+        self.matches = {}
         for period, earlier in enumerate(reversed(self.recent), 1):
             if earlier == call:
                 self.matches[period] = before.get(period, 0) + 1
@@ -96,8 +97,7 @@ class Cycles:
         self.loops.end()
 
 
-@dataclass(slots=True)
-class Repeats:
+class Repeats(Mutable):
     """Pairs each call with its result, and keeps the streaks that the rules on progress look at."""
 
     count: int = 0
@@ -144,10 +144,11 @@ class Repeats:
             return None
         self.count += 1
         self.calls_since_compaction += 1
-        if self.calls_since_compaction > _CALLS_BETWEEN_COMPACTIONS:
+        if self.calls_since_compaction == _CALLS_BETWEEN_COMPACTIONS + 1:
             self.compactions.end()
         call = CallDigest(start.name, start.digest, result.digest, start.polls)
-        self._note_error(result, first_of_reply=not self.batch)
+        if result.failed or self.last_error is not None:
+            self._note_error(result, first_of_reply=not self.batch)
         # The model saw no result before it made the other calls of one reply, so they are no repeats.
         if call in self.batch:
             return None
@@ -217,13 +218,11 @@ class Repeats:
             streak.add(result.at)
 
 
-@dataclass(slots=True)
 class RepeatedFailure(Streak):
     by_task: Counter[str] = field(default_factory=Counter)
 
 
-@dataclass(slots=True)
-class RepeatedFailures:
+class RepeatedFailures(Mutable):
     """Failures that a run's tasks meet again and again, whatever they do in between.
 
     One is over as soon as a call that gave it gives anything else, such as a success or fewer failed tests.

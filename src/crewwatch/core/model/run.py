@@ -10,8 +10,9 @@ Names ending in `_t` are times by the monitor's own clock. They are used to meas
 
 import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import field
 
 from crewwatch.core.model.constants import GRACE, LEADER, LONG_DEAD, NEVER
 from crewwatch.core.model.facts import (
@@ -30,6 +31,7 @@ from crewwatch.core.model.facts import (
     StartedBy,
     StopExplained,
 )
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.repeats import RepeatedFailures
 from crewwatch.core.model.statuses import RUN_ACTIVE, RUN_ENDED, STAGES, TASK_ENDED, RunState, Stage, TaskState
 from crewwatch.core.model.task import Task
@@ -38,8 +40,7 @@ from crewwatch.core.model.trees import Tree
 from crewwatch.core.model.usage import Usage
 
 
-@dataclass(slots=True)
-class Lives:
+class Lives(Mutable):
     """The run's stops and resumes. Lives are numbered from 1."""
 
     resumed_at: list[float] = field(default_factory=list)
@@ -49,12 +50,12 @@ class Lives:
     cost_before: float = 0.0  # what the earlier lives used
     tokens_before: int = 0
     stopped_by_person: bool | None = None  # None unless a stop of this life was logged
-    # A cache by life, which each fact empties. Without it every aborted task would look at all the others.
-    first_failure_at: dict[int, float] = field(default_factory=dict, compare=False)
+    # A cache by life, which every fact but a worker's record empties.
+    # Without it every aborted task would look at all the others.
+    first_failure_at: dict[int, float] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Mutable):
     """The work since the latest prompt. A run that has no prompts is all turn 0."""
 
     number: int = 0
@@ -62,8 +63,7 @@ class Turn:
     usage: Usage = field(default_factory=Usage)
 
 
-@dataclass(slots=True)
-class Changes:
+class Changes(Mutable):
     """When things last changed, by the monitor's clock."""
 
     status_t: float = NEVER  # the run's status
@@ -72,8 +72,7 @@ class Changes:
     awaiting_t: float | None = None  # since when the whole run has needed a person
 
 
-@dataclass(slots=True)
-class ReadingState:
+class ReadingState(Mutable):
     """How well the run's files are being read."""
 
     since: float = 0.0  # when its root was first watched
@@ -114,8 +113,7 @@ class LoggedMark(NamedTuple):
     life: int
 
 
-@dataclass(slots=True)
-class RunLog:
+class RunLog(Mutable):
     """What the run has logged."""
 
     first_at: float | None = None
@@ -126,8 +124,7 @@ class RunLog:
     marks: dict[str, list[LoggedMark]] = field(default_factory=dict)  # by rule
 
 
-@dataclass(slots=True)
-class Spawns:
+class Spawns(Mutable):
     """How fast and how deep workers are being started."""
 
     last_minute: deque[float] = field(default_factory=lambda: deque(maxlen=1000))
@@ -145,8 +142,7 @@ class Spawns:
             self.peak_at = at
 
 
-@dataclass(slots=True)
-class Leadership:
+class Leadership(Mutable):
     """The run's leader."""
 
     named: Leader | None = None  # the latest that a file has named
@@ -162,8 +158,7 @@ class Leadership:
         self.gone_t = None
 
 
-@dataclass(slots=True)
-class Processes:
+class Processes(Mutable):
     """Which processes are the run's."""
 
     owners: dict[int, str] = field(default_factory=dict)  # by pid: a task's id, or LEADER
@@ -189,8 +184,7 @@ class Processes:
         return named in self.places and self.places[named].contained
 
 
-@dataclass(slots=True)
-class Run:
+class Run(Mutable):
     key: RunKey
     info: RunStatus = field(default_factory=lambda: RunStatus(RunState.UNKNOWN, 0.0))
     tasks: dict[str, Task] = field(default_factory=dict)

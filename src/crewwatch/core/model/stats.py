@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import field
 
-@dataclass(slots=True)
-class Stats:
+from crewwatch.core.model.mutable import Mutable
+
+
+class Stats(Mutable):
     """Exact peak and mean; percentiles to within 1%."""
 
     count: int = 0
@@ -43,8 +45,7 @@ class TrailLevel(NamedTuple):
     value: float
 
 
-@dataclass(slots=True)
-class Trail:
+class Trail(Mutable):
     """A level over time, as a step function of its latest changes."""
 
     points: deque[TrailLevel] = field(default_factory=lambda: deque(maxlen=900))

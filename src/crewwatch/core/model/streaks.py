@@ -3,16 +3,17 @@
 Finished streaks are kept, so one that came and went between two reads is still judged.
 """
 
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from msgspec import field
+
 from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
+from crewwatch.core.model.mutable import Mutable
 
 _KEPT = 16
 
 
-@dataclass(slots=True)
-class Streak:
+class Streak(Mutable):
     number: int  # the place of its first item among the task's replies or calls, which identifies it
     started_at: float
     last_at: float
@@ -31,8 +32,7 @@ class Streak:
 S = TypeVar("S", bound=Streak)
 
 
-@dataclass(slots=True)
-class Streaks(Generic[S]):
+class Streaks(Mutable, Generic[S]):
     """The current streak of one kind, and the longest earlier ones. Oldest first."""
 
     found: list[S] = field(default_factory=list)
@@ -55,7 +55,6 @@ class Streaks(Generic[S]):
             self.found[-1].over = True
 
 
-@dataclass(slots=True)
 class Storm(Streak):
     """Model replies in a row that were errors."""
 

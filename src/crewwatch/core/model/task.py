@@ -1,10 +1,11 @@
 """What is known of one task of a run. Only the fold changes it. `run.py` explains the words."""
 
-from dataclasses import dataclass, field
+from msgspec import field
 
 from crewwatch.core.model.constants import NEVER, RESUME_WAIT
 from crewwatch.core.model.diagnosis import UNDIAGNOSED, Diagnosis
 from crewwatch.core.model.facts import Cost, Now, SpawnFailed, TaskEnded, TaskStatus, TurnEnded
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.repeats import Repeats
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED, Outcome, Phase, TaskState, TurnOutcome
 from crewwatch.core.model.streaks import Storm, Streaks
@@ -13,8 +14,7 @@ from crewwatch.core.model.trees import Tree
 from crewwatch.core.model.usage import Usage
 
 
-@dataclass(slots=True)
-class Worker:
+class Worker(Mutable):
     """A process that does, or did, the task's work."""
 
     pid: int
@@ -30,8 +30,7 @@ class Worker:
     unlisted: bool = False  # no file names it
 
 
-@dataclass(slots=True)
-class Dispatch:
+class Dispatch(Mutable):
     """How the task was last given work."""
 
     life: int = 0  # the life of the run in which that happened; 0 if it never has
@@ -42,8 +41,7 @@ class Dispatch:
     retry_until_t: float = NEVER  # until then, a failure may still be retried
 
 
-@dataclass(slots=True)
-class TaskEndings:
+class TaskEndings(Mutable):
     """How the task ended badly. The dictionaries are by life."""
 
     failures: dict[int, TaskEnded] = field(default_factory=dict)
@@ -55,8 +53,7 @@ class TaskEndings:
     files_ended: bool = False  # no process can be asked, so that turn is taken for the end
 
 
-@dataclass(slots=True)
-class Question:
+class Question(Mutable):
     """The task's latest question to a person."""
 
     asked_at: float = NEVER
@@ -64,8 +61,7 @@ class Question:
     waiting_t: float | None = None  # None unless it is open
 
 
-@dataclass(slots=True)
-class TaskActivity:
+class TaskActivity(Mutable):
     """Signs of life."""
 
     recorded_at: float | None = None  # the worker's own latest record
@@ -76,8 +72,7 @@ class TaskActivity:
     lingering: bool = False  # it has given its last answer, and has yet to exit
 
 
-@dataclass(slots=True)
-class Replies:
+class Replies(Mutable):
     """What the model has answered."""
 
     count: int = 0
@@ -93,8 +88,7 @@ class Replies:
     by_model: dict[str, Usage] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
-class Calls:
+class Calls(Mutable):
     """The task's tool calls."""
 
     requested: int = 0  # as counted in replies
@@ -116,8 +110,7 @@ class Calls:
         return max(self.requested, self.repeats.count)
 
 
-@dataclass(slots=True)
-class Task:
+class Task(Mutable):
     id: str
     listing: TaskStatus  # what the run's task list last said of it
     listed: bool = False  # whether its status follows that list; if not, it follows the event log

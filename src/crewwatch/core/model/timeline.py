@@ -1,7 +1,8 @@
 """A task's milestones, for frameworks that log them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from crewwatch.core.model.mutable import Mutable
 
 
 class Durations(NamedTuple):
@@ -17,8 +18,7 @@ class Durations(NamedTuple):
     worker: float | None  # from its first worker to its last exit
 
 
-@dataclass(slots=True)
-class Timeline:
+class Timeline(Mutable):
     first_started_at: float | None = None
     started_at: float | None = None
     first_spawn_at: float | None = None

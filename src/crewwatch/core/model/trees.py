@@ -1,9 +1,10 @@
 """Charging a process tree with its CPU and memory."""
 
-from dataclasses import dataclass, field
+from msgspec import field
 
 from crewwatch.core.model.constants import NEVER
 from crewwatch.core.model.facts import MemoryMeasured, Proc
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.stats import Stats, Trail
 
 # Rules trust a measurement of shared memory for this long. It is shown a little longer, until the next has come.
@@ -11,8 +12,7 @@ _MEASURE_LASTS = 30.0
 _MEASURE_SHOWN = 45.0
 
 
-@dataclass(slots=True)
-class Tree:
+class Tree(Mutable):
     """The processes of one task, or the leader by itself."""
 
     procs: dict[int, Proc] = field(default_factory=dict)

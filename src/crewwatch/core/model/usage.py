@@ -1,13 +1,11 @@
 """Sums of tokens and cost."""
 
-from dataclasses import dataclass
-
 from crewwatch.core.model.facts import TokenCount
+from crewwatch.core.model.mutable import Mutable
 from crewwatch.core.model.statuses import CostBasis
 
 
-@dataclass(slots=True)
-class TokenSum:
+class TokenSum(Mutable):
     """Sums of tokens. `input` never includes cached ones."""
 
     input: int = 0
@@ -26,7 +24,6 @@ class TokenSum:
         self.cache_write += sign * tokens.cache_write
 
 
-@dataclass(slots=True)
 class Usage(TokenSum):
     cost: float = 0.0
     partial: bool = False  # there were also model calls whose usage is in no file
@@ -55,11 +52,13 @@ class Usage(TokenSum):
             return CostBasis.UNKNOWN
         return CostBasis.ESTIMATED if round(self.estimated, 8) else CostBasis.REPORTED
 
-    def add(self, tokens: TokenCount, cost: float, estimated: float = 0.0) -> None:
+    def add(self, tokens: TokenCount, cost: float, *, is_estimate: bool = False) -> None:
         """Every reply comes through here several times, so it does not call `add_tokens`."""
         self.input += tokens.input
         self.output += tokens.output
         self.cache_read += tokens.cache_read
         self.cache_write += tokens.cache_write
         self.cost += cost
-        self.estimated += estimated
+        if is_estimate:
+            self.estimated += cost
+            self.has_price = True

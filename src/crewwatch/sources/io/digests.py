@@ -26,7 +26,7 @@ class Digested(Struct, frozen=True, gc=False):
 class _OpenCall(Struct, frozen=True, gc=False):
     id: str
     arguments: int
-    hides_exit_code: bool
+    hides_exit_code: bool = False
 
 
 class _LastResult(Struct, frozen=True, gc=False):
@@ -46,7 +46,7 @@ class ResultDigests:
         """`command` is a shell's. Where a format gives calls no ids, they are empty and results come in order."""
         if len(self._open) > _MAX_OPEN_CALLS:
             del self._open[0]
-        self._open.append(_OpenCall(call, arguments, patterns.hides_exit_code(command)))
+        self._open.append(_OpenCall(call, arguments, command != b"" and patterns.hides_exit_code(command)))
 
     def forget_open_calls(self) -> None:
         self._open.clear()
@@ -61,8 +61,10 @@ class ResultDigests:
             if failed or (guesses and patterns.reads_as_error(result)):
                 failure = Digested(patterns.failure_digest(result), failed=True, error=patterns.error_digest(result))
                 last = _LastResult(checksum, failure)
+            elif last is None:
+                last = _LastResult(checksum, Digested(checksum))
             else:
-                last = _success(result, checksum, last)
+                last = _repeated_success(result, checksum, last)
         elif last.without_noise is None and not last.digested.failed and len(result) <= patterns.SHORT_RESULT:
             # If it drifts later, as a time in minutes does, it is still the same loop.
             last = _LastResult(checksum, last.digested, patterns.result_digest(result))
@@ -76,13 +78,11 @@ class ResultDigests:
             if opened.id == call:
                 self._open.remove(opened)
                 return opened
-        return _OpenCall(call, 0, hides_exit_code=False)
+        return _OpenCall(call, 0)
 
 
-def _success(result: bytes, checksum: int, last: _LastResult | None) -> _LastResult:
+def _repeated_success(result: bytes, checksum: int, last: _LastResult) -> _LastResult:
     """A result that says what the one before said gets that one's digest."""
-    if last is None:
-        return _LastResult(checksum, Digested(checksum))
     without_noise = patterns.result_digest(result)
     digested = last.digested if without_noise == last.without_noise else Digested(without_noise)
     return _LastResult(checksum, digested, without_noise)

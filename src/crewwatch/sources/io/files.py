@@ -20,7 +20,8 @@ T = TypeVar("T")
 # For JSON of any shape.
 ANY_JSON = msgspec.json.Decoder()
 _BEHIND_LINK = "it is behind a symbolic link"
-_SURROGATE = re.compile(rb"(\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\u[dD][89a-fA-F]\w\w")
+# What follows a backslash: another or a whole pair, which are kept, or else half of a pair.
+_SURROGATE = re.compile(rb"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F]\w\w)")
 
 
 class Stamp(NamedTuple):
@@ -187,7 +188,7 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T | N
 def repaired(data: bytes) -> bytes:
     data = saved_text(data, "replace").encode()
     # A crash leaves NULs, and Node writes half of a surrogate pair where it cuts an emoji.
-    return _SURROGATE.sub(lambda match: match[1] or b"?", data.replace(b"\0", b""))
+    return _SURROGATE.sub(lambda match: match[0] if match[1] else b"?", data.replace(b"\0", b""))
 
 
 def homes() -> list[str]:

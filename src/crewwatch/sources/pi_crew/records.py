@@ -78,8 +78,8 @@ class WorkerRecord(Struct, gc=False, rename={"tool_name": "toolName", "token_usa
     type: str = ""
     message: _WorkerMessage | str | None = None
     tool_name: Any = None
-    name: Any = None
     args: Raw = NULL
+    name: Any = None
     model: Any = None
     usage: Any = None
     token_usage: Any = None
@@ -129,9 +129,10 @@ def record_facts(task: str, record: WorkerRecord, at: float, digests: ResultDige
 def _decode_all(decoder: msgspec.json.Decoder[Any], lines: list[bytes]) -> tuple[list[Any], int]:
     found = []
     bad = 0
+    decode_clean = decoder.decode
     for line in lines:
         try:
-            found.append(decoder.decode(line))
+            found.append(decode_clean(line))
         except (ValueError, RecursionError):
             if (record := decode(decoder, line)) is not None:
                 found.append(record)
@@ -151,7 +152,8 @@ def _facts(
     for index, record in enumerate(records):
         kind = record.type
         if kind not in _TELLING:
-            new_turn = new_turn or kind in _NEW_TURN
+            if kind in _NEW_TURN:
+                new_turn = True
             continue
         at = time_of(index)
         if kind == "tool_execution_end":
@@ -166,7 +168,8 @@ def _facts(
             command = bytes(record.args) if tool == "bash" else b""
             arguments = crc32(record.args)
             digests.called("", arguments, command)
-            add(ToolStarted(task, at, tool, arguments, hands_in=tool == "submit_result", polls=sleeps(command)))
+            polls = tool == "bash" and sleeps(command)
+            add(ToolStarted(task, at, tool, arguments, hands_in=tool == "submit_result", polls=polls))
         else:
             message = record.message if type(record.message) is _WorkerMessage else None
             role = message.role if message else None
@@ -220,7 +223,10 @@ def _reply(task: str, at: float, record: WorkerRecord, message: _WorkerMessage |
     if message is None:
         return Reply(task, at, label(record.model), tokens, cost)
     parts = decode(_PARTS, message.content)
-    calls = [part.type for part in parts].count("toolCall") if type(parts) is list else 0
+    calls = 0
+    for part in parts if type(parts) is list else ():
+        if part.type == "toolCall":
+            calls += 1
     outcome = Outcome.OK
     error = ""
     diagnosis = None

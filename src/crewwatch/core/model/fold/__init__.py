@@ -11,18 +11,22 @@ from crewwatch.core.model.fold import processes, records, runs, tasks
 from crewwatch.core.model.run import Run
 
 _RUN_HANDLERS = runs.HANDLERS | processes.HANDLERS
-_TASK_HANDLERS = tasks.HANDLERS | records.HANDLERS
+_RECORD_HANDLERS = records.HANDLERS
 
 
 def fold(run: Run, fact: f.Fact, now: Now) -> str:
     """Apply a fact. Returns the id of the task that it is about, if any."""
-    run.lives.first_failure_at.clear()
     kind = type(fact)
-    if task_handler := _TASK_HANDLERS.get(kind):
-        name: str = fact.task  # type: ignore[union-attr]
-        task = run.tasks.get(name) or tasks.task_named(run, name)
-        if task is None:
-            return ""
-        task_handler(run, task, fact, now)
-        return name
-    return _RUN_HANDLERS[kind](run, fact, now) or ""
+    handler = _RECORD_HANDLERS.get(kind)
+    # Nearly all facts are a worker's records, which cannot make a task fail.
+    if handler is None:
+        run.lives.first_failure_at.clear()
+        handler = tasks.HANDLERS.get(kind)
+        if handler is None:
+            return _RUN_HANDLERS[kind](run, fact, now) or ""
+    name: str = fact.task  # type: ignore[union-attr]
+    task = run.tasks.get(name) or tasks.task_named(run, name)
+    if task is None:
+        return ""
+    handler(run, task, fact, now)
+    return name

@@ -18,8 +18,11 @@ from crewwatch.core.patterns import diagnose
 _UNSUCCESSFUL = (Outcome.ERROR, Outcome.ABORTED)
 
 
-def _recorded(run: Run, task: Task, at: float, now: Now, *, succeeded: bool = False) -> None:
-    """`succeeded` is for more than a failed request. Every record comes through here, so it avoids calls to `max`."""
+def _recorded(run: Run, task: Task, at: float, now: Now, *, succeeded: bool = False) -> float:
+    """Returns the record's time by the monitor's clock. `succeeded` is for more than a failed request.
+
+    Every record comes through here, so it avoids calls to `max`.
+    """
     activity = task.activity
     log = run.log
     activity.recorded_at = at
@@ -33,6 +36,7 @@ def _recorded(run: Run, task: Task, at: float, now: Now, *, succeeded: bool = Fa
         log.last_t = seen_t
     if at > log.last_at:
         log.last_at = at
+    return seen_t
 
 
 def _sign_of_life(run: Run, task: Task, fact: f.SignOfLife, now: Now) -> None:
@@ -84,23 +88,23 @@ def _reply(run: Run, task: Task, fact: f.Reply, now: Now) -> None:
 
 
 def _add_usage(run: Run, task: Task, fact: f.Reply) -> None:
-    cost = fact.cost.total
     model = fact.model or task.replies.model
+    cost = fact.cost.total
     run.timesheet.add(fact, model)
     totals = _totals(run, task, model)
     # A subagent's file may be read after a later turn has begun.
     if fact.at >= run.turn.began_at:
         totals.append(run.turn.usage)
     for usage in totals:
-        usage.add(fact.tokens, cost, cost if fact.estimated else 0.0)
-        usage.has_price = usage.has_price or fact.estimated
+        usage.add(fact.tokens, cost, is_estimate=fact.estimated)
     if cost:
         task.replies.cost += fact.cost
 
 
 def _billed(run: Run, task: Task, fact: f.Billed, _: Now) -> None:
     for usage in _totals(run, task, fact.model):
-        usage.add(f.TokenCount(), fact.cost - fact.replaces, -fact.replaces)
+        usage.cost += fact.cost - fact.replaces
+        usage.estimated -= fact.replaces
 
 
 def _totals(run: Run, task: Task, model: str) -> list[Usage]:
@@ -111,10 +115,10 @@ def _totals(run: Run, task: Task, model: str) -> list[Usage]:
 
 
 def _tool_started(run: Run, task: Task, fact: f.ToolStarted, now: Now) -> None:
-    _recorded(run, task, fact.at, now)
+    seen_t = _recorded(run, task, fact.at, now)
     calls = task.calls
     if not calls.open:
-        calls.opened_t = run.reading.time_of(fact.at, now)
+        calls.opened_t = seen_t
         calls.opened_cpu = task.tree.cpu_seconds
         calls.handed_in = False
     calls.open += 1
