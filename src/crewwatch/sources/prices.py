@@ -40,7 +40,8 @@ class Price(Struct, frozen=True):
     def of(self, tokens: TokenCount, long_cache: int = 0, searches: int = 0) -> Cost:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
-        long_cache = min(long_cache, tokens.cache_write)
+        if long_cache > tokens.cache_write:
+            long_cache = tokens.cache_write
         written = (tokens.cache_write - long_cache) * write + long_cache * (self.long_cache_write or write)
         for_input = tokens.input * self.input / 1e6
         for_output = tokens.output * self.output / 1e6

@@ -49,8 +49,8 @@ class Posting:
             else:
                 reply = _number(item.id)
                 rows[reply] = _row(run, reply, item)
-        self._changed_at = min([self._changed_at, *(row.at for row in rows.values())])
-        if not store.add_charges(sorted(rows.values())):
+        self._changed_at = min([self._changed_at, *[row.at for row in rows.values()]])
+        if not store.add_charges([rows[reply] for reply in sorted(rows)]):
             for row in rows.values():
                 self._add_again(row)
 
@@ -87,7 +87,7 @@ class Posting:
             self._taken_from[owner] = max(known.at, self._taken_from.get(owner, 0.0))
         # With as many tokens, the newer price counts.
         fuller = row if row.tokens >= known.tokens else known
-        fuller = fuller._replace(run=row.run, at=known.at, is_copy=row.is_copy)
+        fuller = replace(fuller, run=row.run, at=known.at, is_copy=row.is_copy)
         if fuller != known:
             self._store.replace_charge(known, fuller)
             self._changed_at = min(self._changed_at, known.at)
@@ -200,7 +200,7 @@ def _row(run: int, reply: int, charge: Charge) -> ChargeRow:
         charge.cost,
         charge.fees,
         int(charge.pricing),
-        int(bool(charge.copied_from)),
+        1 if charge.copied_from else 0,
     )
 
 

@@ -11,11 +11,13 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from crewwatch.core.model.charges import Pricing
 from crewwatch.core.model.facts import RunKey, TokenCount
@@ -34,6 +36,9 @@ FILE = "usage.db"
 _USAGE = msgspec.msgpack.Decoder(RunUsage)
 _REVISION = "revision"
 _LOST_AT = "lost at"
+# One statement for several replies is a third quicker than one for each.
+_ROWS_AT_ONCE = 16
+_CHARGE_VALUES = "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _HOST = RunUsage("", "", "", "", [], [])
 
 
@@ -43,7 +48,7 @@ class Page(NamedTuple):
     at: float
 
 
-class ChargeRow(NamedTuple):
+class ChargeRow(Struct, gc=False):
     run: int
     reply: int
     at: float
@@ -226,8 +231,12 @@ class UsageStore:
 
     def add_charges(self, rows: Sequence[ChargeRow]) -> bool:
         """Returns whether all were new. The others are left as they are."""
-        statement = "INSERT OR IGNORE INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        return not rows or self._db.executemany(statement, rows).rowcount == len(rows)
+        added = 0
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            statement = "INSERT OR IGNORE INTO charges VALUES " + ", ".join([_CHARGE_VALUES] * len(some))
+            added += self._db.execute(statement, list(chain.from_iterable(map(astuple, some)))).rowcount
+        return added == len(rows)
 
     def replace_charge(self, known: ChargeRow, row: ChargeRow) -> None:
         self._db.execute("DELETE FROM charges WHERE run = ? AND reply = ?", (known.run, known.reply))

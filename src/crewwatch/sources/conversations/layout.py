@@ -1,8 +1,10 @@
 """Which folders and files below a root are an agent's."""
 
 import glob
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase, translate
+from functools import cache
 
 from crewwatch.sources.conversations.dialect import Dialect
 from crewwatch.sources.io.sweep import Inside
@@ -27,17 +29,19 @@ class FileLayout:
     def inside(self, folder: str, names: Sequence[str], entries: list[fs.Entry]) -> tuple[Inside, list[str]]:
         """What matters in a folder, and the names of the links that stand where a folder would matter."""
         patterns = self.patterns_below(names)
+        is_wanted_file = _matcher(*(each[0] for each in patterns if len(each) == 1))
+        is_wanted_folder = _matcher(*(each[0] for each in patterns if len(each) > 1))
         folders = []
         files = []
         links = []
         for entry in entries:
-            lengths = {len(each) for each in patterns if fnmatchcase(entry.name, each[0])}
+            path = f"{folder}/{entry.name}"
             if entry.is_folder:
-                if lengths - {1}:
-                    folders.append(f"{folder}/{entry.name}")
-            elif 1 in lengths and self._owns(f"{folder}/{entry.name}"):
-                files.append(f"{folder}/{entry.name}")
-            elif entry.is_link and lengths - {1}:
+                if is_wanted_folder(entry.name):
+                    folders.append(path)
+            elif is_wanted_file(entry.name) and self._owns(path):
+                files.append(path)
+            elif entry.is_link and is_wanted_folder(entry.name):
                 links.append(entry.name)
         return Inside(folders, files), links
 
@@ -56,6 +60,12 @@ class FileLayout:
             if len(names) > len(pattern) and _matches(pattern, names[-len(pattern) :]) and self._owns(path):
                 return "/".join(names[: -len(pattern)]) or "/"
         return None
+
+
+@cache
+def _matcher(*patterns: str) -> Callable[[str], object]:
+    """It tells whether a name fits any of them."""
+    return re.compile("|".join(map(translate, patterns))).match if patterns else lambda _: False
 
 
 def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:

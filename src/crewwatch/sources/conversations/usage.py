@@ -7,6 +7,7 @@ from contextlib import closing
 
 from crewwatch.core.model import facts as f
 from crewwatch.core.model.charges import Item
+from crewwatch.core.model.statuses import TurnOutcome
 from crewwatch.core.model.timesheet import RunUsage, Timesheet
 from crewwatch.core.model.turn_endings import has_failed
 from crewwatch.core.text import encodable, label
@@ -25,11 +26,12 @@ from crewwatch.sources.prices import PriceList
 from crewwatch.system.users import owner_of
 
 _CHUNK = 2**16
-_ITEMS_AT_ONCE = 50_000
+_ITEMS_AT_ONCE = 5000
 _EVENTS_AT_ONCE = 100
 _REMEMBERED_REPLIES = 2000
 # With more files than this, each is closed between two reads.
 _MOST_OPEN_FILES = 64
+_OF_NO_CONSEQUENCE = frozenset({e.Noted, e.Alive, e.PromptText, e.Copied})
 
 
 class UsageReader:
@@ -81,33 +83,41 @@ class UsageReader:
                 self._sheet.note_failure(fact.at)
 
     def _turn_events(self, path: str, task: str, stays_open: bool) -> Iterator[tuple[str, e.Event]]:
-        """The events of one file that may change a turn. Its usage is charged on the way."""
+        """The events of one file that may decide whether a turn fails. Its usage is charged on the way.
+
+        Most are left out: an answer that follows one like it, and a good ending after which the answers just go on.
+        """
         charging = self._charging
         awaited: set[str] = set()  # replies whose tokens have yet to be recorded
         last_answer = None
+        good_ending = None
         for events in self._batches(path, stays_open):
             for event in events:
-                if type(event) is e.Noted:
-                    continue
-                if type(event) is e.Used:
+                if type(event) is e.Answer and event.outcome is last_answer:
+                    good_ending = None
+                elif type(event) is e.Used:
                     charging.used(task, event)
                     awaited.discard(event.id)
-                elif type(event) is e.Answer:
-                    # Without calls, an answer that follows one like it changes nothing, and most answers do.
-                    if event.outcome is not last_answer:
-                        last_answer = event.outcome
-                        yield task, event
+                elif type(event) in _OF_NO_CONSEQUENCE:
+                    continue
+                elif type(event) is e.Ended and event.outcome is TurnOutcome.FINISHED and last_answer:
+                    good_ending = event
                 elif type(event) is e.Bill:
                     charging.billed(event)
                 elif type(event) is e.Unmetered:
                     awaited.add(event.id)
                 elif type(event) is e.ContextCompacted:
                     self._is_incomplete = self._is_incomplete or event.unmetered
-                elif type(event) is not e.Copied:
-                    last_answer = None
+                else:
+                    if good_ending:
+                        yield task, good_ending
+                    good_ending = None
+                    last_answer = event.outcome if type(event) is e.Answer else None
                     yield task, event
-            if len(charging.items) >= _ITEMS_AT_ONCE:
+            if len(charging) >= _ITEMS_AT_ONCE:
                 self._take(charging.take())
+        if good_ending:
+            yield task, good_ending
         if awaited:
             self._is_incomplete = True
 

@@ -113,8 +113,10 @@ class LinkedFolders:
 
     def _location_of_file(self, path: str) -> Location | None:
         """None unless it is behind a link."""
+        if not self._links:
+            return None
         folder, name = os.path.split(path)
-        location = self._locate(folder) if self._links else None
+        location = self._locate(folder)
         return location.below([name]) if location and location.is_linked else None
 
     def _locate(self, folder: str) -> Location | None:

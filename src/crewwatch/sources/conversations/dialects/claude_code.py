@@ -10,7 +10,7 @@ from msgspec import Raw, Struct, field
 
 from crewwatch.core.model.charges import ModelBill
 from crewwatch.core.model.diagnosis import Diagnosis, ErrorKind
-from crewwatch.core.model.facts import TokenCount
+from crewwatch.core.model.facts import NO_TOKENS, TokenCount
 from crewwatch.core.model.statuses import Closing, Outcome, TurnOutcome
 from crewwatch.core.patterns import closing_of, sleeps
 from crewwatch.core.text import label
@@ -139,11 +139,11 @@ class _ClaudeUsage(Struct, gc=False):
 
 
 class _ClaudeMessage(Struct, gc=False):
-    id: str = ""
     model: str = ""
+    id: str = ""
+    content: list[_ClaudeBlock] | str = ""
     stop_reason: str | None = None
     usage: _ClaudeUsage | None = None
-    content: list[_ClaudeBlock] | str = ""
 
 
 class _ModelUsage(Struct, gc=False, rename="camel"):
@@ -192,17 +192,21 @@ class _Progress(Struct, gc=False):
 
 
 class _ClaudeRow(Struct, gc=False, rename="camel"):
+    """The fields that every row has come first, in the order in which they are written. That decodes quickest."""
+
+    is_sidechain: bool = False
+    message: _ClaudeMessage | str | None = None
     type: str = ""
-    subtype: str = ""
-    timestamp: str | float = ""
     uuid: str = ""
+    timestamp: str | float = ""
+    tool_use_result: _ToolUseResult | str | list[Raw] | None = None
+    entrypoint: str = ""
+    cwd: str = ""
     session_id: str = ""
+    subtype: str = ""
     request_session_id: str = ""
     request_digest: str = ""
     query_source: str = ""
-    cwd: str = ""
-    entrypoint: str = ""
-    is_sidechain: bool = False
     is_meta: bool = False
     is_compact_summary: bool = False
     own_note: bool = False
@@ -218,8 +222,6 @@ class _ClaudeRow(Struct, gc=False, rename="camel"):
     quota_limits: _QuotaLimits | None = None
     model_usage: dict[str, _ModelUsage] | None = None
     has_unknown_model_cost: bool = False
-    message: _ClaudeMessage | str | None = None
-    tool_use_result: _ToolUseResult | str | list[Raw] | None = None
     attachment: _Attachment | None = None
     data: _Progress | None = None
 
@@ -292,14 +294,15 @@ class ClaudeParser(Parser):
         if message.model == "<synthetic>":
             return []
         parent = row.request_session_id
-        self.copying = bool(parent) and parent != row.session_id
+        self.copying = parent != "" and parent != row.session_id
         if self.copying:
             return [*_usage(self.at, message, label(parent)), e.Ended(self.at, TurnOutcome.FINISHED, unless_within=0)]
         return self._assistant(message)
 
     def _assistant(self, message: _ClaudeMessage) -> list[e.Event]:
         reply = label(message.id)
-        continued = bool(reply) and reply == self.reply
+        model = label(message.model)
+        continued = reply == self.reply and reply != ""
         self.reply = reply
         spoke = False
         calls = []
@@ -309,13 +312,13 @@ class ClaudeParser(Parser):
             elif block.type == "text" and not is_blank(block.text):
                 spoke = True
         self.spoke = spoke or (continued and self.spoke)
-        answer = e.Answer(self.at, label(message.model), continued=continued)
-        if not self.skips_calls:
+        answer = e.Answer(self.at, model, continued=continued)
+        if calls and not self.skips_calls:
             answer.calls = tuple(map(self._call, calls))
         events: list[e.Event] = [answer]
         # Most rows only repeat the usage of the row before.
-        if not continued or message.usage != self.usage:
-            events += _usage(self.at, message)
+        if message.usage and (not continued or message.usage != self.usage):
+            events += _used(self.at, reply, model, message.usage)
         self.usage = message.usage
         self.answered = not calls and message.stop_reason not in ("tool_use", "pause_turn")
         if not self.answered:
@@ -385,8 +388,9 @@ class ClaudeParser(Parser):
         return e.turn_failed(self.at, error, diagnosis)
 
     def _user(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
-        if results := [block for block in _blocks(message) if block.type == "tool_result"]:
-            return [] if self.copying else self._results(row, results)
+        for block in _blocks(message):
+            if block.type == "tool_result":
+                return [] if self.copying else self._results(row, message)
         text = _first_text(message)
         if text.startswith(_INTERRUPTED):
             self.request = 0
@@ -405,8 +409,10 @@ class ClaudeParser(Parser):
             return [e.ReportedBack(self.at, notified[1]), e.Prompt(self.at, automatic=True, brings_news=True)]
         return [e.Prompt(self.at, digest=prompt_digest(text))]
 
-    def _results(self, row: _ClaudeRow, blocks: list[_ClaudeBlock]) -> list[e.Event]:
-        events: list[e.Event] = [] if self.skips_calls else [self._result(row, block) for block in blocks]
+    def _results(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
+        events: list[e.Event] = []
+        if not self.skips_calls:
+            events += [self._result(row, block) for block in _blocks(message) if block.type == "tool_result"]
         detail = row.tool_use_result
         if type(detail) is _ToolUseResult:
             if detail.agent_id and detail.status == "completed":
@@ -473,7 +479,7 @@ class ClaudeParser(Parser):
             self.budget = attachment.total
         if attachment.came is None:
             return [e.Noted(self.at)]
-        compaction = _ClaudeMessage(attachment.came.request_id or row.uuid, usage=attachment.came.usage)
+        compaction = _ClaudeMessage(id=attachment.came.request_id or row.uuid, usage=attachment.came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]
 
     def _progress(self, row: _ClaudeRow) -> list[e.Event]:
@@ -520,34 +526,28 @@ def _arguments(name: str, given: Raw) -> bytes:
 
 
 def _usage(at: float, message: _ClaudeMessage, copied_from: str = "") -> list[e.Event]:
-    """An advisor's tokens are only in the reply's iterations. The other iterations are in the reply's own totals."""
-    usage = message.usage
-    if usage is None:
+    if message.usage is None:
         return []
-    reply = label(message.id)
-    own = _used(at, reply, message.model, usage, copied_from)
-    if not usage.iterations:
-        return own
+    return _used(at, label(message.id), label(message.model), message.usage, copied_from)
+
+
+def _used(at: float, reply: str, model: str, usage: _ClaudeUsage, copied_from: str = "") -> list[e.Event]:
+    """An advisor's tokens are only in the reply's iterations. The other iterations are in the reply's own totals."""
     events: list[e.Event] = []
-    for number, iteration in enumerate(usage.iterations):
-        if iteration.type == "advisor_message":
-            events += _used(at, reply and f"{reply}/{number}", iteration.model or "advisor", iteration, copied_from)
-    return events + own
-
-
-def _used(at: float, reply: str, model: str, usage: _ClaudeUsage, copied_from: str) -> list[e.Event]:
+    if usage.iterations:
+        for number, part in enumerate(usage.iterations):
+            if part.type == "advisor_message":
+                events += _used(at, reply and f"{reply}/{number}", label(part.model) or "advisor", part, copied_from)
     tokens = TokenCount(
         usage.input_tokens, usage.output_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens
     )
-    if not tokens.total:
-        return []
-    used = e.Used(at, reply, label(model), tokens, copied_from=copied_from, provider=_PROVIDERS.get(reply[:9], ""))
-    if usage.cache_creation:
-        used.long_cache = usage.cache_creation.ephemeral_1h_input_tokens
-    if usage.server_tool_use:
-        used.searches = usage.server_tool_use.web_search_requests
-    used.tier = (usage.service_tier if usage.speed in (None, "standard") else usage.speed) or ""
-    return [used]
+    if tokens != NO_TOKENS:
+        long_cache = usage.cache_creation.ephemeral_1h_input_tokens if usage.cache_creation else 0
+        provider = _PROVIDERS.get(reply[:9], "")
+        tier = (usage.service_tier if usage.speed in (None, "standard") else usage.speed) or ""
+        searches = usage.server_tool_use.web_search_requests if usage.server_tool_use else 0
+        events.append(e.Used(at, reply, model, tokens, None, long_cache, copied_from, provider, tier, searches))
+    return events
 
 
 class ClaudeCode(Dialect):
