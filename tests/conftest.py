@@ -18,7 +18,8 @@ from hypothesis.configuration import set_hypothesis_home_dir
 import crewwatch
 from crewwatch.cli import main
 from crewwatch.config import loader
-from crewwatch.system import folders
+from crewwatch.system import folders, forks
+from crewwatch.usage import run_parts
 from tests.support.broker import Broker
 from tests.support.daemon import Daemon, Logged
 from tests.support.night import Night
@@ -202,6 +203,17 @@ def cli(capfd):
         return printed
 
     return run
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    """Sets how many cores a command may use, however little it has to read."""
+
+    def set_cores(count):
+        monkeypatch.setattr(forks, "usable_cores", lambda: count)
+        monkeypatch.setattr(run_parts, "_ALONE_FOR", 0)
+
+    return set_cores
 
 
 @pytest.fixture

@@ -196,6 +196,23 @@ def test_a_run_that_ends_while_it_is_read_has_not_lost_its_leader(night, report,
     assert "leader_died" not in report(store=False).out
 
 
+@pytest.mark.parametrize("usable", [1, 2])
+def test_a_long_run_is_counted_once_however_its_logs_are_shared_out(night, report, cores, monkeypatch, usable):
+    run = night.run(watched=False)
+    calls = {f"part{number}": 20 + number for number in range(6)}
+    for task, count in calls.items():
+        run.start(task, 4_000_001)
+        for number in range(count):
+            run.call(task, "read", f"file-{number}", "x" * 20_000)
+    run.write("agents/part5/events.jsonl", b"not JSON\n", "ab")
+    run.beat(4_000_000)  # its leader is dead, so its files get a second look
+    monkeypatch.setattr(reading, "_SHORT_RUN", 2**16)
+    cores(usable)
+    data = report("latest", "--json", store=False).json
+    assert {task["taskId"]: task["tools"] for task in data["subagents"]} == calls
+    assert data["source"]["skippedLines"] == 1
+
+
 @pytest.mark.parametrize("store", [False, True], ids=["files alone", "with the store"])
 def test_a_status_file_that_cannot_be_understood_is_named_on_standard_error(run, report, store):
     assert report(store=store).err == ""

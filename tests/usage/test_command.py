@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 from datetime import datetime
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from crewwatch.core.model.usage import TokenSum
@@ -20,6 +22,7 @@ from crewwatch.usage.store import UsageStore
 from crewwatch.usage.totals import Row, usage_of
 from tests.sources.builders import BUILDERS
 from tests.support.conversations import COST, SAMPLES, TALKS, TOKENS, ClaudeTalk, CodexTalk, PiTalk, watch
+from tests.support.night import Night
 
 DAY = 86400
 REPLY = sum(TOKENS.values())
@@ -316,3 +319,47 @@ def test_digest_takes_a_folder_of_projects(night, cli):
     cli("digest", work, "--out", night.folder / "out")
     rows = csv.DictReader((night.folder / "out/index.csv").read_text().splitlines())
     assert sorted(row["project"] for row in rows) == ["billing", "shop"]
+
+
+def test_several_cores_count_as_one_does(tmp_path, cli, cores):
+    roots = [word for root in sorted(SAMPLES.glob("*/*/")) for word in ("--root", root)]
+    results = []
+    for count in (1, 3):
+        cores(count)
+        words = ["--json", "--since", "all", "--by", "run", "--by", "model", "--state-dir", tmp_path / f"{count}"]
+        results.append(cli("usage", *words, *roots).json)
+    assert results[0] == results[1]
+    assert results[0]["total"]["runs"] > 10
+
+
+def test_a_file_that_another_core_cannot_read_is_named(night, usage, cores):
+    talks = [ClaudeTalk(night).work(1) for _ in range(3)]
+    talks[1].path.rename(night.folder / "elsewhere")
+    talks[1].path.symlink_to(night.folder / "elsewhere")
+    cores(2)
+    printed = usage("--json")
+    assert talks[1].run in printed.err
+    assert (sum(printed.json["total"]["tokens"].values()), printed.json["total"]["incomplete"]) == (2 * REPLY, True)
+
+
+_MOVES = {
+    "prompt": lambda talk: talk.prompt(),
+    "call": lambda talk: (talk.call("make"), talk.result("done")),
+    "remark": lambda talk: talk.reply(None, {"type": "text", "text": "Looking."}),
+    "answer": lambda talk: talk.answer(),
+    "failure": lambda talk: talk.fail("overloaded"),
+    "escape": lambda talk: talk.interrupt(),
+}
+
+
+@given(st.booleans(), st.lists(st.tuples(st.sampled_from(sorted(_MOVES)), st.sampled_from([0.1, 5])), max_size=12))
+def test_the_events_that_usage_leaves_out_change_no_count_of_failures(new_folder, attended, moves):
+    with Night(new_folder()) as night:
+        talk = ClaudeTalk(night, attended=attended).work(1)
+        for move, pause in moves:
+            night.wall += pause
+            _MOVES[move](talk)
+        source = sources_for([str(talk.root)])["claude-code"]
+        (listed,) = source.listing()
+        whole = usage_of(from_files(source, listed.key, night.wall).run)
+        assert source.read_usage(listed.key, lambda _: None).usage.failures == whole.failures

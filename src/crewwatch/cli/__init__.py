@@ -7,7 +7,7 @@ import importlib
 import os
 import sqlite3
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from crewwatch import __version__
 from crewwatch.core.errors import UsageError
@@ -48,8 +48,8 @@ COMMANDS = {
 _KEEP_RUNNING = {"watch", "subscribe", "top", "demo"}
 
 
-def build_parser(with_options: Container[str]) -> argparse.ArgumentParser:
-    """A parser that lists every command, and knows the options of those in `with_options`."""
+def build_parser(chosen: str | None = None) -> argparse.ArgumentParser:
+    """A parser for the command that was `chosen`, or for all. If that is no command, it only lists them."""
     parser = argparse.ArgumentParser(
         prog="crewwatch",
         description="A monitor for hosts that run AI coding agents unattended.",
@@ -57,7 +57,8 @@ def build_parser(with_options: Container[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"crewwatch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (purpose, example) in COMMANDS.items():
+    for name in [chosen] if chosen in COMMANDS else COMMANDS:
+        purpose, example = COMMANDS[name]
         command = commands.add_parser(
             name,
             help=purpose,
@@ -65,7 +66,7 @@ def build_parser(with_options: Container[str]) -> argparse.ArgumentParser:
             epilog=f"example:\n  crewwatch {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if name in with_options:
+        if chosen in (None, name):
             module = importlib.import_module(f"crewwatch.cli.{name}")
             module.configure(command)
             command.add_argument("--config", metavar="FILE", help="the settings file")
@@ -76,12 +77,18 @@ def build_parser(with_options: Container[str]) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if argv is None and _KEEP_RUNNING.isdisjoint(words[:1]):
+    is_brief = argv is None and _KEEP_RUNNING.isdisjoint(words[:1])
+    if is_brief:
         _collect_less_garbage()
-    parser = build_parser(with_options=words[:1])
+    parser = build_parser(words[0] if words else "")
     if words and words[0].startswith(("--config", "--state-dir")):
         parser.error("--config and --state-dir go after the command, as in: crewwatch status --config FILE")
     args = parser.parse_args(words)
+    if is_brief:
+        # Imported this late, it does not slow `--help`.
+        from crewwatch.system import forks
+
+        forks.allow()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:

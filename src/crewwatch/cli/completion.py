@@ -4,7 +4,7 @@ import argparse
 
 import shtab
 
-from crewwatch.cli import COMMANDS, build_parser
+from crewwatch.cli import build_parser
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    parser = build_parser(COMMANDS)
+    parser = build_parser()
     _complete_paths(parser)
     print(shtab.complete(parser, shell=args.shell))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from crewwatch.core.model import facts as f
@@ -12,10 +12,16 @@ from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ACTIVE, RunState
 from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.sampler import ProcessSampler
-from crewwatch.sources.base import Source, pieces
+from crewwatch.sources.base import Reader, Source, pieces
 from crewwatch.sources.registry import process_traits
 from crewwatch.sources.repositories import repository_of
+from crewwatch.system import forks
 from crewwatch.system.users import owner_of
+
+# Reading this much takes about as long as starting copies of the process.
+_SHORT_RUN = 2**20
+# It does not depend on the host, so that facts come in the same order everywhere.
+_SHARES = 4
 
 
 class FromFiles(NamedTuple):
@@ -57,7 +63,8 @@ def from_files(
 ) -> FromFiles:
     """`watch` sees each piece of the facts before it is folded."""
     with contextlib.closing(source.open(key, None)) as reader:
-        run = fold_all(key, map(watch, pieces(reader, most_bytes=most_bytes)), wall)
+        facts = _all_pieces(source, reader) if most_bytes == math.inf else pieces(reader, most_bytes=most_bytes)
+        run = fold_all(key, map(watch, facts), wall)
         if reader.dirty:
             return FromFiles(run, is_whole=False)
         read = FromFiles(run, processes=_look_at_processes(run, wall, kernel))
@@ -68,6 +75,15 @@ def from_files(
             _fold_into(run, map(watch, pieces(reader, later=1.0)), wall)
             read = FromFiles(run, processes=_look_at_processes(run, wall, kernel))
     return read
+
+
+def _all_pieces(source: Source, reader: Reader) -> Iterator[list[f.Fact]]:
+    """Of a long run, the logs that can be read apart are read on other cores, while this one folds."""
+    yield from pieces(reader, most_bytes=_SHORT_RUN)
+    for facts in pieces(reader):
+        yield facts
+        if shares := source.share_out(reader, _SHARES):
+            yield from forks.interleaved(shares, list[f.Fact])
 
 
 def _look_at_processes(run: Run, wall: float, kernel: Kernel | None) -> Sequence[f.Fact]:

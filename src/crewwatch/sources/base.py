@@ -21,7 +21,7 @@ from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.prices import Price
 
 # Larger pieces fall out of the CPU's cache, and their memory is mapped anew each time.
-_PIECE = 2**16
+PIECE = 2**16
 
 
 class Memory(Protocol):
@@ -65,9 +65,7 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-def pieces(
-    reader: Reader, size: int = _PIECE, most_bytes: float = math.inf, later: float = 0.0
-) -> Iterator[list[Fact]]:
+def pieces(reader: Reader, size: int = PIECE, most_bytes: float = math.inf, later: float = 0.0) -> Iterator[list[Fact]]:
     """A run's facts to its end, or until about `most_bytes` have been read. The reader is then still dirty."""
     while reader.dirty and most_bytes > 0:
         wall = time.time()
@@ -171,6 +169,13 @@ class Source(ABC):
 
     # Whether a reader gives all of a run's facts in the order in which they happened, and not file by file.
     reads_in_order = True
+
+    def share_out(self, reader: Reader, count: int) -> list[Iterator[list[Fact]]]:
+        """For a command: the backlog in up to `count` shares that can be read apart, or none if it cannot be split now.
+
+        Each gives its facts in pieces. The reader leaves those files alone from then on.
+        """
+        return []
 
     # Names and paths. All but `origin` are also asked of a source that has no roots.
 

@@ -11,10 +11,11 @@ daemon, and an answer is empty where it is not:
 | The system unit | A user's | No | Yes |
 """
 
-import json
 import os
 import re
 from typing import NamedTuple
+
+import msgspec
 
 _PATIENCE = 3.0
 _SERVICE = re.compile(r"[A-Za-z0-9:_.@\\-]{1,247}\.service")
@@ -71,7 +72,7 @@ def journal(service: Service, since: float, until: float) -> list[dict[str, str]
         matches = [f"USER_UNIT={service.name}", f"_UID={service.manager_uid}"]
     options = ["--quiet", "--output=json", f"--output-fields={','.join(_FIELDS)}"]
     lines = _lines_of(["journalctl", *options, f"--since=@{since:.3f}", f"--until=@{until:.3f}", *matches])
-    entries = [json.loads(line) for line in lines]
+    entries = [msgspec.json.decode(line) for line in lines]
     return [{name: entry[name] for name in _FIELDS if isinstance(entry.get(name), str)} for entry in entries]
 
 

@@ -1,7 +1,7 @@
 """What was used in a period, by the agents' files and by what the usage store has kept of those that are gone."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from crewwatch.core.days import midnight
 from crewwatch.core.model.timesheet import RunUsage
 from crewwatch.core.units import iso, plural
 from crewwatch.history import runs
-from crewwatch.sources.base import Listed
 from crewwatch.usage.reading import refresh
+from crewwatch.usage.run_parts import Progress
 from crewwatch.usage.store import FILE, UsageStore, with_usage_store
 from crewwatch.usage.totals import Period, Splitter, StoredUsage, Totals, totals_of
 
@@ -31,7 +31,7 @@ class Ledger:
     settings: Settings
     state: Path
     only_given: bool  # just the runs that are under the settings' roots, or once were
-    progress: Callable[[Sequence[Listed]], Iterable[Listed]]
+    progress: Progress
     warn: Callable[[str], None]
 
     def runs(self, since: float) -> KeptRuns:

@@ -6,7 +6,7 @@ The daemon runs this module as a program, to learn what was used while it was no
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,23 +16,20 @@ import msgspec
 
 from crewwatch import __version__
 from crewwatch.config.model import Settings, Watch
-from crewwatch.core.model.charges import Item
 from crewwatch.core.model.facts import RunKey
 from crewwatch.history import runs
 from crewwatch.sources import list_prices
 from crewwatch.sources.base import Listed, Source
-from crewwatch.sources.io.files import why
 from crewwatch.sources.prices import Price
-from crewwatch.sources.registry import CATALOG, identity_of
-from crewwatch.sources.repositories import repository_of
+from crewwatch.sources.registry import identity_of
 from crewwatch.usage.catch_up import CatchUpRequest
 from crewwatch.usage.posting import Posting
+from crewwatch.usage.run_parts import Progress, RunPart, SomeItems, read_runs
 from crewwatch.usage.store import UsageStore, place_of, with_usage_store
-from crewwatch.usage.totals import place_of_usage, usage_of
 
 # Others wait for the store while it is being written, so files are read first and their usage is written in batches.
 _WRITE_EVERY = 1.0
-_MOST_ITEMS = 50_000
+_MOST_ITEMS = 10_000
 # A run's status file, which gives its time in a listing, may be this much older than its last reply.
 _LONGEST_SPELL = 86400.0
 
@@ -47,7 +44,7 @@ def refresh(
     sources: Mapping[str, Source],
     given_prices: Mapping[str, Price],
     since: float,
-    progress: Callable[[Sequence[Listed]], Iterable[Listed]] = lambda runs: runs,
+    progress: Progress = lambda runs: runs,
     *,
     as_guests: bool = False,
 ) -> RunsOnDisk:
@@ -56,7 +53,7 @@ def refresh(
     reading = _FileReading(store, sources, given_prices, as_guests=as_guests)
     recent = [listed for listed in listing if listed.written_at >= since - _LONGEST_SPELL]
     if changed := reading.changed(recent):
-        reading.read(progress(changed))
+        reading.read(changed, progress)
     identities = {identity_of(listed.key) for listed in listing}
     if not as_guests:
         store.adopt(identities & store.guests())
@@ -75,6 +72,7 @@ class _FileReading:
         # Estimates are made as a run is read, so with other prices it is read again.
         self._terms = crc32(msgspec.json.encode([__version__, list_prices.version(), given_prices], order="sorted"))
         self._stamps: dict[RunKey, str] = {}
+        self._posting: Posting | None = None  # of the run that is being read
         self._writes: list[Callable[[], None]] = []
         self._items = 0
         self._written_t = time.monotonic()
@@ -87,45 +85,24 @@ class _FileReading:
         kept = self._store.stamps()
         return [listed for listed in listing if self._stamps[listed.key] != kept.get(place_of(listed.key))]
 
-    def read(self, changed: Iterable[Listed]) -> None:
-        for listed in changed:
-            try:
-                self._read_run(listed)
-            except OSError as error:
-                self.unreadable[listed.name] = why(error)
-            if time.monotonic() - self._written_t > _WRITE_EVERY:
-                self._write()
+    def read(self, changed: Sequence[Listed], progress: Progress) -> None:
+        read_runs(self._sources, changed, self._take, progress)
         self._write()
 
-    def _read_run(self, listed: Listed) -> None:
+    def _take(self, listed: Listed, part: RunPart) -> None:
         key = listed.key
-        source = self._sources[key.source]
-        posting = Posting(self._store, key, as_guest=self._as_guests)
-        if source.itemizes:
-            usage, unreadable = source.read_usage(key, partial(self._take, posting))
-            if repository := repository_of(key, usage.folder):
-                usage.repository = repository.path
-            if not usage.attended:
-                usage.job = CATALOG.job(place_of_usage(usage), ()).name
-            is_settled = True
+        posting = self._posting = self._posting or Posting(self._store, key, as_guest=self._as_guests)
+        if isinstance(part, SomeItems):
+            self._writes.append(partial(posting.add, [*part.charges, *part.bills]))
+            self._items += len(part.charges)
         else:
-            # It brings in the code for processes, which conversations do not need.
-            from crewwatch.history.reading import from_files
-
-            run = from_files(source, key, time.time()).run
-            usage, unreadable = usage_of(run), run.reading.blind
-            # A listing's time need not change while the run goes on.
-            is_settled = run.over
-        self.unreadable |= {f"{listed.name}: {where}": reason for where, reason in unreadable.items()}
-        usage.incomplete = usage.incomplete or bool(unreadable)
-        self._writes.append(partial(posting.finish, usage, is_whole_reading=True))
-        if is_settled and not unreadable:
-            self._writes.append(partial(self._store.set_stamp, identity_of(key), key, self._stamps[key]))
-
-    def _take(self, posting: Posting, items: list[Item]) -> None:
-        self._writes.append(partial(posting.add, items))
-        self._items += len(items)
-        if self._items >= _MOST_ITEMS:
+            self._posting = None
+            self.unreadable |= part.unreadable
+            if part.usage:
+                self._writes.append(partial(posting.finish, part.usage, is_whole_reading=True))
+            if part.is_settled:
+                self._writes.append(partial(self._store.set_stamp, identity_of(key), key, self._stamps[key]))
+        if self._items >= _MOST_ITEMS or time.monotonic() - self._written_t > _WRITE_EVERY:
             self._write()
 
     def _write(self) -> None:

@@ -11,6 +11,10 @@ STAT_TTL = 0.25
 _MAX_ENTRIES = 256
 
 
+def text_stamp(stamp: tuple[object, ...] | None) -> str:
+    return ":".join(map(str, stamp or ()))
+
+
 class Cached(NamedTuple):
     manifest: Manifest
     stamp: Stamp

@@ -7,6 +7,7 @@ from crewwatch.core.model.facts import RunKey
 from crewwatch.system import fs
 
 NAME = "pi-crew"
+MANIFEST = "manifest.json"
 SAMPLES_FILE = "resources.jsonl"
 # The id of a run or a task.
 ID = re.compile(r"[A-Za-z0-9_-]{1,128}")

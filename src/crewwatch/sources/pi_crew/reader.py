@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import msgspec
@@ -12,12 +13,13 @@ from crewwatch.core.model.constants import MAX_TASKS, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.core.model.statuses import TASK_ACTIVE, TASK_ENDED
 from crewwatch.core.text import signal_of
+from crewwatch.sources.base import PIECE
 from crewwatch.sources.io.files import read_part, why
 from crewwatch.sources.pi_crew import status_files
-from crewwatch.sources.pi_crew.cache import ManifestCache
+from crewwatch.sources.pi_crew.cache import ManifestCache, text_stamp
 from crewwatch.sources.pi_crew.logs import AgentLog, CrewLog, EventLog, LogPlace, Transcript
-from crewwatch.sources.pi_crew.paths import ID, run_folder
-from crewwatch.sources.pi_crew.status_files import MANIFEST, TASKS, StatusFiles
+from crewwatch.sources.pi_crew.paths import ID, MANIFEST, run_folder
+from crewwatch.sources.pi_crew.status_files import TASKS, StatusFiles
 from crewwatch.system import fs
 from crewwatch.system.watching import OnChange, Urgency, Watcher
 
@@ -39,10 +41,6 @@ class _CrewCursor(msgspec.Struct):
     channels: dict[str, str] = {}
 
 
-def text_stamp(stamp: tuple[object, ...] | None) -> str:
-    return ":".join(map(str, stamp or ()))
-
-
 class CrewReader:
     """A file event marks one file dirty, and a read looks at the dirty files alone."""
 
@@ -62,6 +60,7 @@ class CrewReader:
         self._rested: dict[str, tuple[str, int]] = {}  # by path: the task, and the size that was read
         self._rested_t = NEVER
         self._lone_transcripts: dict[str, float] = {}
+        self._shared_out: set[str] = set()  # logs that a command reads elsewhere
         self._inode: int | None = None
         self._vanished = False
         self._swept = False
@@ -115,7 +114,7 @@ class CrewReader:
             if budget <= 0:
                 break
             del dirty[name]
-            if name in self._logs:
+            if name in self._logs and name not in self._shared_out:
                 budget -= self._read_log(name, facts, now, budget)
         if self._status.has_tasks_left:
             dirty[TASKS] = None
@@ -123,6 +122,29 @@ class CrewReader:
         if swept:
             self._rest(now)
         return facts + statuses
+
+    def share_out(self, count: int) -> list[Iterator[list[f.Fact]]]:
+        """The workers' logs, once all else has been read. One task's logs stay together."""
+        if not self._dirty.keys() <= self._log_tasks.keys():
+            return []
+        backlog = list(self._dirty)
+        self._dirty.clear()
+        self._shared_out.update(backlog)
+        tasks = list(dict.fromkeys(self._log_tasks[name] for name in backlog))
+        groups = [set(tasks[first::count]) for first in range(min(count, len(tasks)))]
+        return [self._read_whole([name for name in backlog if self._log_tasks[name] in group]) for group in groups]
+
+    def _read_whole(self, names: list[str]) -> Iterator[list[f.Fact]]:
+        for name in names:
+            has_more = True
+            while has_more:
+                wall = time.time()
+                facts: list[f.Fact] = []
+                self._read_log(name, facts, Now(wall, wall), PIECE)
+                has_more = name in self._dirty
+                self._dirty.pop(name, None)
+                yield facts
+            self._logs[name].tail.close()
 
     def _report(self, name: str, reason: str, facts: list[f.Fact]) -> None:
         if self._blind.get(name, "") != reason:

@@ -3,30 +3,32 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
-from crewwatch.core.model.facts import Now, RunKey, Sample
+from crewwatch.core.model.facts import Fact, Now, RunKey, Sample
 from crewwatch.core.model.run import Run
 from crewwatch.core.model.statuses import RUN_ENDED
 from crewwatch.core.units import epoch
 from crewwatch.procs.claims import Claim
 from crewwatch.procs.view import ProcessView
-from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
+from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, Reader, RunOrigin, Source
 from crewwatch.sources.io.files import RefusedError, Stamp, expand, homes, read_part, stamp_of, why
 from crewwatch.sources.io.loose import table
 from crewwatch.sources.io.schedule import Pace
 from crewwatch.sources.io.sweep import FileChange, Inside, Layout, Sweeper, walk
 from crewwatch.sources.pi_crew import discovery, paths, rules
-from crewwatch.sources.pi_crew.cache import ManifestCache
+from crewwatch.sources.pi_crew.cache import ManifestCache, text_stamp
 from crewwatch.sources.pi_crew.documents import goal_of
 from crewwatch.sources.pi_crew.evidence import read_evidence
-from crewwatch.sources.pi_crew.paths import ID, run_folder
-from crewwatch.sources.pi_crew.reader import CrewReader, text_stamp
+from crewwatch.sources.pi_crew.paths import ID, MANIFEST, run_folder
 from crewwatch.sources.pi_crew.resources import recorded_samples
-from crewwatch.sources.pi_crew.status_files import MANIFEST
 from crewwatch.sources.pi_crew.workers import Workers, run_of_runner
 from crewwatch.system import fs
 from crewwatch.system.watching import Watcher
+
+if TYPE_CHECKING:
+    from crewwatch.sources.pi_crew.reader import CrewReader
 
 _RUNS = "/state/runs"
 # A project that is moved must be found again before its run is reported as vanished, two ticks later.
@@ -119,9 +121,15 @@ class PiCrew(Source):
                 due.append(key)
         return due
 
-    def open(self, key: RunKey, cursor: bytes | None) -> CrewReader:
+    def open(self, key: RunKey, cursor: bytes | None) -> Reader:
+        # Every host and command looks for runs, but few have one to read.
+        from crewwatch.sources.pi_crew.reader import CrewReader
+
         self._workers.note_open(key)
         return CrewReader(key, cursor, self.cache, self._watcher)
+
+    def share_out(self, reader: Reader, count: int) -> list[Iterator[list[Fact]]]:
+        return cast("CrewReader", reader).share_out(count)
 
     def since(self, key: RunKey) -> float:
         return self._memory.since(key.root)

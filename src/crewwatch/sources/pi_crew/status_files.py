@@ -10,10 +10,9 @@ from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.sources.io.files import read_whole, stamp_of
 from crewwatch.sources.pi_crew import documents
 from crewwatch.sources.pi_crew.cache import Cached, ManifestCache
-from crewwatch.sources.pi_crew.paths import run_folder
+from crewwatch.sources.pi_crew.paths import MANIFEST, run_folder
 from crewwatch.system import fs, threads
 
-MANIFEST = "manifest.json"
 TASKS = "tasks.json"
 NAMES = (MANIFEST, TASKS, "heartbeat.json", "async.pid")
 # A larger task list is parsed on another thread. Each read waits this long for it.

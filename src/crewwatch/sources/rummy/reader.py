@@ -25,11 +25,19 @@ from crewwatch.sources.io.sqlite import BackgroundRead, EmptyError, UnreadableEr
 from crewwatch.sources.rummy import layout, markers, tables
 from crewwatch.sources.rummy.holder import holder
 from crewwatch.sources.rummy.rules import USUAL_TURN_CAP
-from crewwatch.sources.rummy.tables import ACTIVE, History, LogEntry, LoopRow, RummyStatus, RunRow, TurnRow
+from crewwatch.sources.rummy.tables import (
+    ACTIVE,
+    NO_RUN,
+    History,
+    LogEntry,
+    LoopRow,
+    RummyStatus,
+    RunRow,
+    TurnRow,
+    run_stamp,
+)
 
 TASK = "agent"
-# The run id that stands for a benchmark task whose database cannot be read.
-NO_RUN = "-"
 # The run's status changes before the closing error and the loop's status. A killed server never writes those.
 _CLOSING_WAIT = 1.5
 _HOLDER_EVERY = 2.0
@@ -81,10 +89,6 @@ def _fetch(path: str, key: str, cursor: _RummyCursor, reward: int | None, db: sq
     if reward is not None and layout.judged_run(path, [each.alias for each in tables.runs(db)]) != run.alias:
         reward = None
     return _Fetched(tables.history(db, run, cursor.closed_turn, cursor.view, _BODY_CHARS), reward)
-
-
-def run_stamp(run: RunRow | None, reward: int | None) -> str:
-    return f"{run.status}:{run.progress}:{reward}" if run else f"None:None:{reward}"
 
 
 class RummyReader:

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from crewwatch.core.model.constants import LONG_DEAD, NEVER
 from crewwatch.core.model.facts import Now, RunKey
 from crewwatch.procs.claims import ProcessTraits
-from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, RunOrigin, Source
+from crewwatch.sources.base import EvidenceRequest, Excerpts, Listed, Memory, Reader, RunOrigin, Source
 from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.io import sqlite
 from crewwatch.sources.io.files import RefusedError, homes, real_paths, why
@@ -24,7 +24,7 @@ from crewwatch.sources.io.sqlite import BackgroundRead, UnreadableError
 from crewwatch.sources.io.sweep import FileChange, FileLook, Layout, Sweeper
 from crewwatch.sources.rummy import layout, tables
 from crewwatch.sources.rummy.evidence import read_evidence
-from crewwatch.sources.rummy.reader import NO_RUN, RummyReader, run_stamp
+from crewwatch.sources.rummy.tables import NO_RUN, run_stamp
 from crewwatch.system import fs
 from crewwatch.system.watching import NoWatcher, Watcher
 
@@ -107,7 +107,10 @@ class Rummy(Source):
         self._begin_reads()
         return list(self._finish_reads(now))
 
-    def open(self, key: RunKey, cursor: bytes | None) -> RummyReader:
+    def open(self, key: RunKey, cursor: bytes | None) -> Reader:
+        # Every host and command looks for runs, but few have one to read.
+        from crewwatch.sources.rummy.reader import RummyReader
+
         return RummyReader(key, cursor, self.since(key))
 
     def since(self, key: RunKey) -> float:

@@ -31,6 +31,8 @@ class TurnPlace(NamedTuple):
 
 
 ACTIVE = (RummyStatus.QUEUED, RummyStatus.RUNNING, RummyStatus.PROPOSED)
+# The run id that stands for a benchmark task whose database cannot be read.
+NO_RUN = "-"
 PACKET_ROLES = ("system", "user", "assistant", "reasoning", "model")
 
 _BY_TURN = re.compile(r"log://turn_(?P<turn>\d{1,9})/(?P<action>[^/]+)/?(?P<slug>.*)", re.DOTALL)
@@ -72,6 +74,10 @@ class RunRow(NamedTuple):
     def key(self) -> str:
         """A database that is deleted and made again reuses its ids."""
         return f"{self.id}@{self.created_at or 0:.0f}"
+
+
+def run_stamp(run: RunRow | None, reward: int | None) -> str:
+    return f"{run.status}:{run.progress}:{reward}" if run else f"None:None:{reward}"
 
 
 def id_in(key: str) -> int:

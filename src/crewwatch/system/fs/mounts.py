@@ -88,9 +88,14 @@ class _MountTable:
         self._by_id: dict[tuple[bytes, ...], _Mount] = {}
         self._deepest_first: list[_Mount] = []
         self._lock = threading.Lock()
+        self._asked_t = NEVER
+        self._forget_descriptors()
+        # A copy of this process would share their offset and their events with it.
+        os.register_at_fork(after_in_child=self._forget_descriptors)
+
+    def _forget_descriptors(self) -> None:
         self._changes: select.epoll | None = None
         self._handle = -1
-        self._asked_t = NEVER
 
     def mounts(self) -> list[_Mount]:
         t = time.monotonic()
