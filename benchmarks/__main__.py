@@ -51,7 +51,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--analyzer", type=Path, help="pi-crew's scripts/analyze-run.mjs, the peer for `report`")
     parser.add_argument("--corpus", type=Path, default=os.environ.get("CREWWATCH_CORPUS"), help="recorded runs")
-    parser.add_argument("--seconds", type=int, default=20, help="length of each steady measurement")
+    parser.add_argument("--seconds", type=int, default=25, help="length of each steady measurement")
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")

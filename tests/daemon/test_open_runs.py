@@ -83,3 +83,19 @@ def test_a_clock_that_starts_in_1970_does_not_make_news_of_old_failures(night):
     night.wall = true_time
     night.wait(5)
     assert night.told() == []
+
+
+def test_a_write_that_no_event_tells_of_is_found_while_other_events_keep_coming(night):
+    run = night.run()
+    for task in ("build", "docs"):
+        run.begin(task)
+    night.wait(2)
+    (reader,) = night.monitor.runs.readers.values()
+
+    def event_for_the_other_task():
+        run.reply("docs")
+        reader.inner._on_task_change("docs", "events.jsonl")
+
+    run.api_error("build", 3)
+    night.wait(3, event_for_the_other_task)
+    assert night.told() == [("medium", "api_error_storm", "build")]

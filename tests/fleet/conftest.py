@@ -15,7 +15,7 @@ SHORT_WAITS = {
     "fleet.retained._RUNS_EVERY": 0.3,
     "fleet.subscriber._HOST_RECONNECT": 0.0,
     "fleet.subscriber._RECONNECT": 0.2,
-    "usage.live._SAVE_FOR_A_FLEET": 0.3,
+    "usage.live._SAVE_OPEN_RUNS": 0.3,
 }
 _HURRIED = f"""
 import importlib, runpy

@@ -68,9 +68,12 @@ def test_a_cgroups_limit_counts_without_its_reclaimable_cache(tmp_path):
         (group / f"memory.{name}").write_text(text)
     run = Run(RunKey("pi-crew", str(tmp_path), "run"))
     fold(run, Sample((Proc(7, 1, 0, "pi", "build", "worker", 0, 0.0),)), Now(0, 0))
-    sample = Headroom(Kernel(str(tmp_path), str(tmp_path / "groups"))).sample([str(tmp_path)], [run], 0)
+    headroom = Headroom(Kernel(str(tmp_path), str(tmp_path / "groups")))
+    sample = headroom.sample([str(tmp_path)], [run], 0)
     assert [(pool.name, pool.free) for pool in sample.memory[1:]] == [("The cgroup /agents.slice", 300_000)]
     assert sample.disks[0].roots == (str(tmp_path),)
+    (tmp_path / "7/cgroup").write_text("0::/unlimited.slice\n")
+    assert len(headroom.sample([], [run], 10).memory) == 1
 
 
 SHORT_CHILDREN = """

@@ -131,7 +131,7 @@ def test_a_long_run_is_pruned_a_few_rows_at_a_time(night, monkeypatch):
     monkeypatch.setattr(retention, "_ROWS", 3)
     run = night.run()
     run.begin("build")
-    run.steady("build", 20, every=1)
+    run.steady("build", 45, every=1)
     run.succeed("build")
     run.set_status("completed")
     night.wait(10)

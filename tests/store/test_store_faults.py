@@ -93,7 +93,7 @@ def test_a_checkpoint_is_reported_once_it_has_hung_for_half_a_minute(night):
             run.steady("a", 1, every=1)
         run.steady("a", 25, every=1)
         assert night.told() == []
-        run.steady("a", 15, every=1)
+        run.steady("a", 20, every=1)
         assert "disk does not answer" in night.first("monitor_blind").message.summary
     run.steady("a", 60, every=1)
     assert [heard.message.state for heard in night.of("monitor_blind")] == ["firing", "resolved"]

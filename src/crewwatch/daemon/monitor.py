@@ -103,6 +103,7 @@ class Monitor:
         self._ticked_t = now.t
         self._stirred_t = now.t  # when a run was last at work, or an idle one's processes changed
         self._pruning = False
+        self._has_problems = False  # at the last tick
         recorder.advance(now)
         recorder.batch.meta["host"] = settings.watch.host
         for job in recorder.jobs():
@@ -224,7 +225,7 @@ class Monitor:
 
     def usage_by_day(self) -> dict[str, bytes]:
         days = self.ledger.published_days
-        return marked_incomplete(days, self.now.wall) if self._settings.mqtt.url and self._problems() else days
+        return marked_incomplete(days, self.now.wall) if self._settings.mqtt.url and self._has_problems else days
 
     def lag(self) -> float:
         """How late the last tick was, or how long a run has been catching up."""
@@ -251,9 +252,9 @@ class Monitor:
         at_work = len(host.runs) > len(self.engine.resting) or (
             bool(host.runs) and self.now.t - self._stirred_t < _AT_REST_AFTER
         )
-        if facts := self._host.tick(
-            host, self._problems(), self.recorder, self.now, watching=watching, at_work=at_work
-        ):
+        problems = self._problems()
+        self._has_problems = bool(problems)
+        if facts := self._host.tick(host, problems, self.recorder, self.now, watching=watching, at_work=at_work):
             self._steps.take(None, facts, self.now, IDLE)
         elif self.now.wall >= self.engine.agenda.next_check_at:
             self._steps.take(None, [f.Tick()], self.now, IDLE)

@@ -22,7 +22,8 @@ from crewwatch.system.users import owner_of
 BUDGET = 256 * 1024
 MAX_OPEN_RUNS = 1000
 _OPENS_PER_PASS = 10
-_SWEEPS_PER_IDLE_SWEEP = 120
+_TICKS_PER_BUSY_SWEEP = 3
+_TICKS_PER_IDLE_SWEEP = 120
 _EVICTIONS_PER_TICK = 100
 # A finished run may stay open for a blind spot or a leftover process. After this long without a change its
 # alerts have been raised, and it gives way to a run that is waiting.
@@ -144,11 +145,17 @@ class OpenRuns:
     # Reading
 
     def sweep(self) -> None:
-        """An idle run's source tells its reader of changes, so it is seldom swept."""
+        """A sweep finds what no file event has told of, so a run whose events are arriving needs it less often.
+
+        An idle run's source tells its reader of changes, so it is seldom swept.
+        """
         self._sweeps += 1
-        with_idle = self._sweeps % _SWEEPS_PER_IDLE_SWEEP == 0
         for key, reader in self.readers.items():
-            if with_idle or key not in self._engine.resting:
+            if key in self._engine.resting:
+                is_due = self._sweeps % _TICKS_PER_IDLE_SWEEP == 0
+            else:
+                is_due = self._sweeps % _TICKS_PER_BUSY_SWEEP == 0 or not reader.dirty
+            if is_due:
                 reader.sweep()
 
     def read(self, now: Now, exits: Mapping[RunKey, list[f.Fact]]) -> None:

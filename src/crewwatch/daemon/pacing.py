@@ -6,7 +6,7 @@ from crewwatch.system.watching import Urgency
 # After a file event, further ones gather for this long.
 _GATHER = 0.065
 # While writes wait for the tick, the events are only checked for urgent ones, this often.
-CHECK_EVERY = 0.25
+CHECK_EVERY = 1 / 3
 # So many passes may come between the ticks after a start, an exit or a pause. That is a second of steady writes.
 _PROMPT_PASSES = 15
 _PAUSE = 1.0

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # How long a batch may wait: news, plain work and samples, and steps in which nothing happened.
 SOON = 1.0
-LATER = 5.0
+LATER = 10.0
 IDLE = 60.0
 _RETRY = 2.0
 _PRUNE_EVERY = 60.0

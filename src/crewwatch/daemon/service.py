@@ -38,7 +38,7 @@ from crewwatch.procs.kernel import Kernel
 from crewwatch.procs.stops import answer_listeners
 from crewwatch.sources.io.files import is_absent
 from crewwatch.store.mark_files import MarkFiles
-from crewwatch.system import fs
+from crewwatch.system import fs, heap
 from crewwatch.system.inotify import Inotify
 from crewwatch.system.systemd import Notifier, status_line
 from crewwatch.usage.catch_up import CatchUp
@@ -54,7 +54,10 @@ _WORK_BETWEEN_RESTS = 0.02
 _LONG_PASS = 0.1
 _LONGEST_CATCH_UP = 2.0
 _NO_PROGRESS = 0.05
+# The loop's timers count whole milliseconds, and may fire that much early.
+_TIMER_SLACK = 0.002
 _DRAIN_ON_EXIT = 3.0
+_TRIM_EVERY = 30.0
 # The host counts as at rest for this long after a skipped tick, which bridges the one in five that it takes.
 _REST_LASTS = 2.5
 log = structlog.get_logger()
@@ -163,6 +166,7 @@ class _Service:
         present = Present(
             firing=monitor.firing,
             is_at_rest=lambda: time.monotonic() - self._skipped_t < _REST_LASTS,
+            until_tick=self._until_after_tick,
             marks=self._marks,
             run_views=monitor.run_views,
             cost_today=monitor.cost_today,
@@ -240,6 +244,7 @@ class _Service:
     async def _passes(self) -> None:
         monitor = self._monitor
         rested_t = time.monotonic()
+        trimmed_t = monitor.now.t
         while not self._stopping:
             if monitor.busy:
                 if time.monotonic() - rested_t > _WORK_BETWEEN_RESTS:
@@ -254,6 +259,9 @@ class _Service:
             self._wake.clear()
             monitor.run_pass(now := self._now())
             self._systemd.feed(now.t, self._status_line)
+            if now.t - trimmed_t >= _TRIM_EVERY:
+                trimmed_t = now.t
+                heap.trim()
             if (took := self._now().t - now.t) > _LONG_PASS:
                 await let_outputs_catch_up(monitor.outbox.queues.values(), min(took, _LONGEST_CATCH_UP))
 
@@ -282,8 +290,13 @@ class _Service:
             self._wake.set()
         return bool(urgency)
 
+    def _until_after_tick(self) -> float:
+        """A tick that is overdue must not make others spin."""
+        seconds = self._monitor.tick_t - self._now().t
+        return seconds + 2 * _TIMER_SLACK if seconds > 0 else 1.0
+
     def _set_tick_timer(self) -> None:
-        wait = max(0.0, self._monitor.tick_t - self._now().t) + 0.002
+        wait = max(0.0, self._monitor.tick_t - self._now().t) + _TIMER_SLACK
         self._tick_timer = self._loop.call_later(wait, self._on_tick)
 
     def _on_tick(self) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 RECENT_FOR = 86400.0
 # A finding never resolves, so Alertmanager and Prometheus are shown it as active for this long.
 FINDING_LASTS = 3600.0
+_TICKS_SKIPPED_AT_REST = 4
 
 
 class OutputError(Exception):
@@ -31,14 +32,19 @@ class Present:
     marks: Callable[[], Marks] = Marks  # the acknowledgements and silences
     healthy: Callable[[], bool] = lambda: True  # whether trouble would be noticed, and a page could get out
     is_at_rest: Callable[[], bool] = bool  # whether no work is going on, so that little is likely to change
+    until_tick: Callable[[], float] = lambda: 1.0  # seconds until the monitor next looks at everything
     run_views: Callable[[], list[RunView]] = list
     cost_today: Callable[[], float] = float
     usage_by_day: Callable[[], Mapping[str, bytes]] = dict  # each recent day's `DayUsage`, as JSON
     job_views: Callable[[], Mapping[str, bytes]] = dict  # each `JobView` as JSON, by the last level of its topic
 
-    def seconds_between_looks(self) -> float:
-        """For whatever follows the present. A queued message never waits for that."""
-        return 5.0 if self.is_at_rest() else 1.0
+    def until_next_look(self) -> float:
+        """For whatever follows the present. A queued message never waits for that.
+
+        A look right after the monitor's tick finds the freshest figures, and needs no wake-up of its own.
+        """
+        seconds = self.until_tick()
+        return seconds + _TICKS_SKIPPED_AT_REST if self.is_at_rest() else seconds
 
 
 class Output:

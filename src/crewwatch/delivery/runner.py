@@ -194,7 +194,7 @@ class Delivery:
 
     async def _keep_ticking(self) -> None:
         while True:
-            await asyncio.sleep(self._present.seconds_between_looks())
+            await asyncio.sleep(self._present.until_next_look())
             self.tick(time.monotonic(), time.time())
 
     def _remember_outputs(self, names: list[str], known: set[str]) -> None:

@@ -5,7 +5,7 @@ This is the only module that uses private names of aiomqtt and paho. pyproject.t
 
 import asyncio
 import select
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import aiomqtt
@@ -60,7 +60,7 @@ class Link(aiomqtt.Client):
         self.qos = 1
         self._largest_packet: int | None = None
         self._replayed = 0
-        self._answers: dict[int, asyncio.Future[ReasonCode]] = {}
+        self._answers: dict[int, asyncio.Future[BrokerRefusal | None]] = {}
         self._read_once = self._client.loop_read
         self._client.loop_read = self._read  # type: ignore[method-assign]
 
@@ -113,8 +113,12 @@ class Link(aiomqtt.Client):
     def _on_publish(self, client: Any, userdata: Any, mid: int, reason_code: ReasonCode, properties: Any) -> None:
         # aiomqtt drops the code, which makes a publish denied by ACL look like a success.
         answer = self._answers.pop(mid, None)
-        if answer is not None:
-            answer.set_result(reason_code)
+        if answer is None:
+            return
+        if reason_code.is_failure:
+            answer.set_result(BrokerRefusal(str(reason_code).lower(), reason_code.value == _PACKET_TOO_LARGE))
+        else:
+            answer.set_result(None)
 
     async def _wait_for(self, fut: Awaitable[T], timeout: float | None) -> T:  # noqa: ASYNC109 - aiomqtt's signature
         # aiomqtt waits on after a hang-up, and on Python 3.11 swallows a cancellation that comes with the answer.
@@ -146,21 +150,30 @@ class Link(aiomqtt.Client):
 
         It goes at QoS 0, or is not retained, if the broker offers no better.
         """
-        properties = self._properties_of(publication)
-        if self._largest_packet is not None and _packet_size(publication, properties) > self._largest_packet:
-            return BrokerRefusal(f"its packets are limited to {self._largest_packet} bytes", too_large=True)
-        retain = publication.retain and self.retains
-        sent = self._client.publish(publication.topic, publication.payload, self.qos, retain, properties)
+        (refusal,) = await self.send_together([publication])
+        return refusal
+
+    async def send_together(self, publications: Sequence[Publication]) -> list[BrokerRefusal | None]:
+        """As `send`, with one wait for all the answers."""
+        answers = [self._publish(publication) for publication in publications]
         if self.qos == 0:
             # Nothing confirms such a message, but the answer to a later packet shows that it has arrived.
             await self._round_trip()
-            return None
-        answer: asyncio.Future[ReasonCode] = asyncio.Future()
-        self._answers[sent.mid] = answer
-        code = await self._wait_for(answer, None)
-        if code.is_failure:
-            return BrokerRefusal(str(code).lower(), too_large=code.value == _PACKET_TOO_LARGE)
-        return None
+        return await self._wait_for(asyncio.gather(*answers), None)
+
+    def _publish(self, publication: Publication) -> asyncio.Future[BrokerRefusal | None]:
+        answer: asyncio.Future[BrokerRefusal | None] = asyncio.Future()
+        properties = self._properties_of(publication)
+        if self._largest_packet is not None and _packet_size(publication, properties) > self._largest_packet:
+            answer.set_result(BrokerRefusal(f"its packets are limited to {self._largest_packet} bytes", too_large=True))
+            return answer
+        retain = publication.retain and self.retains
+        sent = self._client.publish(publication.topic, publication.payload, self.qos, retain, properties)
+        if self.qos == 0:
+            answer.set_result(None)
+        else:
+            self._answers[sent.mid] = answer
+        return answer
 
     async def _round_trip(self) -> None:
         await self.unsubscribe("crewwatch/none")

@@ -201,7 +201,7 @@ class MqttOutput(Output):
             if listen_until is not None and time.monotonic() >= listen_until:
                 listen_until = None
                 await link.unsubscribe(self._own_filters)
-            pause = present.seconds_between_looks() if listen_until is None else 0.25
+            pause = present.until_next_look() if listen_until is None else 0.25
             await queue.wait(min(pause, max(1.0, online_due_t - time.monotonic())))
 
     def _repeat_present(self) -> None:
@@ -298,12 +298,13 @@ class MqttOutput(Output):
         """Several at once, so that a distant broker costs one round trip and not twenty."""
         for publication in publications:
             self._held[publication.topic] = None
-        answers = await asyncio.gather(*map(link.send, publications), return_exceptions=True)
+        try:
+            answers = await link.send_together(publications)
+        except aiomqtt.MqttError:
+            self._singly = True
+            self._refused_on_this_link = True
+            raise
         for publication, answer in zip(publications, answers, strict=True):
-            if isinstance(answer, BaseException):
-                self._singly = True
-                self._refused_on_this_link = True
-                raise answer
             topic = publication.topic
             self._note(publication, self._judge(self._state_refusals, _group_of(topic), topic, publication, answer))
 

@@ -1,7 +1,6 @@
 """Where a process's memory is accounted, under either version of cgroups."""
 
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 from crewwatch.procs.stat import read_once
@@ -28,7 +27,10 @@ class MemoryGroup(NamedTuple):
     files: _ControlFiles
 
     def with_parents(self) -> list["MemoryGroup"]:
-        return [self, *(self._replace(name=str(parent)) for parent in Path(self.name).parents)]
+        groups = [self]
+        while (parent := os.path.dirname(groups[-1].name)) != groups[-1].name:
+            groups.append(MemoryGroup(self.mount, parent, self.files))
+        return groups
 
     def limit(self) -> int | None:
         """None if it has no limit."""

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 class Inotify:
-    """Where it cannot watch, it warns once and stays silent: the sweep each second still sees all."""
+    """Where it cannot watch, it warns once and stays silent: the sweeps still see all."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._folders: dict[str, int] = {}
@@ -96,7 +96,9 @@ class Inotify:
     def _warn(self, limit: str) -> None:
         if not self._warned:
             self._warned = True
-            log.warning("cannot_watch_files", effect="alerts may come a second later", fix=f"raise the sysctl {limit}")
+            log.warning(
+                "cannot_watch_files", effect="alerts may come a few seconds later", fix=f"raise the sysctl {limit}"
+            )
 
 
 def _add_watch(handle: int, folder: str) -> int:

@@ -38,8 +38,7 @@ from crewwatch.usage.totals import usage_of
 # Seconds between two saves. What a crash loses is read again from the agents' files.
 _SAVE_FOR_A_BUDGET = 0.9
 _SAVE_ENDINGS = 2.0
-_SAVE_FOR_A_FLEET = 10.0
-_SAVE_OPEN_RUNS = 30.0
+_SAVE_OPEN_RUNS = 25.0  # a fleet is promised figures that are at most 30 s old
 _SAVE_AFTER_A_FAILURE = 10.0
 _LOOK_FOR_COMMANDS = 2.0
 _LOOK_AT_THE_ZONE = 10.0
@@ -213,9 +212,7 @@ class LiveLedger:
     def _pause(self) -> float:
         if self.budgets:
             return _SAVE_FOR_A_BUDGET
-        if self._has_endings:
-            return _SAVE_ENDINGS
-        return _SAVE_FOR_A_FLEET if self._terms.publishes else _SAVE_OPEN_RUNS
+        return _SAVE_ENDINGS if self._has_endings else _SAVE_OPEN_RUNS
 
     @property
     def _is_catching_up(self) -> bool:

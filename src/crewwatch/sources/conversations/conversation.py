@@ -38,6 +38,7 @@ _TOOL_START = 3.0
 _LONGEST_RETRY = 300.0
 # An open turn with no process is over once its files have been still for this long.
 GIVE_UP = 1800.0
+_NEEDS_A_PERSON = (AgentActivity.ASKING, AgentActivity.DIALOG)
 
 
 class BoundProcess(Struct, array_like=True):
@@ -381,7 +382,9 @@ class Conversation:
         """A call can stall only if it is known to be running. Otherwise it may be waiting for a person."""
         look = self._look
         calls = thread.calls
-        if look is None and not calls and not (thread.asking or thread.excused or thread.lingering):
+        was_waiting = thread.asking or thread.excused or thread.lingering
+        may_wait = look is not None and (thread.ending or look.activity in _NEEDS_A_PERSON)
+        if not calls and not was_waiting and not may_wait:
             return
         asking = any(call.gate is e.Gate.QUESTION for call in calls) and self.state.attended is not False
         excused = any(call.gate is e.Gate.PAUSE for call in calls)

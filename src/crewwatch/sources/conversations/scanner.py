@@ -176,6 +176,10 @@ class ConversationScanner:
 
     def _on_change(self, change: sweep.FileChange, now: Now) -> None:
         path = change.path
+        # Nearly every change is one more write to a transcript that is being followed.
+        if change.seen and (filed := self.catalog.get(path)) and self._is_followed(path, filed):
+            self._file(filed.root, path, change.seen.written_at)
+            return
         top = self.links.tops.get(change.root)
         root = self.roots.files.get(path, top.root if top else change.root)
         if self.is_state_file(root, path):
@@ -190,6 +194,10 @@ class ConversationScanner:
                 self.unreadable[path] = change.problem
         else:
             self._on_file_written(root, path, change.seen.written_at if change.seen else 0.0, now)
+
+    def _is_followed(self, path: str, filed: Filed) -> bool:
+        key = RunKey(self.dialect.name, filed.root, filed.run)
+        return key in self.shared.readers and not self.dialect.storage(path).is_archive
 
     def _on_file_written(self, root: str, path: str, written_at: float, now: Now) -> None:
         storage = self.dialect.storage(path)
