@@ -89,8 +89,12 @@ class DaySums:
         """Earlier days seldom change, so only their payloads are kept."""
         since = self._past_changed_at
         if since < self.terms.began_at:
-            emptied = {day: _payload(day, []) for day in self._past if day >= day_of(since)}
-            self._past |= emptied | _payloads(self._splitter.rows(store.runs(since), since, self.terms.began_at))
+            self._past |= {day: _payload(day, []) for day in self._past if day >= day_of(since)}
+        # A week at a time, since Python would keep the memory that all the rows take.
+        while since < self.terms.began_at:
+            until = min(midnight(since, 7), self.terms.began_at)
+            self._past |= _payloads(self._splitter.rows(store.runs(since), since, until))
+            since = until
         self._past_changed_at = math.inf
 
     def published(self) -> dict[str, bytes]:

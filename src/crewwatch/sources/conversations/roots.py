@@ -22,6 +22,7 @@ _RECHECKS = 4
 class Roots:
     def __init__(self, dialect: Dialect, layout: FileLayout, memory: Memory) -> None:
         self._dialect = dialect
+        self._on_the_way = [f"/{part}" for part in PurePosixPath(dialect.home_folder).parents[:-1]]
         self._layout = layout
         self._memory = memory
         self._patterns: Sequence[str] = ()
@@ -88,8 +89,7 @@ class Roots:
 
     def _usual_folder_in(self, path: str) -> str:
         """The agent's folder below a home, or below a folder on the way there: `~/.pi` holds `~/.pi/agent`."""
-        on_the_way = PurePosixPath(self._dialect.home_folder).parents[:-1]
-        home = next((path.removesuffix(f"/{part}") for part in on_the_way if path.endswith(f"/{part}")), path)
+        home = next((path.removesuffix(part) for part in self._on_the_way if path.endswith(part)), path)
         return f"{home}/{self._dialect.home_folder}"
 
     def _decide(self, path: str) -> bool:

@@ -1,6 +1,8 @@
 """When to look at each of many places: the recently written ones often, and the rest in rotation."""
 
+import heapq
 from collections import deque
+from itertools import chain
 
 from msgspec import Struct
 
@@ -59,8 +61,7 @@ class SweepSchedule:
 
     def _cool(self, now: Now) -> list[str]:
         """Keep the places that are still hot, and return them."""
-        ranked = sorted(self._hot, key=lambda path: (self._hot[path], path), reverse=True)
-        hot = ranked[: self._pace.newest]
-        hot += (path for path in ranked[len(hot) :] if abs(now.wall - self._hot[path]) < self._pace.hot_for)
-        self._hot = {path: self._hot[path] for path in hot}
-        return hot
+        newest = heapq.nlargest(self._pace.newest, self._hot, key=lambda path: (self._hot[path], path))
+        recent = (path for path, written_at in self._hot.items() if abs(now.wall - written_at) < self._pace.hot_for)
+        self._hot = {path: self._hot[path] for path in chain(newest, recent)}
+        return list(self._hot)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from crewwatch.sources.io.files import read_part, read_whole
 from crewwatch.sources.io.loose import parsed
 from crewwatch.sources.io.sweep import Inside, walk
@@ -96,7 +98,7 @@ def linked_databases(root: str) -> Iterator[str]:
         if (real := fs.realpath(folder)) in seen:
             return Inside()
         seen.add(real)
-        followed = [entry._replace(is_folder=fs.isdir(f"{folder}/{entry.name}")) for entry in entries]
+        followed = [replace(entry, is_folder=fs.isdir(f"{folder}/{entry.name}")) for entry in entries]
         return inside(folder, depth, followed)
 
     return walk(root, inside_with_links, {})

@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from glob import has_magic
+from operator import attrgetter
 from stat import S_ISDIR, S_ISLNK, S_ISREG
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from crewwatch.system.fs.mounts import any_can_hang, call, split_root
 
 _MAX_LINKS = 40
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     name: str
     is_folder: bool  # and not a link to one
     is_link: bool
@@ -41,7 +43,8 @@ def entries(folder: str) -> list[Entry]:
 
 def _entries(folder: str) -> list[Entry]:
     with os.scandir(folder) as listing:
-        return sorted(Entry(item.name, item.is_dir(follow_symlinks=False), item.is_symlink()) for item in listing)
+        found = [Entry(item.name, item.is_dir(follow_symlinks=False), item.is_symlink()) for item in listing]
+    return sorted(found, key=attrgetter("name"))
 
 
 def lexists(path: str) -> bool:
