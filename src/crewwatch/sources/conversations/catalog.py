@@ -133,12 +133,12 @@ class TranscriptCatalog:
 
     def files_of(self, root: str, run: str) -> dict[str, Filed]:
         """The most recently written last. Those that the agent has copied into a newer layout are left out."""
-        paths = sorted(self._paths.get((root, run), ()), key=lambda path: self._filed[path].written_at)
-        older = {path for path in paths if self._dialect.storage(path).is_older_layout}
-        upgraded = {self._filed[path].task for path in paths if path not in older} if older else ()
-        return {
-            path: self._filed[path] for path in paths if path not in older or self._filed[path].task not in upgraded
-        }
+        found = [(path, self._filed[path]) for path in self._paths.get((root, run), ())]
+        files = dict(sorted(found, key=lambda each: each[1].written_at))
+        if older := {path for path in files if self._dialect.storage(path).is_older_layout}:
+            upgraded = {filed.task for path, filed in files.items() if path not in older}
+            return {path: filed for path, filed in files.items() if path not in older or filed.task not in upgraded}
+        return files
 
     def holding_all_of(self, root: str, run: str) -> Iterator[tuple[Filed, bool]]:
         """The other conversations whose transcripts hold all of this one's, and whether each goes further."""

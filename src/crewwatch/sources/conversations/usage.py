@@ -32,6 +32,7 @@ _REMEMBERED_REPLIES = 2000
 # With more files than this, each is closed between two reads.
 _MOST_OPEN_FILES = 64
 _OF_NO_CONSEQUENCE = frozenset({e.Noted, e.Alive, e.PromptText, e.Copied})
+_OF_OTHERS_WORK = frozenset({e.Backgrounded, e.ReportedBack})
 
 
 class UsageReader:
@@ -108,6 +109,8 @@ class UsageReader:
                     awaited.add(event.id)
                 elif type(event) is e.ContextCompacted:
                     self._is_incomplete = self._is_incomplete or event.unmetered
+                elif type(event) in _OF_OTHERS_WORK and not good_ending:
+                    yield task, event
                 else:
                     if good_ending:
                         yield task, good_ending

@@ -105,14 +105,14 @@ _TURN_REQUESTS = ("repl_main_thread", "sdk", "agent")
 
 
 class _ClaudeBlock(Struct, gc=False):
+    tool_use_id: str = ""
     type: str = ""
     id: str = ""
     name: str = ""
-    tool_use_id: str = ""
-    is_error: bool | None = None
-    text: Raw = NULL
     input: Raw = NULL
+    text: Raw = NULL
     content: Raw = NULL
+    is_error: bool | None = None
 
 
 class _CacheWrites(Struct, gc=False):
@@ -125,14 +125,14 @@ class _ServerToolUse(Struct, gc=False):
 
 class _ClaudeUsage(Struct, gc=False):
     input_tokens: Count = 0
-    output_tokens: Count = 0
-    cache_read_input_tokens: Count = 0
     cache_creation_input_tokens: Count = 0
-    cache_creation: _CacheWrites | None = None
+    cache_read_input_tokens: Count = 0
+    output_tokens: Count = 0
     server_tool_use: _ServerToolUse | None = None
     service_tier: str | None = None
-    speed: str | None = None
+    cache_creation: _CacheWrites | None = None
     iterations: "list[_ClaudeUsage] | None" = None
+    speed: str | None = None
     # Of an iteration
     type: str = ""
     model: str | None = None
@@ -192,28 +192,35 @@ class _Progress(Struct, gc=False):
 
 
 class _ClaudeRow(Struct, gc=False, rename="camel"):
-    """The fields that every row has come first, in the order in which they are written. That decodes quickest."""
+    """Each field slows the decoding of every row, and least so in the order in which it is written."""
 
     is_sidechain: bool = False
     message: _ClaudeMessage | str | None = None
     type: str = ""
-    uuid: str = ""
     timestamp: str | float = ""
     tool_use_result: _ToolUseResult | str | list[Raw] | None = None
     entrypoint: str = ""
-    cwd: str = ""
     session_id: str = ""
-    subtype: str = ""
     request_session_id: str = ""
-    request_digest: str = ""
-    query_source: str = ""
     is_meta: bool = False
     is_compact_summary: bool = False
     own_note: bool = False
     is_api_error_message: bool = False
-    error: _RequestError | str | None = None  # a retry has the details, and a final failure a code
     tool_denial_kind: str = ""
     tool_ends_turn: bool = False
+    attachment: _Attachment | None = None
+    data: _Progress | None = None
+
+
+class _RareFields(Struct, gc=False, rename="camel"):
+    """Few rows are asked for these, and those are decoded again."""
+
+    subtype: str = ""
+    uuid: str = ""
+    cwd: str = ""
+    request_digest: str = ""
+    query_source: str = ""
+    error: _RequestError | str | None = None  # a retry has the details, and a final failure a code
     prevent_continuation: bool = False
     content: Raw = NULL
     total_cost: Amount = field(name="totalCostUSD", default=0.0)
@@ -222,11 +229,10 @@ class _ClaudeRow(Struct, gc=False, rename="camel"):
     quota_limits: _QuotaLimits | None = None
     model_usage: dict[str, _ModelUsage] | None = None
     has_unknown_model_cost: bool = False
-    attachment: _Attachment | None = None
-    data: _Progress | None = None
 
 
 _ROW = RecordDecoder(_ClaudeRow)
+_RARE = RecordDecoder(_RareFields)
 _ARGUMENTS = RecordDecoder(dict[str, Raw])
 
 
@@ -249,40 +255,42 @@ class ClaudeParser(Parser):
         row = _ROW.decode(record)
         if row is None:
             return None
-        self.at = epoch(row.timestamp) or self.at
+        if row.timestamp:
+            self.at = epoch(row.timestamp) or self.at
         if type(row.message) is _ClaudeMessage and row.type in ("assistant", "user") and self.at:
             if row.entrypoint == self.entrypoint:
-                return self._message(row, row.message)
-            return self._setting(row) + self._message(row, row.message)
-        if row.type == "queue-operation" and (finished := _FINISHED.match(row.content)):
+                return self._message(row, row.message, record)
+            return self._setting(row, record) + self._message(row, row.message, record)
+        if row.type == "queue-operation" and (finished := _FINISHED.match(_rare(record).content)):
             return [e.ReportedBack(self.at, finished[1].decode())]
         if row.type in _OTHER_ROWS:
             return [e.Noted(self.at)]
         if not self.at:
             return unknown_record(record)
         match row.type:
-            case "api-request":
-                return self._request(row)
-            case "system":
-                # A prompt that a hook blocks leaves no other row to say how the agent was started.
-                return (self._setting(row) if row.entrypoint else []) + self._system(row)
             case "attachment":
-                return self._attachment(row)
+                return self._attachment(row.attachment or _Attachment(), record)
             case "progress":
                 return self._progress(row)
+            case "api-request":
+                return self._request(_rare(record))
+            case "system":
+                # A prompt that a hook blocks leaves no other row to say how the agent was started.
+                return (self._setting(row, record) if row.entrypoint else []) + self._system(_rare(record))
             case "cost-state":
-                return [*self._bill(row), *self._over_budget(row), e.Left(self.at)]
+                totals = _rare(record)
+                return [*self._bill(totals), *self._over_budget(totals), e.Left(self.at)]
         return unknown_record(record)
 
-    def _setting(self, row: _ClaudeRow) -> list[e.Event]:
+    def _setting(self, row: _ClaudeRow, record: bytes) -> list[e.Event]:
         if self.subagent is None:
             self.subagent = row.is_sidechain
         if label(row.entrypoint) == self.entrypoint:
             return []
         self.entrypoint = label(row.entrypoint)
-        return [e.Setting(self.at, label(row.cwd, 4096), _attended(self.entrypoint))]
+        return [e.Setting(self.at, label(_rare(record).cwd, 4096), _attended(self.entrypoint))]
 
-    def _message(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
+    def _message(self, row: _ClaudeRow, message: _ClaudeMessage, record: bytes) -> list[e.Event]:
         # The oldest versions keep their subagents' rows in the main transcript.
         if row.is_sidechain and not self.subagent:
             return [e.Alive(self.at), *_usage(self.at, message)]
@@ -290,7 +298,7 @@ class ClaudeParser(Parser):
             return self._user(row, message)
         self.request = 0
         if row.is_api_error_message and not self.copying:
-            return self._gave_up(row, message)
+            return self._gave_up(_rare(record), message)
         if message.model == "<synthetic>":
             return []
         parent = row.request_session_id
@@ -378,7 +386,7 @@ class ClaudeParser(Parser):
             self.plan[item] = arguments["status"] != "pending"
         return list(self.plan.values()).count(False)
 
-    def _gave_up(self, row: _ClaudeRow, message: _ClaudeMessage) -> list[e.Event]:
+    def _gave_up(self, row: _RareFields, message: _ClaudeMessage) -> list[e.Event]:
         text = _first_text(message)
         error = self.excerpt(text) or "no reason given"
         kind = _ERROR_CODES.get(row.api_error) or _ERROR_CODES.get(label(row.error), ErrorKind.UNKNOWN)
@@ -430,7 +438,7 @@ class ClaudeParser(Parser):
         outcome = _COMMAND_OUTPUT.get(text[: len("<local-command-stdout>")])
         return [e.Ended(self.at, outcome) if outcome else e.Noted(self.at)]
 
-    def _over_budget(self, row: _ClaudeRow) -> list[e.Event]:
+    def _over_budget(self, row: _RareFields) -> list[e.Event]:
         """The agent exits in mid-turn when it has spent its cap, and writes no reason."""
         budget = self.budget
         self.budget = None
@@ -439,7 +447,7 @@ class ClaudeParser(Parser):
         error = f"it spent its budget of ${budget:g}"
         return [e.Ended(self.at, TurnOutcome.FAILED, error, Diagnosis(ErrorKind.BUDGET))]
 
-    def _request(self, row: _ClaudeRow) -> list[e.Event]:
+    def _request(self, row: _RareFields) -> list[e.Event]:
         """At a terminal and in subagents, a repeated request is the only sign that the one before failed."""
         if not (row.query_source or "sdk").startswith(_TURN_REQUESTS):
             return []
@@ -451,7 +459,7 @@ class ClaudeParser(Parser):
             return [e.Failure(self.at, "the request failed, and was sent again")]
         return [e.Working(self.at)]
 
-    def _system(self, row: _ClaudeRow) -> list[e.Event]:
+    def _system(self, row: _RareFields) -> list[e.Event]:
         if row.subtype == "compact_boundary":
             return [e.ContextCompacted(self.at, unmetered=not self.logs_requests)]
         if row.subtype == "local_command":
@@ -468,8 +476,7 @@ class ClaudeParser(Parser):
         diagnosis = diagnosis_of(error.message, self.at, http_status=error.status)
         return [e.Failure(self.at, text or "the request failed", diagnosis)]
 
-    def _attachment(self, row: _ClaudeRow) -> list[e.Event]:
-        attachment = row.attachment or _Attachment()
+    def _attachment(self, attachment: _Attachment, record: bytes) -> list[e.Event]:
         if attachment.type == "max_turns_reached":
             error = f"it reached its limit of {attachment.max_turns} turns"
             return [e.Ended(self.at, TurnOutcome.FAILED, error, Diagnosis(ErrorKind.TURN_LIMIT))]
@@ -479,7 +486,7 @@ class ClaudeParser(Parser):
             self.budget = attachment.total
         if attachment.came is None:
             return [e.Noted(self.at)]
-        compaction = _ClaudeMessage(id=attachment.came.request_id or row.uuid, usage=attachment.came.usage)
+        compaction = _ClaudeMessage(id=attachment.came.request_id or _rare(record).uuid, usage=attachment.came.usage)
         return _usage(self.at, compaction) or [e.Noted(self.at)]
 
     def _progress(self, row: _ClaudeRow) -> list[e.Event]:
@@ -489,7 +496,7 @@ class ClaudeParser(Parser):
             return [e.Alive(self.at), *_usage(self.at, inner.message)]
         return [e.Noted(self.at)]
 
-    def _bill(self, row: _ClaudeRow) -> list[e.Event]:
+    def _bill(self, row: _RareFields) -> list[e.Event]:
         if row.has_unknown_model_cost:
             return []
         models: dict[str, ModelBill] = {}
@@ -498,6 +505,10 @@ class ClaudeParser(Parser):
             line.cost += used.cost
             line.tokens += used.tokens
         return [e.Bill(self.at, models)]
+
+
+def _rare(record: bytes) -> _RareFields:
+    return _RARE.decode(record) or _RareFields()
 
 
 def _attended(entrypoint: str) -> bool | None:
