@@ -1,5 +1,8 @@
 """Which runs hold the live slots, and since when a root counts as watched."""
 
+import json
+from functools import partial
+
 import pytest
 
 from crewwatch.daemon import open_runs
@@ -85,17 +88,30 @@ def test_a_clock_that_starts_in_1970_does_not_make_news_of_old_failures(night):
     assert night.told() == []
 
 
+def reply_with_its_event(night, run, task):
+    """The night has no file events of its own."""
+    run.reply(task)
+    (reader,) = night.monitor.runs.readers.values()
+    reader.inner._on_task_change(task, "events.jsonl")
+
+
 def test_a_write_that_no_event_tells_of_is_found_while_other_events_keep_coming(night):
     run = night.run()
     for task in ("build", "docs"):
         run.begin(task)
     night.wait(2)
-    (reader,) = night.monitor.runs.readers.values()
-
-    def event_for_the_other_task():
-        run.reply("docs")
-        reader.inner._on_task_change("docs", "events.jsonl")
-
     run.api_error("build", 3)
-    night.wait(3, event_for_the_other_task)
+    night.wait(3, partial(reply_with_its_event, night, run, "docs"))
+    assert night.told() == [("medium", "api_error_storm", "build")]
+
+
+def test_a_new_transcript_does_not_wait_for_a_sweep_while_other_events_keep_coming(night, monkeypatch):
+    monkeypatch.setattr(open_runs, "_TICKS_PER_BUSY_SWEEP", 1000)
+    run = night.run()
+    run.begin("docs")
+    run.start("build", run.spawn("build").pid)
+    night.wait(2)
+    error = {"type": "message_end", "message": {"role": "assistant", "stopReason": "error", "errorMessage": "429"}}
+    run.transcript("build.attempt-0.jsonl").write_text(3 * (json.dumps(error) + "\n"))
+    night.wait(2, partial(reply_with_its_event, night, run, "docs"))
     assert night.told() == [("medium", "api_error_storm", "build")]

@@ -64,6 +64,7 @@ class CrewReader:
         self._inode: int | None = None
         self._vanished = False
         self._swept = False
+        self._awaits_transcripts = False  # some task may have no agent log
         self.behind = False
         self._logs[EVENTS] = EventLog(
             f"{self._folder}/{EVENTS}", self._cursor.places.get(EVENTS), key.run, self._takes_records
@@ -99,6 +100,9 @@ class CrewReader:
             self._wake_rested(now)
             self._dirty.update(dict.fromkeys((*status_files.NAMES, _AGENTS, *self._logs_to_sweep())))
         dirty = self._dirty
+        # No file event tells of a new transcript.
+        if self._awaits_transcripts and not self.behind:
+            dirty[_AGENTS] = None
         # Statuses are read first, so that the logs are at least as fresh as they are.
         for name in status_files.NAMES:
             if name in dirty:
@@ -285,7 +289,10 @@ class CrewReader:
         expected = (
             task for task, status in self._status.tasks.items() if status.status in TASK_ACTIVE or status.started_at
         )
-        if not self._status.tasks or any(channels.get(task, _TRANSCRIPTS) == _TRANSCRIPTS for task in expected):
+        self._awaits_transcripts = not self._status.tasks or any(
+            channels.get(task, _TRANSCRIPTS) == _TRANSCRIPTS for task in expected
+        )
+        if self._awaits_transcripts:
             self._find_transcripts(now)
 
     def _find_transcripts(self, now: Now) -> None:
