@@ -115,7 +115,7 @@ def report(folder, options):
         print("  no peer: it needs --analyzer")
 
     for name in ("transcripts", "agent logs beside them"):
-        rounds = [[_meter(argv, folder) for argv in commands.values()] for _ in range(3)]
+        rounds = [[_meter(argv, folder) for argv in commands.values()] for _ in range(7)]
         medians = [[statistics.median(part) for part in zip(*own, strict=True)] for own in zip(*rounds, strict=True)]
         for who, (seconds, used, memory) in zip(commands, medians, strict=True):
             show(f"200 MB of {name}: {who}, time", seconds, "s")

@@ -14,9 +14,9 @@ from benchmarks.measure import show
 from tests.support.programs import CREWWATCH
 
 _PEER = "ccusage@20.0.24"
-_ROUNDS = 5
+_ROUNDS = 7
 _ROUNDS_ON_MUCH = 3
-_DATA = {"transcripts": _ROUNDS, "unattended": _ROUNDS_ON_MUCH}
+_DATA = ("transcripts", "unattended")
 _COPIES = 10
 # A copy needs ids of its own, or it would rightly be counted once. These are the places where a digit is put:
 # at the end of a UUID, and in the id of a reply, a request, a subagent's file or a row of pi's.
@@ -35,10 +35,10 @@ def beside_ccusage(folder, options):
         print("  skipped: it needs npm, and --corpus with data/transcripts and data/unattended")
         return
     subprocess.run(["npm", "install", "--silent", "--prefix", folder / "peer", _PEER], check=True)
-    for name, rounds in _DATA.items():
+    for name in _DATA:
         with tarfile.open(archives[name]) as packed:
             packed.extractall(folder / name, filter="data")
-        ours, peer = _compare(folder, name, rounds, keep_state=False)
+        ours, peer = _compare(folder, name, _ROUNDS, keep_state=False)
         show("ratio of CPU", ours.cpu / peer.cpu, most=1)
         show("ratio of time", ours.wall / peer.wall, most=1)
         show("ratio of memory", ours.memory / peer.memory)
