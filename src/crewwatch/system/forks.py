@@ -6,7 +6,6 @@
 import contextlib
 import fcntl
 import os
-import signal
 import sys
 import threading
 from collections import deque
@@ -75,7 +74,7 @@ def start(work: Work[T], decoder: msgspec.msgpack.Decoder[T], stack: contextlib.
                 _work_and_exit(work, sending)
     except OSError:
         return None
-    stack.callback(_end, pid)
+    stack.callback(_end, pid, receiving)
     return Fork(receiving, decoder)
 
 
@@ -100,21 +99,22 @@ def _send_all(values: Iterable[T], send: Callable[[T | None], None]) -> None:
     send(None)
 
 
-def _end(pid: int) -> None:
-    # If SIGCHLD is ignored, the kernel reaps a copy that ends, and its pid may then be another's.
-    with contextlib.suppress(ChildProcessError, ProcessLookupError):
-        if os.waitpid(pid, os.WNOHANG) == (0, 0):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+def _end(pid: int, pipe: BinaryIO) -> None:
+    """A copy that is still at work stops at its next message, and can then delete its temporary files."""
+    pipe.close()
+    with contextlib.suppress(ChildProcessError):  # the kernel has reaped it, since SIGCHLD is ignored
+        os.waitpid(pid, 0)
 
 
 def _work_and_exit(work: Work[T], pipe: BinaryIO) -> NoReturn:
     """It runs none of the original's clean-up, which would close databases and print buffered text twice."""
+    global _is_allowed
+    _is_allowed = False
     try:
         work(partial(_send, pipe))
         pipe.flush()
     except BrokenPipeError:
-        pass  # the original has ended
+        pass  # the original wants no more
     except Exception as error:  # noqa: BLE001
         sys.excepthook(type(error), error, error.__traceback__)
     finally:

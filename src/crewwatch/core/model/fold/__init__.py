@@ -11,13 +11,12 @@ from crewwatch.core.model.fold import processes, records, runs, tasks
 from crewwatch.core.model.run import Run
 
 _RUN_HANDLERS = runs.HANDLERS | processes.HANDLERS
-_RECORD_HANDLERS = records.HANDLERS
 
 
 def fold(run: Run, fact: f.Fact, now: Now) -> str:
     """Apply a fact. Returns the id of the task that it is about, if any."""
     kind = type(fact)
-    handler = _RECORD_HANDLERS.get(kind)
+    handler = records.HANDLERS.get(kind)
     # Nearly all facts are a worker's records, which cannot make a task fail.
     if handler is None:
         run.lives.first_failure_at.clear()
