@@ -21,6 +21,7 @@ from crewwatch.core.model.facts import Silence
 from crewwatch.daemon import control
 from crewwatch.system import folders, fs, users
 from crewwatch.top.feeds import HostFeed
+from tests.support.crew import Crew
 from tests.top.test_app import watching
 
 # Users with no name, who are known by their numbers.
@@ -106,6 +107,18 @@ def test_no_command_tells_of_another_users_work(night, team, shares_a_job):
     assert team("garden", "usage --json").json["total"]["runs"] == 1
     assert [silence["rule"] for silence in team("garden", "silence --list --json").json] == ["stalled"]
     assert others.name in all_that_is_read(team, "root")
+
+
+def test_a_shared_job_does_not_show_another_users_run_of_the_same_name(night, team):
+    watch_both(night, '[jobs.crews]\nsource = "pi-crew"')
+    others = failed_run(night, "merger")
+    night.wait(10)
+    own = Crew(night.folder / "garden/.crew", others.name, lambda: night.wall)
+    own.set_status("completed")
+    night.wait(20)
+    (job,) = team("garden", "jobs --json").json["jobs"]
+    assert job["failed"] == 0
+    assert team("root", "jobs --json").json["jobs"][0]["failed"] == 1
 
 
 def test_a_user_acknowledges_only_their_own_alerts(night, team):

@@ -28,7 +28,7 @@ from crewwatch.store.database import Store
 from crewwatch.store.records import StoredRun
 from crewwatch.system.users import owner_of, user_name
 from crewwatch.usage.ledger import KeptRuns
-from crewwatch.usage.totals import place_of_usage
+from crewwatch.usage.totals import StoredUsage, place_of_usage
 
 # `df` and `free` show these figures to anybody. Other rules add up what all users did.
 _PUBLIC_MEASURES = frozenset({DISK_EXHAUSTION.name, MEMORY_EXHAUSTION.name})
@@ -127,11 +127,21 @@ class Viewer:
         declared = [job for job in found.declared if self._has_part_in(job, places)]
         states = [job for job in found.states if not job.key.is_declared and self.owns(job.key.user)]
         if declared and store:
-            names = {run.usage.name for run in usage} | {run.name for run in self.stored_runs(store, store.runs())}
+            names = self._names_of_own_runs(found.usage, store)
             by_name = {job.name: job for job in declared}
             shared = [job for job in found.states if job.key.is_declared and job.key.name in by_name]
             states += [self._own_part(job, by_name[job.key.name], names) for job in shared]
         return JobSources(states, usage, self.alerts(found.alerts), declared)
+
+    def _names_of_own_runs(self, usage: Sequence[StoredUsage], store: Store) -> set[str]:
+        """A job knows its runs only by name, so a name that another user's run has too is nobody's."""
+        stored = store.runs()
+        own_ids = {run.id for run in self.stored_runs(store, stored)}
+        own = {run.name for run in stored if run.id in own_ids}
+        others = {run.name for run in stored if run.id not in own_ids}
+        for run in usage:
+            (own if self.owns(run.usage.user) else others).add(run.usage.name)
+        return own - others
 
     def _has_part_in(self, job: DeclaredJob, places: Sequence[Place]) -> bool:
         return any(map(job.selects, places)) or (bool(job.folder) and self.owns(owner_of(job.folder)))
