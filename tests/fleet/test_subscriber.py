@@ -5,6 +5,7 @@ import signal
 import sqlite3
 import subprocess
 import time
+from contextlib import closing
 
 import msgspec
 import pytest
@@ -12,9 +13,10 @@ from msgspec.structs import replace
 
 from crewwatch.core.alerting.messages import notice
 from crewwatch.core.errors import UsageError
-from crewwatch.fleet.subscriber_store import SubscriberState
+from crewwatch.fleet.subscriber_store import SubscriberState, SubscriberStore
 from crewwatch.system import folders
 from tests.support.crew import started
+from tests.support.faults import flip_in_schema
 from tests.support.programs import REPOSITORY, SCRIPT, program, until
 from tests.support.systemd import booted
 
@@ -172,6 +174,18 @@ def test_a_store_that_is_corrupt_is_moved_aside_and_one_that_is_newer_is_left(tm
     sqlite3.connect(folder / "session-new.db").execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(UsageError, match="from a newer crewwatch"):
         SubscriberState(tmp_path, "new")
+
+
+def test_messages_that_wait_in_a_corrupt_store_are_kept(tmp_path):
+    path = tmp_path / "subscribers/default.db"
+    path.parent.mkdir()
+    message = notice("output_failing", "high", "devbox", "It fails.", "Look.", 1.7e9)
+    with closing(SubscriberStore(path)) as store:
+        store.mirror("notify", 1, message)
+        store.commit()
+    flip_in_schema(path, b"TABLE hosts")
+    assert SubscriberState(tmp_path, None).store.outbox("notify") == {1: message}
+    assert list(path.parent.glob("default.db.corrupt-*"))
 
 
 def test_changes_that_cannot_be_written_are_written_later(tmp_path):

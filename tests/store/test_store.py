@@ -112,7 +112,10 @@ def test_a_store_of_each_released_format_opens_whole(night, cli, version):
 
     night.configure("[store]\nmax_age = '36500d'")
     night.start()
-    assert [message.rule for message in night.monitor.recorder.outbox("mqtt").values()] == ["worker_died", "stalled"]
+    assert [message.rule for message in night.monitor.recorder.outboxes()["mqtt"].values()] == [
+        "worker_died",
+        "stalled",
+    ]
     assert [task.tokens.input for view in night.monitor.run_views() for task in view.tasks] == [1000]
     night.stop()
     assert sorted(path.name for path in night.state.iterdir()) == [schema.FILE, "usage.db"]

@@ -1,8 +1,11 @@
 """A store that is damaged, or on a disk that is full or stuck."""
 
+import os
 import resource
 import sqlite3
 from contextlib import closing
+
+import pytest
 
 from crewwatch.store.database import Store
 from tests.support.faults import flip_in_schema, limited
@@ -49,6 +52,36 @@ def test_a_damaged_column_name(night):
     path.write_bytes(path.read_bytes().replace(b"open INTEGER", b"opan INTEGER"))
     night.wait(30)
     assert list(night.state.glob("*.corrupt-*"))
+
+
+def damage_a_message(path):
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("INSERT INTO outbox VALUES ('mqtt', 0, x'00')")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: flip_in_schema(path, b"TABLE steps"),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"open INTEGER", b"opan INTEGER")),
+        damage_a_message,
+        lambda path: os.truncate(path, path.stat().st_size - 4096),
+    ],
+    ids=["schema", "column", "message", "end"],
+)
+def test_a_page_that_waits_in_a_corrupt_store_is_still_sent(night, damage):
+    night.start()
+    queue = attach(night)
+    run = night.run()
+    run.complete_after_sigkill("a")
+    night.wait(10)
+    (page,) = queue.waiting.values()
+    night.stop()
+    run.folder.rename(night.folder / "gone")
+    damage(night.state / "crewwatch.db")
+    night.wait(5)
+    assert list(night.state.glob("*.corrupt-*"))
+    assert page in attach(night).waiting.values()
 
 
 def test_a_start_on_a_full_disk_keeps_the_outbox(night):

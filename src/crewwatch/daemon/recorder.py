@@ -140,11 +140,14 @@ class Recorder:
             job.running = {name: began for name, began in job.running.items() if name in still_open}
         return jobs
 
-    def outbox(self, output: str) -> dict[int, Message]:
-        return self._ask(lambda store: store.outbox(output), {})
+    def outboxes(self) -> dict[str, dict[int, Message]]:
+        """The messages that wait, by output."""
 
-    def outputs(self) -> list[str]:
-        return self._ask(Store.outputs, [])
+        def read(store: Store) -> dict[str, dict[int, Message]]:
+            return {output: store.outbox(output) for output in store.outputs()}
+
+        # If reading them shows that the store is corrupt, those that could be rescued are in the new one.
+        return self._ask(read, {}) or self._ask(read, {})
 
     def recall(self, key: RunKey) -> Iterator[Past | None]:
         """Refold a run and prepare to record more of it. Yields None between pieces, and last its past."""
@@ -387,11 +390,12 @@ class Recorder:
         except OSError as failure:
             self._failed(failure)
             return
-        log.error("store_corrupt", reason=str(error), moved_to=str(aside))
         self._corruption = f"its store was corrupt, and was set aside as {aside}"
         self._corruption_shown_until_t = self._now.t + _CORRUPTION_SHOWN
         self.close()
         self._connect()
+        rescued = self._store.rescue_outbox(aside) if self._store else 0
+        log.error("store_corrupt", reason=str(error), moved_to=str(aside), messages_rescued=rescued)
         self.replaced = True
 
     def start_over(self, open_runs: Iterable[RunKey]) -> None:

@@ -20,8 +20,7 @@ log = structlog.get_logger()
 class Steps:
     def __init__(self, engine: Engine, recorder: Recorder, ledger: LiveLedger) -> None:
         self.ledger = ledger
-        stored = {name: recorder.outbox(name) for name in recorder.outputs()}
-        self.outbox = Outbox(recorder.limits.outbox, stored, self._store_message)
+        self.outbox = Outbox(recorder.limits.outbox, recorder.outboxes(), self._store_message)
         self.announced: Counter[tuple[str, str]] = Counter()  # by rule and severity
         self._engine = engine
         self._recorder = recorder

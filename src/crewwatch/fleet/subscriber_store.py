@@ -102,6 +102,9 @@ class SubscriberStore:
         self._changes.clear()
         self._outbox = OutboxChanges()
 
+    def rescue_outbox(self, damaged: Path) -> int:
+        return outbox.rescue(damaged, self._db)
+
     def meta(self, key: str) -> Any:
         """The last value set, even if it is not yet committed."""
         return self._meta.get(key)
@@ -207,8 +210,10 @@ class SubscriberState:
             if not is_corruption(error):
                 raise
             aside = set_aside(self._path, time.time())
-            log.error("store_corrupt", reason=str(error), moved_to=str(aside), effect="its waiting messages are lost")
-        return SubscriberStore(self._path)
+            store = SubscriberStore(self._path)
+            rescued = store.rescue_outbox(aside)
+            log.error("store_corrupt", reason=str(error), moved_to=str(aside), messages_rescued=rescued)
+            return store
 
     def _fall_back(self, reason: str) -> None:
         log.warning("store_unusable", path=str(self._path), reason=reason, effect=_EFFECT)

@@ -217,6 +217,9 @@ class Store:
             meta = batch.meta | {"batch": number, "written_at": wall}
             db.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", meta.items())
 
+    def rescue_outbox(self, damaged: Path) -> int:
+        return outbox.rescue(damaged, self._db)
+
     def _write_job(self, key: JobKey, job: Job | None, wall: float) -> None:
         if job is None:
             self._db.execute("DELETE FROM jobs WHERE key = ?", (pack_json(key),))

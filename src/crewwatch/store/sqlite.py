@@ -93,6 +93,17 @@ def set_aside(database: Path, wall: float) -> Path:
     return aside
 
 
+def connect_damaged(path: Path) -> sqlite3.Connection:
+    """For saving what can be read of a database that was set aside. Raises sqlite3.Error."""
+    options = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)
+    db.text_factory = lambda text: text.decode(errors="replace")
+    # With this SQLite reads a file whose schema is damaged, or whose end is missing.
+    with contextlib.suppress(sqlite3.Error):
+        db.execute("PRAGMA writable_schema = ON")
+    return db
+
+
 @contextlib.contextmanager
 def closed_on_error(db: sqlite3.Connection) -> Iterator[None]:
     try:

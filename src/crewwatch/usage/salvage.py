@@ -4,6 +4,8 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
+from crewwatch.store.sqlite import connect_damaged
+
 # A run's number is never near this, unless it is damaged itself.
 _MOST_RUNS = 10**7
 
@@ -11,14 +13,10 @@ _MOST_RUNS = 10**7
 def salvage(damaged: Path, new: sqlite3.Connection) -> bool:
     """Returns whether every run was copied."""
     try:
-        old = sqlite3.connect(f"{damaged.absolute().as_uri()}?immutable=1", uri=True)
+        old = connect_damaged(damaged)
     except sqlite3.Error:
         return False
     with contextlib.closing(old):
-        old.text_factory = lambda text: text.decode(errors="replace")
-        # With this SQLite reads a file whose schema is damaged, or whose end is missing.
-        with contextlib.suppress(sqlite3.Error):
-            old.execute("PRAGMA writable_schema = ON")
         has_all_runs = _copy_table(old, new, "runs", "id")
         if not has_all_runs:
             # Between two damaged pages, rows can be reached only by their keys.
