@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from enum import Enum, auto
-from pathlib import PurePosixPath
 
 from crewwatch.core.model.run import Run
 from crewwatch.procs import paths
@@ -68,7 +67,12 @@ def _works_in(view: ProcessView, run: Run) -> bool:
     if cwd is None:
         return False
     project = run.info.folder or os.path.dirname(run.key.root)
-    return PurePosixPath(cwd).is_relative_to(project) or PurePosixPath(run.key.root).is_relative_to(cwd)
+    return _is_within(cwd, project) or _is_within(run.key.root, cwd)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    """pathlib would intern every name, and with time double Python's table of those, which takes 1 MB."""
+    return f"{os.path.normpath(path)}/".startswith(f"{os.path.normpath(folder).rstrip('/')}/")
 
 
 def _may_see(view: ProcessView, run: Run) -> bool:

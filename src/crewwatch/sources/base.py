@@ -20,8 +20,8 @@ from crewwatch.procs.view import ProcessView
 from crewwatch.sources.digest import Digest, DigestRequest
 from crewwatch.sources.prices import Price
 
-# Larger pieces fall out of the CPU's cache, and their memory is mapped anew each time.
-PIECE = 2**16
+# How much a command reads at once. From 128 KiB on, the memory of each piece is mapped anew.
+PIECE = 120_000
 
 
 class Memory(Protocol):

@@ -11,7 +11,7 @@ from crewwatch.core.model.statuses import TurnOutcome
 from crewwatch.core.model.timesheet import RunUsage, Timesheet
 from crewwatch.core.model.turn_endings import has_failed
 from crewwatch.core.text import encodable, label
-from crewwatch.sources.base import UsageRead
+from crewwatch.sources.base import PIECE, UsageRead
 from crewwatch.sources.conversations import events as e
 from crewwatch.sources.conversations.catalog import Filed
 from crewwatch.sources.conversations.charging import Charging, LastReply
@@ -25,7 +25,6 @@ from crewwatch.sources.io.tail import Tail
 from crewwatch.sources.prices import PriceList
 from crewwatch.system.users import owner_of
 
-_CHUNK = 2**16
 _ITEMS_AT_ONCE = 5000
 _EVENTS_AT_ONCE = 100
 _REMEMBERED_REPLIES = 2000
@@ -148,7 +147,7 @@ class UsageReader:
         with closing(self._dialect.storage(path).open(path)) as feed:
             more = True
             while more:
-                chunk = feed.read(_CHUNK)
+                chunk = feed.read(PIECE)
                 more = chunk.more
                 if not stays_open:
                     feed.close()
