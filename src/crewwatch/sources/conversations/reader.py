@@ -33,7 +33,7 @@ _SEARCH_AGAIN = 30.0
 _SIGN_OF_LIFE = 5.0
 # An agent that has just written a row is plainly at work, so it is seldom asked what it is doing.
 _STILL_WRITING = 2.5
-_ASK_A_WRITER_EVERY = 5.0
+_ASK_A_WRITER_EVERY = 15.0
 _REMEMBERED_REPLIES = 16
 
 
