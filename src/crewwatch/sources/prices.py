@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crewwatch.core.model.facts import Cost, TokenCount
-from crewwatch.core.model.timesheet import QUARTER
+from crewwatch.core.model.timesheet import quarter_of
 from crewwatch.sources import list_prices
 
 # Servers that run a model on the user's own machine, as agents name them, without dots, dashes and underscores.
@@ -67,7 +67,7 @@ class PriceList:
         """None if no price is known. The user's price for a model holds for every provider, tier and date."""
         given = self.given.get(model)
         try:
-            listed = _list_price(model, provider, "" if given else tier, at - at % QUARTER)
+            listed = _list_price(model, provider, "" if given else tier, quarter_of(at))
         except (OSError, msgspec.DecodeError):
             listed = None
         if given is None:

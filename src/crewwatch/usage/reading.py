@@ -91,8 +91,9 @@ class _FileReading:
 
     def _take(self, listed: Listed, part: RunPart) -> None:
         key = listed.key
-        posting = self._posting = self._posting or Posting(self._store, key, as_guest=self._as_guests)
+        posting = self._posting or Posting(self._store, key, as_guest=self._as_guests)
         if isinstance(part, SomeItems):
+            self._posting = posting
             self._writes.append(partial(posting.add, [*part.charges, *part.bills]))
             self._items += len(part.charges)
         else:
